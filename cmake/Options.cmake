@@ -1,0 +1,26 @@
+# What gets built. Each choice is printed with its reason.
+
+set(GPUMEMD_CUDA AUTO CACHE STRING "Build the GPU back end: ON, OFF or AUTO")
+option(GPUMEMD_WORKER "Build the worker, the kernels and the C ABI" ON)
+option(GPUMEMD_TESTS "Build the tests and benchmarks" ON)
+
+set(GPUMEMD_HAS_CUDA OFF)
+if(GPUMEMD_CUDA)
+  find_package(CUDAToolkit 12.2 QUIET)
+  find_path(GPUMEMD_NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  if(CUDAToolkit_FOUND AND GPUMEMD_NCCL_INCLUDE_DIR)
+    set(GPUMEMD_HAS_CUDA ON)
+    set(reason "CUDA ${CUDAToolkit_VERSION}")
+  else()
+    set(reason "no CUDA toolkit 12.2 or later with nccl.h was found")
+    if(NOT GPUMEMD_CUDA STREQUAL "AUTO")
+      message(FATAL_ERROR "GPUMEMD_CUDA is on, but ${reason}. Set "
+        "CUDAToolkit_ROOT and GPUMEMD_NCCL_INCLUDE_DIR, or GPUMEMD_CUDA=OFF.")
+    endif()
+  endif()
+else()
+  set(reason "GPUMEMD_CUDA=OFF")
+endif()
+message(STATUS "gpumemd: GPU back end ${GPUMEMD_HAS_CUDA} (${reason})")
+message(STATUS "gpumemd: worker ${GPUMEMD_WORKER} (GPUMEMD_WORKER)")
+message(STATUS "gpumemd: tests ${GPUMEMD_TESTS} (GPUMEMD_TESTS)")
