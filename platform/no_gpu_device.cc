@@ -1,0 +1,15 @@
+#include "platform/local_device.h"
+
+namespace gpumemd {
+
+const absl::StatusOr<std::vector<LocalDevice*>>& VisibleGpus() {
+  static const auto* const none =
+      new absl::StatusOr<std::vector<LocalDevice*>>(absl::NotFoundError(
+          "gpumemd was built without CUDA; rebuild it where the CUDA toolkit "
+          "and nccl.h are installed"));
+  return *none;
+}
+
+int CudaDriverVersion() { return 0; }
+
+}  // namespace gpumemd
