@@ -1,0 +1,41 @@
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(SYSTEMD REQUIRED IMPORTED_TARGET libsystemd)
+find_package(CLI11 CONFIG REQUIRED)
+find_package(SQLite3 REQUIRED)
+find_package(spdlog CONFIG REQUIRED)
+find_library(GPUMEMD_GRPC_REFLECTION grpc++_reflection REQUIRED
+  HINTS ${GRPC_LIBRARY_DIRS})
+
+add_compile_definitions(GPUMEMD_VERSION="${PROJECT_VERSION}")
+
+gpumemd_proto_library(gpumemd_daemon_proto ROOT ${PROJECT_SOURCE_DIR}
+  MESSAGES daemon/devices/agent daemon/ledger/records daemon/store/keeper)
+target_link_libraries(gpumemd_daemon_proto PUBLIC gpumemd_admin_proto)
+
+gpumemd_proto_library(gpumemd_service_proto ROOT ${PROJECT_SOURCE_DIR}/proto
+  SERVICES gpumemd/v1/admin_service gpumemd/v1/memory_service)
+target_link_libraries(gpumemd_service_proto
+  PUBLIC gpumemd_admin_proto PkgConfig::GRPC)
+
+# Everything but the sockets.
+add_library(gpumemd_node STATIC
+  event_loop.cc log.cc
+  devices/agent.cc devices/agent_process.cc devices/gpu_backend.cc
+  devices/host_backend.cc devices/nvml.cc
+  ledger/contents.cc ledger/leases.cc ledger/ledger.cc ledger/names.cc
+  ledger/pools.cc ledger/quota.cc ledger/sleep.cc
+  node/admin_api.cc node/admin_api_pools.cc node/clients.cc node/doctor.cc
+  node/event_log.cc node/janitor.cc node/memory_api.cc node/node.cc
+  node/paging.cc node/sleeper.cc node/vault.cc
+  store/keeper.cc store/keeper_store.cc store/sqlite_store.cc
+  store/systemd_store.cc)
+target_link_libraries(gpumemd_node PUBLIC gpumemd_daemon_proto
+  PRIVATE PkgConfig::SYSTEMD SQLite::SQLite3 spdlog::spdlog)
+
+add_executable(gpumemd
+  directory_lock.cc main.cc serve.cc
+  service/control_session.cc service/front_door.cc service/grpc_server.cc)
+target_link_libraries(gpumemd PRIVATE gpumemd_node gpumemd_service_proto
+  ${GPUMEMD_GRPC_REFLECTION} CLI11::CLI11 PkgConfig::SYSTEMD)
+
+add_subdirectory(ctl)

@@ -1,0 +1,115 @@
+#include "daemon/ctl/lifecycle.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <filesystem>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+#include "daemon/ctl/admin_client.h"
+#include "platform/directory.h"
+#include "platform/errors.h"
+#include "platform/files.h"
+#include "platform/process.h"
+#include "platform/socket.h"
+#include "platform/text.h"
+
+namespace gpumemd {
+namespace {
+
+// The driver can take this long to start on a node with many GPUs.
+constexpr absl::Duration kPatience = absl::Minutes(3);
+
+absl::StatusOr<v1::Node> RunningNode(const std::string& directory) {
+  ASSIGN_OR_RETURN(const AdminClient client, AdminClient::Connect(directory));
+  return client.Call<v1::Node>(v1::GetNodeRequest());
+}
+
+absl::Status Launch(const UpOptions& options) {
+  std::error_code ignored;
+  std::filesystem::create_directories(options.directory, ignored);
+  const std::string log_path = options.directory + kLogFile;
+  const UniqueFd log(
+      open(log_path.c_str(),
+           O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOFOLLOW, 0600));
+  if (!log.valid()) {
+    return WithContext(ErrnoError("create " + Quote(log_path)),
+                       "choose another directory with --dir or GPUMEMD_DIR");
+  }
+  const size_t old_log_bytes = lseek(log.get(), 0, SEEK_END);
+  ASSIGN_OR_RETURN(auto ready, PacketSocketPair());
+  SpawnOptions spawn{
+      .program = ProgramDirectory() + "/gpumemd",
+      .arguments = {"gpumemd", "--dir", options.directory, "--ready-fd", "3"},
+      // A service's settings, which would be taken for the daemon's own.
+      .environment = {{"FDSTORE", "0"}},
+      .descriptors = {{1, log.get()}, {2, log.get()}, {3, ready.second.get()}},
+      .detach = true};
+  if (options.take_over) spawn.arguments.emplace_back("--takeover");
+  ASSIGN_OR_RETURN(Child daemon, Child::Spawn(spawn));
+  ready.second.Reset();
+  if (ReceivePacket(ready.first.get(), kPatience).ok()) {
+    daemon.Abandon();
+    return absl::OkStatus();
+  }
+  daemon.Wait(absl::Seconds(10)).IgnoreError();
+  std::string said = ReadFile(log_path).value_or("");
+  said.erase(0, old_log_bytes);
+  absl::StripAsciiWhitespace(&said);
+  return absl::FailedPreconditionError("the daemon did not start:\n" + said);
+}
+
+}  // namespace
+
+absl::Status Up(const UpOptions& options) {
+  absl::Status launched;
+  const bool running = RunningNode(options.directory).ok();
+  if (!running || options.take_over) launched = Launch(options);
+  // Another `up` may have won the race, which is as good.
+  const absl::StatusOr<v1::Node> node = RunningNode(options.directory);
+  if (!node.ok() || options.take_over) RETURN_IF_ERROR(launched);
+  RETURN_IF_ERROR(node.status());
+  absl::PrintF("gpumemd %s in %s (process %d)\n",
+               running && !options.take_over ? "already runs" : "runs",
+               node->directory(), node->pid());
+  for (const std::string& pool : node->lost_pools()) {
+    absl::PrintF("lost with the last daemon and its keeper: %s\n",
+                 Printable(pool));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Down(const std::string& directory, bool force) {
+  if (absl::IsUnavailable(RunningNode(directory).status())) {
+    // Pools may be parked, and only a daemon can say which.
+    if (access((directory + kKeeperSocket).c_str(), F_OK) != 0) {
+      absl::PrintF("no gpumemd runs in %s\n", Printable(directory));
+      return absl::OkStatus();
+    }
+    RETURN_IF_ERROR(Launch({directory}));
+  }
+  ASSIGN_OR_RETURN(const AdminClient client, AdminClient::Connect(directory));
+  v1::ShutdownRequest request;
+  request.set_force(force);
+  const absl::Status status =
+      client.Call<google::protobuf::Empty>(request).status();
+  // It may have gone before its answer had.
+  if (!absl::IsUnavailable(status) && !absl::IsCancelled(status)) {
+    RETURN_IF_ERROR(status);
+  }
+  // It waits for its keeper and its other children.
+  if (client.daemon_pidfd() >= 0 &&
+      !AwaitReadable(client.daemon_pidfd(), kPatience)) {
+    return absl::DeadlineExceededError("the daemon has not ended; see " +
+                                       Quote(directory + kLogFile));
+  }
+  if (!status.ok() && access((directory + kKeeperSocket).c_str(), F_OK) == 0) {
+    return WithContext(status, "the daemon ended another way; try again");
+  }
+  absl::PrintF("gpumemd in %s has stopped\n", Printable(directory));
+  return absl::OkStatus();
+}
+
+}  // namespace gpumemd

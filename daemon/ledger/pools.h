@@ -1,0 +1,45 @@
+#ifndef GPUMEMD_DAEMON_LEDGER_POOLS_H_
+#define GPUMEMD_DAEMON_LEDGER_POOLS_H_
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "daemon/ledger/ledger.h"
+#include "daemon/ledger/policy.h"
+
+// Decisions on the life of a pool.
+namespace gpumemd {
+
+absl::Status PoolNotFound(const std::string& name);
+
+// Checks the labels, sharing and time-to-live that a caller asks for.
+absl::Status CheckPoolSettings(const v1::Pool& settings);
+
+bool IsVisibleTo(const PoolEntry& pool, const std::string& tenant);
+
+// The new pool is the first record put.
+absl::StatusOr<Change> PlanCreatePool(const Ledger& ledger,
+                                      const Policy& policy,
+                                      const std::string& tenant,
+                                      const std::string& pool_id,
+                                      const v1::Pool& settings, absl::Time now);
+
+// Frees the name. While it has leases, its memory stays, and stays charged.
+Change PlanDeletePool(const Ledger& ledger, const PoolEntry& pool);
+
+// Erases the pool with everything in it, leases too.
+void ErasePool(const PoolEntry& pool, Change& change);
+
+// The pool's resource in `change`, to be edited.
+v1::Pool& EditPool(Change& change, const Ledger& ledger, const PoolEntry& pool);
+
+// The pool as the API shows it.
+v1::Pool DescribePool(const Ledger& ledger, const PoolEntry& pool);
+
+// Such as "process 4711 (python)".
+std::string DescribeProcess(const ledger::Process& process);
+
+}  // namespace gpumemd
+
+#endif  // GPUMEMD_DAEMON_LEDGER_POOLS_H_

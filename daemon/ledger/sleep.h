@@ -1,0 +1,28 @@
+#ifndef GPUMEMD_DAEMON_LEDGER_SLEEP_H_
+#define GPUMEMD_DAEMON_LEDGER_SLEEP_H_
+
+#include <string>
+
+#include "absl/time/time.h"
+#include "daemon/ledger/ledger.h"
+
+// Decisions on sleep.
+namespace gpumemd {
+
+// The device that holds the pool's contents in `state`; empty if none does.
+std::string LocationIn(const PoolEntry& pool, v1::PoolState state);
+
+// Puts the pool into `state`. Each segment that moves gets a new
+// descriptor_key. Every lease must be asleep.
+Change PlanMove(const Ledger& ledger, const PoolEntry& pool,
+                v1::PoolState state, absl::Time now);
+
+Change PlanLeaseAsleep(const Ledger& ledger, Id lease, bool asleep);
+
+enum class IdleAction { kNone, kSleep, kExpire };
+IdleAction DecideIdle(const PoolEntry& pool, absl::Duration idle_sleep,
+                      absl::Time now);
+
+}  // namespace gpumemd
+
+#endif  // GPUMEMD_DAEMON_LEDGER_SLEEP_H_

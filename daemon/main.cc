@@ -1,0 +1,97 @@
+#include <sys/prctl.h>
+#include <sys/socket.h>
+
+#include <CLI/CLI.hpp>
+#include <csignal>
+#include <cstdio>
+
+#include "daemon/devices/agent.h"
+#include "daemon/directory_lock.h"
+#include "daemon/helper_process.h"
+#include "daemon/serve.h"
+#include "daemon/store/keeper.h"
+#include "platform/directory.h"
+#include "platform/errors.h"
+#include "platform/socket.h"
+#include "platform/status_macros.h"
+
+namespace gpumemd {
+namespace {
+
+struct Flags {
+  std::string directory;
+  bool take_over = false;
+  bool keeper = false;
+  int ready_fd = -1;
+  std::string role;
+};
+
+// A keeper that something else supervises, such as a container of its own.
+absl::Status RunLoneKeeper(const std::string& directory) {
+  RETURN_IF_ERROR(PrepareDirectory(directory));
+  const std::string path = directory + kKeeperSocket;
+  if (ConnectTo(path, SOCK_SEQPACKET).ok()) {
+    return absl::AlreadyExistsError(
+        "a keeper runs in that directory already; leave it be");
+  }
+  ASSIGN_OR_RETURN(UniqueFd listener, Listen(path, SOCK_SEQPACKET, 0600));
+  return RunKeeper(std::move(listener), path, /*transient=*/false);
+}
+
+absl::Status RunHelper(const Flags& flags) {
+  prctl(PR_SET_NAME, ("gpumemd-" + flags.role).c_str());
+  if (flags.role == "keeper") {
+    return RunKeeper(UniqueFd(kHelperSocket), flags.directory + kKeeperSocket,
+                     /*transient=*/true);
+  }
+  // It ends with the daemon, whose terminal it shares.
+  for (const int signal : {SIGHUP, SIGINT}) std::signal(signal, SIG_IGN);
+  RunAgent(kHelperSocket);
+  return absl::OkStatus();
+}
+
+absl::Status Run(const Flags& flags) {
+  if (!flags.role.empty()) return RunHelper(flags);
+  const std::string directory = DirectoryToServe(flags.directory);
+  if (flags.keeper) return RunLoneKeeper(directory);
+  UniqueFd ready(flags.ready_fd);
+  return Serve(
+      {.directory = directory,
+       .load_config = []() -> absl::StatusOr<Config> { return Config(); },
+       .take_over = flags.take_over,
+       .on_ready =
+           [&] {
+             if (ready.valid()) SendPacket(ready.get(), "ready").IgnoreError();
+             ready.Reset();
+           }});
+}
+
+int Main(int argc, char** argv) {
+  CLI::App app("Serves GPU and host memory to the processes of this node.",
+               "gpumemd");
+  Flags flags;
+  app.set_version_flag("--version", GPUMEMD_VERSION);
+  app.add_option("--dir", flags.directory,
+                 "Directory for the sockets and the ledger (or GPUMEMD_DIR)");
+  app.add_flag("--takeover", flags.take_over,
+               "Take the pools over from the daemon that runs there");
+  app.add_flag("--keeper", flags.keeper,
+               "Run only the keeper, which holds the pools between daemons");
+  // For gpumemctl and for the daemon's own children.
+  app.add_option("--ready-fd", flags.ready_fd)->group("");
+  app.add_option("--role", flags.role)
+      ->check(CLI::IsMember({"agent", "keeper"}))
+      ->group("");
+  CLI11_PARSE(app, argc, argv);
+
+  const absl::Status status = Run(flags);
+  if (status.ok()) return 0;
+  std::fprintf(stderr, "gpumemd: %s\n", MessageOf(status).c_str());
+  return 1;
+}
+
+}  // namespace
+}  // namespace gpumemd
+
+// NOLINTNEXTLINE(bugprone-exception-escape): only on running out of memory.
+int main(int argc, char** argv) { return gpumemd::Main(argc, argv); }

@@ -1,0 +1,254 @@
+// AdminApi's methods for the node, its devices and its tenants.
+#include "daemon/node/admin_api.h"
+
+#include <set>
+
+#include "absl/strings/str_format.h"
+#include "daemon/ledger/names.h"
+#include "daemon/ledger/quota.h"
+#include "daemon/node/doctor.h"
+#include "daemon/node/paging.h"
+#include "platform/errors.h"
+#include "platform/status_macros.h"
+#include "platform/text.h"
+#include "proto/times.h"
+#include "proto/validation.h"
+
+namespace gpumemd {
+
+absl::Status AdminApi::Once(Node::Lock& lock, const std::string& request_id,
+                            const Message& request, Message& response,
+                            absl::FunctionRef<absl::Status()> handle) {
+  constexpr size_t kRemembered = 1024;
+  RETURN_IF_ERROR(node_.CheckRunning());
+  RETURN_IF_ERROR(CheckRequestId(request_id));
+  if (request_id.empty()) return handle();
+  // As text, since the bytes of a map come in any order.
+  const std::string text = request.GetTypeName() + request.ShortDebugString();
+  while (!remembered_.try_emplace(request_id, Remembered{text}).second) {
+    const Remembered& earlier = remembered_.at(request_id);
+    if (earlier.request != text) {
+      return absl::InvalidArgumentError(
+          "that request_id was used for another request; choose a new one");
+    }
+    if (earlier.response) {
+      response.ParseFromString(*earlier.response);
+      return absl::OkStatus();
+    }
+    if (!node_.Wait(lock, absl::InfiniteFuture())) return node_.CheckRunning();
+  }
+  const absl::Status status = handle();
+  node_.Notify();
+  if (!status.ok()) {
+    remembered_.erase(request_id);
+    return status;
+  }
+  remembered_.at(request_id).response = response.SerializeAsString();
+  remembered_order_.push_back(request_id);
+  if (remembered_order_.size() > kRemembered) {
+    remembered_.erase(remembered_order_.front());
+    remembered_order_.pop_front();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AdminApi::Handle(Node::Lock&, const v1::GetNodeRequest&,
+                              v1::Node& response) {
+  const Usage& total = node_.ledger().total();
+  const DescriptorStore::Info store = node_.vault().store();
+  response.set_version(GPUMEMD_VERSION);
+  response.set_pid(getpid());
+  response.set_directory(Printable(node_.directory()));
+  *response.mutable_start_time() = ToProto(node_.start_time());
+  response.set_descriptor_store(store.kind);
+  response.set_keeper_pid(store.pid);
+  response.set_pool_count(total.pools);
+  response.set_segment_count(total.segments);
+  response.set_segment_limit(node_.policy().max_segments);
+  response.set_client_count(total.processes);
+  for (const std::string& name : node_.lost_pools()) {
+    response.add_lost_pools(name);
+  }
+  response.set_no_gpu_reason(node_.no_gpu_reason());
+  return absl::OkStatus();
+}
+
+absl::Status AdminApi::Handle(Node::Lock&, const v1::ShutdownRequest& request,
+                              google::protobuf::Empty&) {
+  const std::map<Id, PoolEntry>& pools = node_.ledger().pools();
+  if (!pools.empty() && !request.force()) {
+    return WithDetail(
+        absl::FailedPreconditionError(absl::StrFormat(
+            "%d pool(s) would be lost, %s among them; delete them with "
+            "`gpumemctl delete`, or add --force",
+            pools.size(), Quote(PoolId(pools.begin()->second.name())))),
+        {"POOLS_EXIST", {{"count", std::to_string(pools.size())}}});
+  }
+  node_.Stop();
+  shut_down_();
+  return absl::OkStatus();
+}
+
+absl::Status AdminApi::Handle(Node::Lock& lock, const v1::DiagnoseRequest&,
+                              v1::DiagnoseResponse& response) {
+  response = Diagnose(node_, lock);
+  return absl::OkStatus();
+}
+
+absl::Status AdminApi::Handle(Node::Lock&,
+                              const v1::ListDevicesRequest& request,
+                              v1::ListDevicesResponse& response) {
+  ASSIGN_OR_RETURN(Page page,
+                   Page::Parse(request.page_size(), request.page_token()));
+  for (const auto& [device, backend] : node_.backends()) {
+    if (page.Admit(device)) *response.add_devices() = DescribeDevice(device);
+  }
+  response.set_next_page_token(page.next_token());
+  return absl::OkStatus();
+}
+
+absl::Status AdminApi::Handle(Node::Lock& lock,
+                              const v1::DrainDeviceRequest& request,
+                              v1::Device& response) {
+  const Ledger& ledger = node_.ledger();
+  ASSIGN_OR_RETURN(const std::string device, FindGpu(request.name()));
+  ASSIGN_OR_RETURN(const absl::Time deadline,
+                   ConsentDeadline(request.timeout()));
+  RETURN_IF_ERROR(node_.Commit(PlanDrain(ledger, device, true)));
+  absl::Status first_failure;
+  for (auto next = ledger.pools().begin(); next != ledger.pools().end();) {
+    const Id id = next->first;
+    if (next->second.device() == device) {
+      const absl::Status slept =
+          sleeper_.Sleep(lock, id, false, deadline).status();
+      if (!absl::IsAborted(slept)) first_failure.Update(slept);
+    }
+    next = ledger.pools().upper_bound(id);
+  }
+  FollowDrain(lock, device);
+  RETURN_IF_ERROR(WithContext(
+      first_failure, device + " takes no new memory, but is not empty"));
+  if (ledger.FindDrain(device) == 0) {
+    return absl::AbortedError("the drain was undone meanwhile");
+  }
+  node_.events().Add(LogLevel::kInfo, "DEVICE_DRAINED", request.name(), "");
+  response = DescribeDevice(device);
+  return absl::OkStatus();
+}
+
+absl::Status AdminApi::Handle(Node::Lock& lock,
+                              const v1::UndrainDeviceRequest& request,
+                              v1::Device& response) {
+  ASSIGN_OR_RETURN(const std::string device, FindGpu(request.name()));
+  RETURN_IF_ERROR(node_.Commit(PlanDrain(node_.ledger(), device, false)));
+  FollowDrain(lock, device);
+  node_.events().Add(LogLevel::kInfo, "DEVICE_UNDRAINED", request.name(), "");
+  response = DescribeDevice(device);
+  return absl::OkStatus();
+}
+
+absl::Status AdminApi::Handle(Node::Lock&,
+                              const v1::ListTenantsRequest& request,
+                              v1::ListTenantsResponse& response) {
+  ASSIGN_OR_RETURN(Page page,
+                   Page::Parse(request.page_size(), request.page_token()));
+  std::set<std::string> tenants;
+  for (const auto& entry : node_.policy().tenants) tenants.insert(entry.first);
+  for (const auto& entry : node_.ledger().tenants())
+    tenants.insert(entry.first);
+  for (const std::string& tenant : tenants) {
+    if (page.Admit(tenant)) *response.add_tenants() = DescribeTenant(tenant);
+  }
+  response.set_next_page_token(page.next_token());
+  return absl::OkStatus();
+}
+
+absl::Status AdminApi::Handle(Node::Lock&, const v1::SetQuotaRequest& request,
+                              v1::Tenant& response) {
+  ASSIGN_OR_RETURN(const std::string tenant, FindTenant(request.name()));
+  RETURN_IF_ERROR(CheckDeviceExists(node_.policy(), request.device()));
+  std::optional<uint64_t> bytes;
+  if (request.has_quota_bytes()) bytes = request.quota_bytes();
+  RETURN_IF_ERROR(
+      node_.Commit(PlanQuota(node_.ledger(), tenant, request.device(), bytes)));
+  node_.events().Add(LogLevel::kInfo, "QUOTA_SET", request.name(),
+                     (bytes ? FormatBytes(*bytes) : "as configured") + " on " +
+                         request.device());
+  response = DescribeTenant(tenant);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> AdminApi::FindTenant(const std::string& name) {
+  ASSIGN_OR_RETURN(std::string tenant, ParseTenantName(name));
+  if (node_.policy().tenants.contains(tenant) ||
+      node_.ledger().tenants().contains(tenant) ||
+      (node_.config().admit_unlisted && tenant.starts_with("uid-"))) {
+    return tenant;
+  }
+  return WithDetail(
+      absl::NotFoundError(absl::StrFormat(
+          "there is no tenant %s; name one from the configuration, or a user "
+          "as uid-N",
+          tenant)),
+      {"TENANT_NOT_FOUND", {{"tenant", tenant}}});
+}
+
+absl::StatusOr<std::string> AdminApi::FindGpu(const std::string& name) {
+  ASSIGN_OR_RETURN(std::string device, ParseDeviceName(name));
+  RETURN_IF_ERROR(CheckDeviceExists(node_.policy(), device));
+  if (device == kHostDevice) {
+    return absl::InvalidArgumentError(
+        "only a GPU can be drained; name one by its UUID");
+  }
+  return device;
+}
+
+void AdminApi::FollowDrain(Node::Lock& lock, const std::string& device) {
+  const auto in_service = [&] { return node_.ledger().FindDrain(device) == 0; };
+  bool set = false;
+  do {
+    set = in_service();
+    lock.unlock();
+    node_.backend(device).SetInService(set);
+    lock.lock();
+  } while (set != in_service());
+}
+
+v1::Device AdminApi::DescribeDevice(const std::string& device) {
+  const Backend& backend = node_.backend(device);
+  v1::Device result;
+  result.set_name(DeviceName(device));
+  result.set_model(backend.info().model);
+  result.set_total_bytes(backend.info().total_bytes);
+  result.set_capacity_bytes(CapacityOf(node_.policy(), device));
+  result.set_used_bytes(node_.ledger().total().BytesOn(device));
+  result.set_spare_bytes(backend.spare_bytes());
+  result.set_draining(node_.ledger().FindDrain(device) != 0);
+  return result;
+}
+
+v1::Tenant AdminApi::DescribeTenant(const std::string& tenant) {
+  const Policy& policy = node_.policy();
+  const Usage& usage = node_.ledger().UsageOf(tenant);
+  v1::Tenant result;
+  result.set_name(TenantName(tenant));
+  for (const auto& [device, backend] : node_.backends()) {
+    if (usage.BytesOn(device) == 0 &&
+        !CheckDeviceAllowed(policy, tenant, device).ok()) {
+      continue;
+    }
+    v1::Tenant::Usage& entry = *result.add_usage();
+    entry.set_device(device);
+    entry.set_used_bytes(usage.BytesOn(device));
+    entry.set_quota_bytes(QuotaOf(node_.ledger(), policy, tenant, device));
+  }
+  result.set_pool_count(usage.pools);
+  result.set_pool_limit(policy.For(tenant).max_pools);
+  result.set_segment_count(usage.segments);
+  result.set_segment_limit(policy.For(tenant).max_segments);
+  result.set_connection_count(usage.processes);
+  result.set_connection_limit(policy.For(tenant).max_connections);
+  return result;
+}
+
+}  // namespace gpumemd

@@ -1,0 +1,205 @@
+#include "daemon/node/vault.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "daemon/ledger/leases.h"
+#include "daemon/ledger/pools.h"
+#include "platform/errors.h"
+#include "platform/process.h"
+#include "platform/status_macros.h"
+#include "platform/text.h"
+
+namespace gpumemd {
+namespace {
+
+template <typename Map>
+std::vector<Id> KeysOf(const Map& map) {
+  std::vector<Id> keys;
+  keys.reserve(map.size());
+  for (const auto& entry : map) keys.push_back(entry.first);
+  return keys;
+}
+
+std::map<uint64_t, int> NumbersOf(const HeldMap& descriptors) {
+  std::map<uint64_t, int> numbers;
+  for (const auto& [key, held] : descriptors) {
+    numbers.emplace_hint(numbers.end(), key, held->descriptor.get());
+  }
+  return numbers;
+}
+
+}  // namespace
+
+Vault::Vault(std::unique_ptr<RecordStore> records,
+             std::unique_ptr<DescriptorStore> parked, EventLog& events)
+    : records_(std::move(records)),
+      parked_(std::move(parked)),
+      events_(events),
+      // No daemon uses up an id a microsecond, so none is ever used twice.
+      ledger_(absl::ToUnixMicros(absl::Now())) {}
+
+absl::StatusOr<std::vector<std::string>> Vault::Recover(
+    std::map<Id, UniqueFd> retrieved) {
+  ASSIGN_OR_RETURN(Change all, records_->Load());
+  ledger_.Apply(std::move(all));
+  const auto claim = [&](Id key) {
+    auto found = retrieved.extract(key);
+    if (found.empty()) return false;
+    held_[key] = std::make_shared<Held>(Held{std::move(found.mapped())});
+    return true;
+  };
+
+  std::vector<std::string> lost;
+  Change losses;
+  for (const auto& [id, pool] : ledger_.pools()) {
+    bool whole = true;
+    for (const Id segment : pool.segments) {
+      const Id key = ledger_.segment(segment).descriptor_key();
+      if (key != 0 && !claim(key)) whole = false;
+    }
+    if (whole) continue;
+    lost.push_back(pool.name());
+    events_.Add(LogLevel::kError, "POOL_LOST", pool.name(),
+                "its memory went with the daemon and its keeper");
+    ErasePool(pool, losses);
+  }
+  for (const auto& [id, process] : ledger_.processes()) {
+    if (!claim(id) && process.record->heir_of() != 0) losses.add_erase(id);
+  }
+  CommitFact(std::move(losses));
+  // A process without a lease says hello again; one without a pidfd cannot be
+  // followed.
+  for (const Id id : KeysOf(ledger_.processes())) {
+    const ProcessEntry* process = ledger_.FindProcess(id);
+    if (process != nullptr && process->record->heir_of() == 0 &&
+        (process->leases.empty() || !held_.contains(id))) {
+      CommitFact(PlanEndProcess(ledger_, *process, absl::Now()));
+    }
+  }
+  Unpark(KeysOf(retrieved));
+  return lost;
+}
+
+absl::Status Vault::Commit(Change change, const HeldMap& fresh) {
+  if (change.put().empty() && change.erase().empty()) return absl::OkStatus();
+  RETURN_IF_ERROR(WriteBacklog());
+  absl::Status status = Park(fresh);
+  if (status.ok()) status = records_->Write(change);
+  if (!status.ok()) {
+    Unpark(KeysOf(fresh));
+    return absl::InternalError(status.message());
+  }
+  held_.insert(fresh.begin(), fresh.end());
+  Apply(std::move(change));
+  return absl::OkStatus();
+}
+
+void Vault::CommitFact(Change change) {
+  backlog_.push_back(change);
+  if (const absl::Status status = WriteBacklog(); !status.ok()) {
+    events_.Add(LogLevel::kError, "LEDGER_WRITE_FAILED", "", MessageOf(status));
+  }
+  Apply(std::move(change));
+}
+
+absl::Status Vault::MendStore() {
+  const int keeper = store().pidfd;
+  return needs_refill_ || (keeper >= 0 && HasEnded(keeper)) ? Refill()
+                                                            : absl::OkStatus();
+}
+
+absl::Status Vault::Refill() {
+  needs_refill_ = true;
+  RETURN_IF_ERROR(parked_->Replace());
+  RETURN_IF_ERROR(parked_->Park(NumbersOf(held_)));
+  needs_refill_ = false;
+  events_.Add(LogLevel::kWarning, "KEEPER_REPLACED", "",
+              absl::StrFormat("process %d now holds the %d descriptors",
+                              store().pid, held_.size()));
+  return absl::OkStatus();
+}
+
+void Vault::Clear() {
+  Change change;
+  for (const auto& [id, pool] : ledger_.pools()) ErasePool(pool, change);
+  // Heirs before the processes that they belong to.
+  std::vector<Id> processes = KeysOf(ledger_.processes());
+  change.mutable_erase()->Add(processes.rbegin(), processes.rend());
+  CommitFact(std::move(change));
+  parked_->Dismiss();
+}
+
+absl::Status Vault::Park(const HeldMap& descriptors) {
+  if (descriptors.empty()) return absl::OkStatus();
+  // systemd would drop the excess without a word.
+  if (!needs_refill_ && held_.size() + descriptors.size() > store().capacity) {
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("the %s can hold only %d descriptors; raise its limit",
+                        store().kind, store().capacity));
+  }
+  if (!needs_refill_ && parked_->Park(NumbersOf(descriptors)).ok()) {
+    return absl::OkStatus();
+  }
+  // Only our own keeper can be replaced. Any other store gets another try.
+  if (store().kind == "keeper") RETURN_IF_ERROR(Refill());
+  return parked_->Park(NumbersOf(descriptors));
+}
+
+void Vault::Unpark(const std::vector<Id>& keys) {
+  if (keys.empty()) return;
+  absl::Status status = parked_->Unpark(keys);
+  if (!status.ok() && store().kind == "keeper") status = Refill();
+  if (!status.ok()) {
+    events_.Add(LogLevel::kError, "UNPARK_FAILED", "", MessageOf(status));
+  }
+}
+
+absl::Status Vault::WriteBacklog() {
+  for (; !backlog_.empty(); backlog_.pop_front()) {
+    RETURN_IF_ERROR(records_->Write(backlog_.front()));
+  }
+  return absl::OkStatus();
+}
+
+void Vault::Apply(Change change) {
+  Announce(change);
+  HeldMap released;
+  for (const Id key : ledger_.Apply(std::move(change))) {
+    released.insert(held_.extract(key));
+  }
+  Unpark(KeysOf(released));
+}
+
+void Vault::Announce(const Change& change) {
+  const auto describe = [&](const ledger::Lease& lease) {
+    return DescribeProcess(*ledger_.FindProcess(lease.process())->record) +
+           (lease.writer() ? ", writer" : ", reader");
+  };
+  for (const ledger::Record& record : change.put()) {
+    if (ledger_.Find(record.id()) != nullptr) continue;
+    if (record.has_pool()) {
+      const v1::Pool& pool = record.pool().resource();
+      events_.Add(LogLevel::kInfo, "POOL_CREATED", pool.name(),
+                  "on " + pool.device());
+    } else if (record.has_lease()) {
+      const PoolEntry* pool = ledger_.FindPool(record.lease().pool());
+      events_.Add(LogLevel::kDebug, "LEASE_GRANTED",
+                  pool != nullptr ? pool->name()
+                                  : change.put(0).pool().resource().name(),
+                  describe(record.lease()));
+    }
+  }
+  for (const Id id : change.erase()) {
+    if (const PoolEntry* pool = ledger_.FindPool(id)) {
+      events_.Add(LogLevel::kInfo, "POOL_FREED", pool->name(),
+                  FormatBytes(pool->bytes));
+    } else if (const ledger::Lease* lease = ledger_.FindLease(id)) {
+      events_.Add(LogLevel::kDebug, "LEASE_ENDED",
+                  ledger_.FindPool(lease->pool())->name(), describe(*lease));
+    }
+  }
+}
+
+}  // namespace gpumemd

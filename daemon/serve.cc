@@ -1,0 +1,210 @@
+#include "daemon/serve.h"
+
+#include <systemd/sd-daemon.h>
+
+#include <atomic>
+#include <csignal>
+#include <cstdio>
+
+#include "absl/strings/str_format.h"
+#include "daemon/directory_lock.h"
+#include "daemon/node/admin_api.h"
+#include "daemon/node/janitor.h"
+#include "daemon/node/memory_api.h"
+#include "daemon/service/front_door.h"
+#include "platform/directory.h"
+#include "platform/errors.h"
+#include "platform/process.h"
+#include "platform/status_macros.h"
+
+namespace gpumemd {
+namespace {
+
+// Blocks the signals that the main thread waits for, and returns them.
+sigset_t BlockSignals() {
+  std::signal(SIGPIPE, SIG_IGN);
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int signal : {SIGHUP, SIGINT, SIGTERM})
+    sigaddset(&signals, signal);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  return signals;
+}
+
+void FindDevices(Node::Parts& parts) {
+  absl::StatusOr<std::vector<std::unique_ptr<Backend>>> gpus = NewGpuBackends();
+  if (gpus.ok()) parts.backends = *std::move(gpus);
+  parts.no_gpu_reason = MessageOf(gpus.status());
+  parts.backends.push_back(NewHostBackend());
+}
+
+absl::Status OpenStores(Node::Parts& parts) {
+  if (parts.parked == nullptr) parts.parked = NewKeeperStore(parts.directory);
+  ASSIGN_OR_RETURN(parts.retrieved, parts.parked->Retrieve());
+  const std::string path = parts.directory + kLedgerFile;
+  absl::StatusOr<std::unique_ptr<RecordStore>> records = OpenSqliteStore(path);
+  // As after a power cut. With no memory left, it described nothing.
+  if (absl::IsDataLoss(records.status()) && parts.retrieved.empty()) {
+    Log(LogLevel::kError, "LEDGER_SET_ASIDE", "", MessageOf(records.status()));
+    std::rename(path.c_str(), (path + ".damaged").c_str());
+    records = OpenSqliteStore(path);
+  }
+  ASSIGN_OR_RETURN(parts.records, std::move(records));
+  return absl::OkStatus();
+}
+
+// The running daemon. Each member uses only those above it.
+class Daemon {
+ public:
+  explicit Daemon(std::unique_ptr<Node> node) : node_(std::move(node)) {}
+
+  ~Daemon() {
+    Locked([&] { node_->Stop(); });
+    if (sockets_ != nullptr) sockets_->Stop();
+    memory_server_.reset();
+    admin_server_.reset();
+    janitor_.reset();
+    if (deaths_ != nullptr) deaths_->Stop();
+    // With no pool to come back to, nothing is left behind.
+    const bool clear =
+        shut_down_ || (!handed_over_ && node_->ledger().pools().empty());
+    if (clear && door_ != nullptr) door_->RemoveSocketFiles();
+    door_.reset();
+    clients_.reset();
+    if (clear) node_->vault().Clear();
+    Log(LogLevel::kInfo, "STOPPED", "",
+        clear ? "no pool is left"
+              : "the pools are kept for the next daemon; `gpumemctl down "
+                "--force` frees them");
+  }
+
+  absl::Status Start(const Config& config) {
+    ASSIGN_OR_RETURN(deaths_, EventLoop::Start());
+    ASSIGN_OR_RETURN(sockets_, EventLoop::Start());
+    clients_.emplace(*node_, *deaths_);
+    RETURN_IF_ERROR(Locked([&] { return clients_->FollowRecovered(); }));
+    sleeper_.emplace(*node_, *clients_);
+    memory_api_.emplace(*node_, *clients_, *sleeper_);
+    admin_api_.emplace(*node_, *sleeper_, [this] {
+      shut_down_ = true;
+      kill(getpid(), SIGTERM);
+    });
+    janitor_.emplace(*node_, *sleeper_);
+    ASSIGN_OR_RETURN(memory_server_, GrpcServer::Start(*memory_api_));
+    ASSIGN_OR_RETURN(admin_server_,
+                     GrpcServer::Start(*admin_api_, config.admin_tcp));
+    door_ = std::make_unique<FrontDoor>(
+        FrontDoor::Parts{*node_, *clients_, *memory_server_, *admin_server_,
+                         [this] { return HandOver(); }},
+        *sockets_);
+    RETURN_IF_ERROR(door_->Configure(config));
+    node_->events().Add(
+        LogLevel::kInfo, "STARTED", "",
+        absl::StrFormat("gpumemd %s serves host memory and %d GPU(s) in %s%s%s",
+                        GPUMEMD_VERSION, node_->backends().size() - 1,
+                        node_->directory(),
+                        node_->no_gpu_reason().empty() ? "" : "; ",
+                        node_->no_gpu_reason()));
+    return absl::OkStatus();
+  }
+
+  void Reload(const absl::StatusOr<Config>& config) {
+    const Config old = Locked([&] { return node_->config(); });
+    absl::Status status = config.status();
+    if (status.ok() && (config->admin_tcp != old.admin_tcp ||
+                        config->metrics_address != old.metrics_address)) {
+      status = absl::FailedPreconditionError(
+          "TCP listeners change only with a new daemon; start one with "
+          "--takeover");
+    }
+    if (status.ok()) status = door_->Configure(*config);
+    if (status.ok()) {
+      node_->Configure(*config);
+      node_->events().Add(LogLevel::kInfo, "CONFIG_RELOADED", "", "");
+      return;
+    }
+    door_->Configure(old).IgnoreError();
+    node_->events().Add(LogLevel::kError, "CONFIG_REFUSED", "",
+                        "the old configuration stays: " + MessageOf(status));
+  }
+
+  // Returns only if the node's lock can be had, which is what a watchdog asks.
+  void FeedWatchdog() {
+    Locked([] { sd_notify(0, "WATCHDOG=1"); });
+  }
+
+ private:
+  template <typename Work>
+  std::invoke_result_t<Work> Locked(Work work) {
+    const Node::Lock lock = node_->Acquire();
+    return work();
+  }
+
+  absl::Status HandOver() {
+    if (node_->vault().store().kind != "keeper") {
+      return absl::FailedPreconditionError(
+          "systemd holds this daemon's pools; use `systemctl restart`");
+    }
+    RETURN_IF_ERROR(node_->vault().MendStore());
+    handed_over_ = true;
+    node_->Stop();
+    kill(getpid(), SIGTERM);
+    return absl::OkStatus();
+  }
+
+  std::atomic<bool> shut_down_ = false;
+  std::atomic<bool> handed_over_ = false;
+  const std::unique_ptr<Node> node_;
+  // Apart, so that no flood of requests delays the end of a lease.
+  std::unique_ptr<EventLoop> deaths_;
+  std::unique_ptr<EventLoop> sockets_;
+  std::optional<Clients> clients_;
+  std::optional<Sleeper> sleeper_;
+  std::optional<MemoryApi> memory_api_;
+  std::optional<AdminApi> admin_api_;
+  std::optional<Janitor> janitor_;
+  std::unique_ptr<GrpcServer> memory_server_;
+  std::unique_ptr<GrpcServer> admin_server_;
+  std::unique_ptr<FrontDoor> door_;
+};
+
+}  // namespace
+
+absl::Status Serve(const ServeOptions& options) {
+  Node::Parts parts{.directory = options.directory,
+                    .parked = OfferedSystemdStore(),
+                    .descriptor_limit = RaiseDescriptorLimit()};
+  const sigset_t signals = BlockSignals();
+  ASSIGN_OR_RETURN(const Config config, options.load_config());
+  parts.config = config;
+  // All that can be done while the old daemon still serves.
+  if (options.take_over) {
+    RETURN_IF_ERROR(CheckSqliteStoreVersion(options.directory + kLedgerFile));
+    FindDevices(parts);
+  }
+  ASSIGN_OR_RETURN(const UniqueFd lock,
+                   LockDirectory(options.directory, options.take_over));
+  if (!options.take_over) FindDevices(parts);
+  RETURN_IF_ERROR(OpenStores(parts));
+  ASSIGN_OR_RETURN(std::unique_ptr<Node> node, Node::Recover(std::move(parts)));
+
+  Daemon daemon(std::move(node));
+  RETURN_IF_ERROR(daemon.Start(config));
+  sd_notify(0, "READY=1");
+  options.on_ready();
+
+  uint64_t watchdog_microseconds = 0;
+  const bool watched = sd_watchdog_enabled(0, &watchdog_microseconds) > 0;
+  const timespec period = absl::ToTimespec(
+      watched ? absl::Microseconds(watchdog_microseconds / 3) : absl::Hours(1));
+  while (true) {
+    const int signal = sigtimedwait(&signals, nullptr, &period);
+    if (signal == SIGINT || signal == SIGTERM) break;
+    if (signal == SIGHUP) daemon.Reload(options.load_config());
+    if (watched) daemon.FeedWatchdog();
+  }
+  sd_notify(0, "STOPPING=1");
+  return absl::OkStatus();
+}
+
+}  // namespace gpumemd

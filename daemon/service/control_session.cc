@@ -1,0 +1,138 @@
+#include "daemon/service/control_session.h"
+
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
+
+#include "absl/strings/str_format.h"
+#include "daemon/ledger/contents.h"
+#include "daemon/ledger/leases.h"
+#include "proto/limits.h"
+
+namespace gpumemd {
+namespace {
+
+using v1::ControlReply;
+using v1::ControlRequest;
+
+// The kernel's memory for what we sent and the client has not read: about
+// 1 KiB a packet.
+int UnreadBytes(int socket) {
+  int bytes = 0;
+  ioctl(socket, SIOCOUTQ, &bytes);
+  return bytes;
+}
+
+void SendNudge(int socket) {
+  // One unread nudge is enough, but a reply may lie there too.
+  if (UnreadBytes(socket) > 2048) return;
+  ControlReply nudge;
+  nudge.set_nudge(true);
+  SendMessage(socket, nudge).IgnoreError();
+}
+
+}  // namespace
+
+ControlSession::~ControlSession() {
+  const Node::Lock lock = node_.Acquire();
+  clients_.Disconnect(process_);
+}
+
+bool ControlSession::OnReadable() {
+  const int socket = socket_->get();
+  absl::StatusOr<Received<ControlRequest>> received =
+      ReceiveMessage<ControlRequest>(socket, absl::ZeroDuration());
+  if (absl::IsDeadlineExceeded(received.status())) return true;
+  // Descriptors in flight count against our limit, so none may pile up.
+  if (absl::IsUnavailable(received.status()) || UnreadBytes(socket) > 6144) {
+    return false;
+  }
+  Answer answer;
+  absl::Status status = received.status();
+  if (status.ok()) {
+    const Node::Lock lock = node_.Acquire();
+    status = Handle(*received, answer);
+  }
+  answer.reply.MergeFrom(ReplyOf<ControlReply>(status));
+  std::vector<int> descriptors;
+  for (const std::shared_ptr<const Held>& held : answer.descriptors) {
+    if (status.ok()) descriptors.push_back(held->descriptor.get());
+  }
+  return SendMessage(socket, answer.reply, descriptors).ok() && received.ok() &&
+         process_ != 0;
+}
+
+absl::Status ControlSession::Handle(Received<ControlRequest>& received,
+                                    Answer& answer) {
+  RETURN_IF_ERROR(node_.CheckRunning());
+  const ControlRequest& request = received.message;
+  std::vector<UniqueFd>& descriptors = received.descriptors;
+  if (request.has_handover()) {
+    if (caller_.hand_over) return caller_.hand_over();
+    return absl::PermissionDeniedError(
+        "only the daemon's own user may take over from it");
+  }
+  if (request.has_hello() != (process_ == 0)) {
+    return absl::FailedPreconditionError("say Hello first, and only once");
+  }
+  if (request.has_fetch()) return Fetch(request.fetch(), answer);
+  if (request.has_add_heirs()) {
+    for (UniqueFd& pidfd : descriptors) {
+      RETURN_IF_ERROR(clients_.AddHeir(process_, std::move(pidfd)));
+    }
+    return absl::OkStatus();
+  }
+  if (request.request_case() == ControlRequest::REQUEST_NOT_SET) {
+    return absl::UnimplementedError(
+        "the daemon does not know that request; upgrade it");
+  }
+  if (descriptors.size() != 1) {
+    return absl::InvalidArgumentError("that request carries one descriptor");
+  }
+  if (request.has_hello()) {
+    return Hello(request.hello(), std::move(descriptors[0]), answer.reply);
+  }
+  if (request.has_prove_access()) {
+    return clients_.ProveAccess(process_, request.prove_access().device(),
+                                descriptors[0].get());
+  }
+  ASSIGN_OR_RETURN(const Id deposit,
+                   clients_.Deposit(process_, std::move(descriptors[0])));
+  answer.reply.set_deposit(deposit);
+  return absl::OkStatus();
+}
+
+absl::Status ControlSession::Hello(const ControlRequest::Hello& hello,
+                                   UniqueFd pidfd, ControlReply& reply) {
+  RETURN_IF_ERROR(caller_.tenant.status());
+  const auto nudge = [weak = std::weak_ptr(socket_)] {
+    if (const auto socket = weak.lock()) SendNudge(socket->get());
+  };
+  ASSIGN_OR_RETURN(const ProcessEntry* process,
+                   clients_.Connect(*caller_.tenant, caller_.credentials, hello,
+                                    std::move(pidfd), nudge));
+  process_ = process->id;
+  reply.set_token(process->record->token());
+  for (const auto& [device, backend] : node_.backends()) {
+    const std::string file = backend->device_file();
+    if (!file.empty()) (*reply.mutable_device_files())[device] = file;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ControlSession::Fetch(const ControlRequest::Fetch& fetch,
+                                   Answer& answer) {
+  if (fetch.segments_size() > kMaxSegmentsPerFetch) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "fetch at most %d segments at a time", kMaxSegmentsPerFetch));
+  }
+  const Ledger& ledger = node_.ledger();
+  ASSIGN_OR_RETURN(const Hold hold, FindHold(ledger, process_, fetch.lease()));
+  for (const Id id : fetch.segments()) {
+    ASSIGN_OR_RETURN(const ledger::Segment* segment,
+                     FindMappable(ledger, hold, id));
+    answer.descriptors.push_back(node_.vault().held(segment->descriptor_key()));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace gpumemd

@@ -1,0 +1,62 @@
+#ifndef GPUMEMD_DAEMON_SERVICE_CONTROL_SESSION_H_
+#define GPUMEMD_DAEMON_SERVICE_CONTROL_SESSION_H_
+
+#include <sys/socket.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "daemon/node/clients.h"
+#include "daemon/node/node.h"
+#include "gpumemd/v1/control.pb.h"
+#include "proto/packets.h"
+
+namespace gpumemd {
+
+// One connection to fd.sock. It never blocks on its client. Call it, and
+// destroy it, without the node's lock.
+class ControlSession {
+ public:
+  struct Caller {
+    ucred credentials{};
+    // Or why it has none.
+    absl::StatusOr<std::string> tenant;
+    // Empty unless the caller may ask for a handover.
+    std::function<absl::Status()> hand_over;
+  };
+
+  ControlSession(Node& node, Clients& clients, std::shared_ptr<UniqueFd> socket,
+                 Caller caller)
+      : node_(node),
+        clients_(clients),
+        socket_(std::move(socket)),
+        caller_(std::move(caller)) {}
+  ControlSession(const ControlSession&) = delete;
+  ~ControlSession();
+
+  // Answers one request. Returns false when the connection should close.
+  bool OnReadable();
+
+ private:
+  struct Answer {
+    v1::ControlReply reply;
+    std::vector<std::shared_ptr<const Held>> descriptors;
+  };
+
+  absl::Status Handle(Received<v1::ControlRequest>& received, Answer& answer);
+  absl::Status Hello(const v1::ControlRequest::Hello& hello, UniqueFd pidfd,
+                     v1::ControlReply& reply);
+  absl::Status Fetch(const v1::ControlRequest::Fetch& fetch, Answer& answer);
+
+  Node& node_;
+  Clients& clients_;
+  const std::shared_ptr<UniqueFd> socket_;
+  const Caller caller_;
+  Id process_ = 0;
+};
+
+}  // namespace gpumemd
+
+#endif  // GPUMEMD_DAEMON_SERVICE_CONTROL_SESSION_H_

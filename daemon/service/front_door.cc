@@ -1,0 +1,157 @@
+#include "daemon/service/front_door.h"
+
+#include <fcntl.h>
+#include <sys/epoll.h>
+#include <sys/stat.h>
+
+#include <cerrno>
+#include <filesystem>
+
+#include "daemon/ledger/quota.h"
+#include "platform/directory.h"
+#include "platform/errors.h"
+#include "platform/socket.h"
+#include "platform/text.h"
+
+namespace gpumemd {
+
+absl::Status FrontDoor::Configure(const Config& config) {
+  const std::string& own = parts_.node.directory();
+  const std::string admin = own + kAdminSocket;
+  // The tenant that each directory stands for.
+  std::map<std::string, std::string> directories = {{own, ""}};
+  for (const auto& [name, tenant] : config.tenants) {
+    const std::string& directory = tenant.socket_directory;
+    if (directory.empty()) continue;
+    // Whoever can enter it is the tenant, so it starts out closed.
+    if (mkdir(directory.c_str(), 0700) != 0 && errno != EEXIST) {
+      return ErrnoError("create " + Quote(directory));
+    }
+    if (std::error_code ignored;
+        std::filesystem::equivalent(directory, own, ignored) ||
+        !directories.emplace(directory, name).second) {
+      return absl::InvalidArgumentError("tenant " + name +
+                                        " needs a socket_directory of its own");
+    }
+  }
+
+  const std::lock_guard lock(mutex_);
+  for (const auto& [directory, tenant] : directories) {
+    // A client that reaches fd.sock may count on client.sock.
+    RETURN_IF_ERROR(Open(directory + kClientSocket, Kind::kClient, tenant));
+    RETURN_IF_ERROR(Open(directory + kControlSocket, Kind::kControl, tenant));
+  }
+  RETURN_IF_ERROR(Open(admin, Kind::kAdmin, ""));
+  if (chown(admin.c_str(), -1, config.admin_group.value_or(getegid())) != 0 ||
+      chmod(admin.c_str(), config.admin_group ? 0660 : 0600) != 0) {
+    return ErrnoError("give " + Quote(admin) + " to the admin group");
+  }
+  for (auto& [path, entrance] : entrances_) {
+    const auto wanted = directories.find(path.substr(0, path.rfind('/')));
+    if (wanted != directories.end()) entrance.tenant = wanted->second;
+  }
+  std::erase_if(entrances_, [&](const auto& entry) {
+    const std::string& path = entry.first;
+    if (directories.contains(path.substr(0, path.rfind('/')))) return false;
+    unlink(path.c_str());
+    return true;
+  });
+  return absl::OkStatus();
+}
+
+void FrontDoor::RemoveSocketFiles() {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [path, entrance] : entrances_) unlink(path.c_str());
+}
+
+absl::Status FrontDoor::Open(const std::string& path, Kind kind,
+                             const std::string& tenant) {
+  if (entrances_.contains(path)) return absl::OkStatus();
+  Entrance entrance{kind, tenant};
+  ASSIGN_OR_RETURN(
+      entrance.socket,
+      Listen(path, kind == Kind::kControl ? SOCK_SEQPACKET : SOCK_STREAM,
+             kind == Kind::kAdmin ? 0600 : 0666));
+  ASSIGN_OR_RETURN(entrance.watch, loop_.Add(entrance.socket.get(), EPOLLIN,
+                                             [this, path] { OnCaller(path); }));
+  entrances_.emplace(path, std::move(entrance));
+  return absl::OkStatus();
+}
+
+void FrontDoor::OnCaller(const std::string& path) {
+  const std::lock_guard lock(mutex_);
+  const auto found = entrances_.find(path);
+  if (found == entrances_.end()) return;
+  const Entrance& entrance = found->second;
+  UniqueFd socket = Accept(entrance.socket.get());
+  if (!socket.valid()) {
+    // The caller stays queued, and would have us spin.
+    if (errno == EMFILE) absl::SleepFor(absl::Milliseconds(10));
+    return;
+  }
+  if (entrance.kind == Kind::kAdmin) {
+    return parts_.admin_server.Serve(std::move(socket));
+  }
+  const absl::Status refusal = Admit(entrance, socket);
+  if (!refusal.ok() && entrance.kind == Kind::kControl) {
+    SendMessage(socket.get(), ReplyOf<v1::ControlReply>(refusal)).IgnoreError();
+  }
+}
+
+absl::Status FrontDoor::Admit(const Entrance& entrance, UniqueFd& socket) {
+  ControlSession::Caller caller;
+  ASSIGN_OR_RETURN(caller.credentials, PeerCredentials(socket.get()));
+  const uid_t uid = caller.credentials.uid;
+  if (entrance.tenant.empty() && (uid == 0 || uid == geteuid())) {
+    caller.hand_over = parts_.hand_over;
+  }
+  Connection connection;
+  {
+    const Node::Lock lock = parts_.node.Acquire();
+    caller.tenant = entrance.tenant.empty()
+                        ? parts_.clients.TenantOf(caller.credentials)
+                        : entrance.tenant;
+    // A daemon that comes to take over need not be a tenant.
+    if (!caller.hand_over) RETURN_IF_ERROR(caller.tenant.status());
+    const std::string tenant = caller.tenant.value_or("");
+    const Policy& policy = parts_.node.policy();
+    connection.account = {tenant, entrance.kind};
+    RETURN_IF_ERROR(
+        CheckCount(tenant, "connections", counts_[connection.account], 1,
+                   policy.For(tenant).max_connections, "max_connections"));
+    if (connections_.size() >= 2 * policy.max_processes) {
+      return absl::ResourceExhaustedError(
+          "the daemon has no room for more connections; raise its limit on "
+          "descriptors");
+    }
+  }
+  connection.socket =
+      std::make_shared<UniqueFd>(fcntl(socket.get(), F_DUPFD_CLOEXEC, 0));
+  const bool control = entrance.kind == Kind::kControl;
+  const uint64_t id = ++last_connection_;
+  ASSIGN_OR_RETURN(
+      connection.watch,
+      loop_.Add(connection.socket->get(), control ? EPOLLIN : EPOLLRDHUP,
+                [this, id] { OnConnectionEvent(id); }));
+  if (control) {
+    connection.session = std::make_unique<ControlSession>(
+        parts_.node, parts_.clients, connection.socket, std::move(caller));
+  } else {
+    parts_.memory_server.Serve(std::move(socket));
+  }
+  ++counts_[connection.account];
+  connections_.emplace(id, std::move(connection));
+  return absl::OkStatus();
+}
+
+void FrontDoor::OnConnectionEvent(uint64_t id) {
+  const std::lock_guard lock(mutex_);
+  const auto found = connections_.find(id);
+  if (found == connections_.end()) return;
+  Connection& connection = found->second;
+  if (connection.session != nullptr && connection.session->OnReadable()) return;
+  --counts_[connection.account];
+  connections_.erase(found);
+}
+
+}  // namespace gpumemd

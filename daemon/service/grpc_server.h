@@ -1,0 +1,31 @@
+#ifndef GPUMEMD_DAEMON_SERVICE_GRPC_SERVER_H_
+#define GPUMEMD_DAEMON_SERVICE_GRPC_SERVER_H_
+
+#include <memory>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "daemon/config.h"
+#include "platform/unique_fd.h"
+
+namespace gpumemd {
+
+class AdminApi;
+class MemoryApi;
+
+// One service over gRPC, with reflection and health. We accept its Unix
+// connections ourselves, since gRPC cannot tell who is calling. Destroying it
+// cancels the calls in progress, and waits for them.
+class GrpcServer {
+ public:
+  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(MemoryApi& api);
+  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(
+      AdminApi& api, const std::optional<AdminTcpConfig>& tcp);
+
+  virtual ~GrpcServer() = default;
+  virtual void Serve(UniqueFd connection) = 0;
+};
+
+}  // namespace gpumemd
+
+#endif  // GPUMEMD_DAEMON_SERVICE_GRPC_SERVER_H_

@@ -1,0 +1,54 @@
+#ifndef GPUMEMD_DAEMON_STORE_DESCRIPTOR_STORE_H_
+#define GPUMEMD_DAEMON_STORE_DESCRIPTOR_STORE_H_
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "platform/unique_fd.h"
+
+namespace gpumemd {
+
+// Another process that holds copies of the daemon's descriptors, and so keeps
+// their memory alive while no daemon runs. Not thread-safe.
+class DescriptorStore {
+ public:
+  struct Info {
+    std::string kind;
+    // The most descriptors that it can hold.
+    uint64_t capacity = 0;
+    // The holder, if it is ours to replace when it ends; else 0 and -1.
+    pid_t pid = 0;
+    int pidfd = -1;
+  };
+
+  virtual ~DescriptorStore() = default;
+
+  virtual Info info() const = 0;
+
+  // What an earlier daemon parked, by key. It stays parked. Call this first.
+  virtual absl::StatusOr<std::map<uint64_t, UniqueFd>> Retrieve() = 0;
+  // These return once the holder has the descriptors, or has closed them.
+  virtual absl::Status Park(const std::map<uint64_t, int>& descriptors) = 0;
+  virtual absl::Status Unpark(std::span<const uint64_t> keys) = 0;
+  // Ends a holder that has failed, and starts an empty one.
+  virtual absl::Status Replace() = 0;
+  // Ends the holder for good, and waits until it is gone.
+  virtual void Dismiss() = 0;
+};
+
+// The keeper in `directory`, which is started if none runs.
+std::unique_ptr<DescriptorStore> NewKeeperStore(const std::string& directory);
+
+// systemd's descriptor store, or null if this process was offered none. Call
+// it before any thread starts or descriptor is opened.
+std::unique_ptr<DescriptorStore> OfferedSystemdStore();
+
+}  // namespace gpumemd
+
+#endif  // GPUMEMD_DAEMON_STORE_DESCRIPTOR_STORE_H_
