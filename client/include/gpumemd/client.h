@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -18,6 +19,8 @@ struct ClientOptions {
   // The daemon's socket directory. Empty means $GPUMEMD_DIR, or else the
   // user's own daemon or the node's, whichever is running.
   std::string directory;
+  // How long a call waits for a daemon that is restarting.
+  absl::Duration reconnect_timeout = absl::Seconds(30);
 };
 
 struct PoolOptions {
@@ -29,17 +32,31 @@ struct PoolOptions {
   // the daemon, which NCCL needs in order to share them with peers.
   bool adopt = false;
   // How long to wait for a live writer to end before refusing. One that is
-  // already dying is always waited for.
+  // already dying is always waited for. A reader that sets this waits as long
+  // for the pool to be published.
   absl::Duration wait = absl::ZeroDuration();
   // Called about every 100 ms during any wait, with what is awaited. Returning
   // false gives up with CANCELLED.
   std::function<bool(std::string_view reason)> on_wait;
-  // Set when the pool is created.
+  // These three are set when the pool is created.
   std::map<std::string, std::string> labels;
+  // Other tenants that may read it; "*" is everyone.
+  std::vector<std::string> shared_with;
+  // A durable pool is deleted after this long without a lease.
+  absl::Duration ttl = absl::InfiniteDuration();
+  // Whether new tensors stay hidden from readers until Pool::Publish, and go
+  // if this writer ends first. Otherwise readers see them once they exist.
+  bool staged = false;
+  // For a reader of another tenant's pool: that tenant.
+  std::string owner;
 };
 
 // A connection to the daemon. Copies share it, and pools outlive it.
-// Thread-safe. A forked child must connect for itself.
+// Thread-safe. It reconnects by itself when the daemon restarts.
+//
+// A forked child holds no lease, and its exit ends none. It must connect for
+// itself, which it can only if it was forked before its parent's first Connect
+// or has called exec: like CUDA, gRPC does not survive a fork.
 class Client {
  public:
   class Impl;
@@ -49,6 +66,7 @@ class Client {
 
   // Opens the pool and maps its tensors; a writer creates the pool if there is
   // none. Opening a pool that this process holds already shares that lease.
+  // (A reader's and a writer's are two.) A sleeping pool is woken.
   // A writer gets its lease only when the previous writer's GPU work has ended.
   //
   //   FAILED_PRECONDITION  Another live process writes it, or it lies on
@@ -56,6 +74,15 @@ class Client {
   //   NOT_FOUND            No such device, or no such pool for a reader.
   absl::StatusOr<Pool> OpenPool(std::string_view name, Device device,
                                 const PoolOptions& options = {});
+
+  // Opens a published pool for reading. If it is unpublished and has no writer,
+  // this process first calls `load` to fill it, and publishes it. The others
+  // wait for as long as `options.wait` says, and if the loader fails or dies,
+  // one of them takes over.
+  absl::StatusOr<Pool> OpenShared(
+      std::string_view name, Device device,
+      const std::function<absl::Status(Pool& pool)>& load,
+      const PoolOptions& options = {.wait = absl::InfiniteDuration()});
 
  private:
   explicit Client(std::shared_ptr<Impl> impl);

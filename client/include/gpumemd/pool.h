@@ -2,6 +2,7 @@
 #define GPUMEMD_POOL_H_
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -10,6 +11,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "gpumemd/device.h"
 #include "gpumemd/tensor.h"
 
@@ -21,6 +23,35 @@ struct AllocatorStats {
   uint64_t segments = 0;
 };
 
+struct SleepOptions {
+  // Drops the contents instead of moving them to host memory. They are
+  // undefined after waking, and the pool is unpublished.
+  bool discard = false;
+  // How long the other holders have to consent; at most an hour.
+  absl::Duration timeout = absl::Seconds(30);
+};
+
+// What moving a pool between GPU and host took.
+struct TransferStats {
+  uint64_t bytes = 0;
+  absl::Duration copy_time;
+  absl::Duration total_time;  // With allocating and pinning.
+};
+
+// One of a pool's physical allocations, as this process has mapped it.
+struct SegmentView {
+  void* data = nullptr;
+  uint64_t bytes = 0;
+  bool imported = false;  // As Tensor::imported.
+};
+
+// For whoever registers memory, with NCCL or a network card. The callbacks run
+// one at a time, and must not call the pool.
+struct SegmentObserver {
+  std::function<void(const SegmentView&)> after_map;
+  std::function<void(const SegmentView&)> before_unmap;
+};
+
 // This process's lease on a pool. Copies share it, and it ends when the last
 // Pool and Tensor are gone or when the process ends. Thread-safe.
 class Pool {
@@ -30,6 +61,7 @@ class Pool {
 
   const std::string& name() const;
   Device device() const;
+  bool read_only() const;
 
   // Finds each tensor or creates it, filled with zeros, and returns them in
   // the order asked. Either all missing tensors are created or none is; they
@@ -60,6 +92,39 @@ class Pool {
   // Returns wholly unused segments to the daemon.
   absl::Status Trim();
   AllocatorStats Stats() const;
+
+  // Waits for this process's GPU work, then shows readers all staged tensors at
+  // once, and raises the pool's version by one.
+  absl::Status Publish();
+  // Returns the pool's version once that is at least `version`; its tensors are
+  // then mapped. DEADLINE_EXCEEDED past `timeout`.
+  absl::StatusOr<uint64_t> WaitForVersion(uint64_t version,
+                                          absl::Duration timeout);
+
+  // Waits for this process's GPU work and for every other holder's consent,
+  // then frees the pool's device memory. Its addresses stay reserved, and must
+  // not be touched until Wake. On failure the pool stays awake.
+  //
+  //   DEADLINE_EXCEEDED   The holder that it names did not consent.
+  //   RESOURCE_EXHAUSTED  The host budget is full.
+  absl::StatusOr<TransferStats> Sleep(const SleepOptions& options = {});
+  // Brings the whole pool back at the same addresses, or leaves it asleep.
+  absl::StatusOr<TransferStats> Wake();
+  bool asleep() const;
+  // Call this where no thread needs the pool. If someone has asked for its
+  // sleep, it consents, and returns once the pool is awake again, or CANCELLED
+  // and asleep once `keep_waiting`, asked each second, says no. Otherwise it
+  // costs one system call.
+  absl::Status SafePoint(const std::function<bool()>& keep_waiting = nullptr);
+
+  // Copies each imported GPU segment into one that this process allocates, at
+  // the same addresses, so that NCCL can share it with peers. Needs room for
+  // the largest, and no thread may use the pool meanwhile. Wake does this for
+  // a pool opened with `adopt`. FAILED_PRECONDITION while it has readers.
+  absl::Status Rehome();
+  // Tells `observer` of each segment mapped now, in order of creation, and of
+  // each change until the result is dropped. The result keeps the lease alive.
+  [[nodiscard]] std::shared_ptr<void> Observe(SegmentObserver observer);
 
   // Frees the pool's name at once. Tensors in hand stay valid, and the memory
   // goes with the last lease.

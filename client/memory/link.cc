@@ -1,0 +1,117 @@
+#include "client/memory/link.h"
+
+#include <fcntl.h>
+
+#include <cerrno>
+
+#include "platform/directory.h"
+#include "platform/errors.h"
+#include "platform/process.h"
+#include "platform/text.h"
+
+namespace gpumemd {
+namespace {
+
+// The daemon answers on fd.sock at once, unless it is stopped or stuck.
+constexpr absl::Duration kControlPatience = absl::Minutes(1);
+// A call may wait an hour for consent, or copy a GPU's whole memory.
+constexpr absl::Duration kCallPatience = absl::Hours(2);
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Link>> Link::Open(
+    const std::string& directory, const std::string& old_token,
+    std::atomic<uint64_t>& nudges) {
+  ASSIGN_OR_RETURN(UniqueFd control,
+                   ConnectTo(directory + kControlSocket, SOCK_SEQPACKET));
+  const auto link = std::make_shared<Link>(std::move(control), nudges);
+  ASSIGN_OR_RETURN(const UniqueFd pidfd, OpenPidfd(getpid()));
+  v1::ControlRequest request;
+  request.mutable_hello()->set_token(old_token);
+  request.mutable_hello()->set_command(
+      Printable(program_invocation_short_name).substr(0, 1024));
+  const int descriptor = pidfd.get();
+  ASSIGN_OR_RETURN(const Received<v1::ControlReply> welcome,
+                   link->Exchange(request, {&descriptor, 1}));
+  link->token_ = welcome.message.token();
+  link->device_files_.insert(welcome.message.device_files().begin(),
+                             welcome.message.device_files().end());
+
+  ASSIGN_OR_RETURN(UniqueFd socket,
+                   ConnectTo(directory + kClientSocket, SOCK_STREAM));
+  link->channel_exclusion_.emplace(socket.get());
+  link->channel_.emplace(std::move(socket), "gpumemd.v1.MemoryService",
+                         link->token_);
+  return link;
+}
+
+absl::Status Link::Call(const RpcChannel::Message& request,
+                        RpcChannel::Message& response) {
+  const absl::Status status = channel_->Call(request, response, kCallPatience);
+  // gRPC has many ways to say that the other end has gone.
+  if (absl::IsCancelled(status) || absl::IsUnknown(status) ||
+      absl::IsUnauthenticated(status) ||
+      (absl::IsInternal(status) && !Poll())) {
+    return absl::UnavailableError(status.message());
+  }
+  return status;
+}
+
+absl::StatusOr<Received<v1::ControlReply>> Link::Exchange(
+    const v1::ControlRequest& request, std::span<const int> descriptors) {
+  const std::lock_guard lock(mutex_);
+  // A daemon that refuses the connection says why, and closes it.
+  const bool sent = SendMessage(control_.get(), request, descriptors).ok();
+  while (true) {
+    absl::StatusOr<Received<v1::ControlReply>> reply =
+        ReceiveMessage<v1::ControlReply>(
+            control_.get(), sent ? kControlPatience : absl::ZeroDuration());
+    if (absl::IsDeadlineExceeded(reply.status())) {
+      // A late reply must not pass for the next one.
+      shutdown(control_.get(), SHUT_RDWR);
+      return absl::UnavailableError("the daemon does not answer");
+    }
+    RETURN_IF_ERROR(reply.status());
+    if (reply->message.nudge()) {
+      ++nudges_;
+      continue;
+    }
+    const absl::Status status = StatusOf(reply->message);
+    if (absl::IsUnauthenticated(status)) {
+      return absl::UnavailableError(status.message());
+    }
+    RETURN_IF_ERROR(status);
+    return reply;
+  }
+}
+
+absl::Status Link::ProveAccess(const std::string& device) {
+  const std::lock_guard lock(mutex_);
+  const auto path = device_files_.find(device);
+  if (path == device_files_.end() || proven_.contains(device)) {
+    return absl::OkStatus();
+  }
+  const UniqueFd file(open(path->second.c_str(), O_RDWR | O_CLOEXEC));
+  if (!file.valid()) {
+    return absl::PermissionDeniedError(
+        MessageOf(ErrnoError("open " + Quote(path->second))) +
+        "; use a GPU that was assigned to this process");
+  }
+  v1::ControlRequest request;
+  request.mutable_prove_access()->set_device(device);
+  const int descriptor = file.get();
+  RETURN_IF_ERROR(Exchange(request, {&descriptor, 1}).status());
+  proven_.insert(device);
+  return absl::OkStatus();
+}
+
+bool Link::Poll() {
+  const std::lock_guard lock(mutex_);
+  while (AwaitReadable(control_.get(), absl::ZeroDuration())) {
+    if (!ReceivePacket(control_.get(), absl::ZeroDuration()).ok()) return false;
+    ++nudges_;
+  }
+  return true;
+}
+
+}  // namespace gpumemd

@@ -1,0 +1,123 @@
+#include "client/memory/open_pools.h"
+
+#include <thread>
+
+#include "absl/time/clock.h"
+#include "client/memory/fork_guard.h"
+#include "platform/errors.h"
+
+namespace gpumemd {
+
+// Holds a name, first come first served.
+class Client::Impl::Turn {
+ public:
+  Turn(Impl& client, const std::string& name) : client_(client) {
+    std::unique_lock lock(client_.mutex_);
+    queue_ = client_.queues_.try_emplace(name).first;
+    const uint64_t ticket = queue_->second.issued++;
+    client_.changed_.wait(lock,
+                          [&] { return queue_->second.served == ticket; });
+  }
+  Turn(const Turn&) = delete;
+  ~Turn() {
+    const std::lock_guard lock(client_.mutex_);
+    if (++queue_->second.served == queue_->second.issued) {
+      client_.queues_.erase(queue_);
+    }
+    client_.changed_.notify_all();
+  }
+
+ private:
+  Impl& client_;
+  std::map<std::string, Queue>::iterator queue_;
+};
+
+absl::StatusOr<std::shared_ptr<Pool::Impl>> Client::Impl::TryOpen(
+    const v1::OpenPoolRequest& request, LocalDevice& local,
+    Pool::Impl::Terms terms, v1::OpenPoolResponse& response) {
+  RETURN_IF_ERROR(connection_.CheckOwn());
+  const Turn turn(*this, terms.name);
+  while (true) {
+    RETURN_IF_ERROR(Ask(request, response));
+    if (response.has_obstacle()) return nullptr;
+    const uint64_t id = response.lease();
+    std::unique_lock lock(mutex_);
+    const auto [slot, is_new] = leases_.try_emplace(id);
+    Lease& lease = slot->second;
+    if (is_new) {
+      terms.lease = id;
+      terms.writer = response.writer();
+      const auto close = [self = shared_from_this(), name = terms.name, id](
+                             Pool::Impl* pool) { self->Close(pool, name, id); };
+      std::shared_ptr<Pool::Impl> pool(
+          new Pool::Impl(connection_, local, std::move(terms)), close);
+      lease.pool = pool;
+      return pool;
+    }
+    if (std::shared_ptr<Pool::Impl> pool = lease.pool.lock()) return pool;
+    changed_.wait(lock, [&] { return lease.closing; });
+    lock.unlock();
+    RETURN_IF_ERROR(FinishClose(id, absl::Seconds(30)));
+  }
+}
+
+absl::Status Client::Impl::Ask(const v1::OpenPoolRequest& request,
+                               v1::OpenPoolResponse& response) {
+  const std::string& device = request.pool().device();
+  const bool may_write = request.access() == v1::ACCESS_WRITE ||
+                         request.access() == v1::ACCESS_READ_OR_LOAD;
+  std::vector<UniqueFd> heirs;
+  if (may_write && device != kHostDevice) heirs = FindHeirs();
+  v1::ControlRequest add_heir;
+  add_heir.mutable_add_heirs();
+  return connection_.Attempt([&](Link& link) {
+    RETURN_IF_ERROR(link.ProveAccess(device));
+    for (const UniqueFd& heir : heirs) {
+      const int pidfd = heir.get();
+      RETURN_IF_ERROR(link.Exchange(add_heir, {&pidfd, 1}).status());
+    }
+    return link.Call(request, response);
+  });
+}
+
+void Client::Impl::Close(Pool::Impl* pool, const std::string& name,
+                         uint64_t lease) {
+  if (connection_.inherited() || IsExiting()) return;
+  delete pool;
+  {
+    const std::lock_guard lock(mutex_);
+    leases_.at(lease).closing = true;
+    changed_.notify_all();
+  }
+  const auto finish = [self = shared_from_this(), name, lease] {
+    const Turn turn(*self, name);
+    return self->FinishClose(lease, absl::ZeroDuration()).ok();
+  };
+  if (finish()) return;
+  // No destructor waits for a daemon that is restarting.
+  std::thread([finish] {
+    const absl::Time deadline = absl::Now() + absl::Hours(1);
+    do {
+      absl::SleepFor(absl::Milliseconds(100));
+    } while (!IsExiting() && absl::Now() < deadline && !finish());
+  }).detach();
+}
+
+absl::Status Client::Impl::FinishClose(uint64_t lease,
+                                       absl::Duration patience) {
+  std::unique_lock lock(mutex_);
+  if (!leases_.contains(lease)) return absl::OkStatus();
+  lock.unlock();
+  v1::ClosePoolRequest request;
+  request.set_lease(lease);
+  v1::ClosePoolResponse response;
+  const absl::Status status = connection_.Attempt(
+      [&](Link& link) { return link.Call(request, response); }, patience);
+  // A daemon that was shut down has no leases.
+  if (!status.ok() && DetailOf(status).reason != kNoDaemon) return status;
+  lock.lock();
+  leases_.erase(lease);
+  return absl::OkStatus();
+}
+
+}  // namespace gpumemd

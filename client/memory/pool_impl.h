@@ -1,0 +1,76 @@
+#ifndef GPUMEMD_CLIENT_MEMORY_POOL_IMPL_H_
+#define GPUMEMD_CLIENT_MEMORY_POOL_IMPL_H_
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "client/memory/caching_allocator.h"
+#include "client/memory/catalog.h"
+#include "client/memory/connection.h"
+#include "client/memory/segment_table.h"
+#include "gpumemd/pool.h"
+#include "gpumemd/v1/memory_service.pb.h"
+
+namespace gpumemd {
+
+// A lease's state in this process. Destroying it unmaps the pool; whoever made
+// it then ends the lease.
+class Pool::Impl {
+ public:
+  struct Terms {
+    std::string name;
+    Device device = Device::Host();
+    uint64_t lease = 0;
+    bool writer = false;
+    bool adopt = false;
+  };
+
+  Impl(Connection& connection, LocalDevice& device, Terms terms);
+
+  // Maps what OpenPool returned, and wakes the lease if it sleeps.
+  absl::Status Attach(const v1::Contents& contents);
+  absl::Status Publish(bool stop_writing);
+  std::mutex& load_mutex() { return load_mutex_; }
+
+ private:
+  friend class Pool;
+  using Lock = std::unique_lock<std::mutex>;
+
+  // Refuses a forked child, in which the mutex may be held for ever.
+  absl::StatusOr<Lock> Acquire();
+  // That this process may add memory to the pool now.
+  absl::Status CheckWritable() const;
+
+  // These need `mutex_`.
+  absl::Status Absorb(const v1::Contents& contents);
+  // Catches up with the daemon. Returns whether a sleep is requested.
+  absl::StatusOr<bool> Update();
+  absl::Status Create(Catalog::Layout layout);
+  absl::StatusOr<TransferStats> Suspend(v1::SuspendLeaseRequest request);
+  absl::StatusOr<TransferStats> Wake();
+  absl::Status Remap(const v1::ResumeLeaseResponse& resumed);
+
+  Connection& connection_;
+  LocalDevice& device_;
+  const Terms terms_;
+  std::atomic<bool> writer_;
+  std::atomic<bool> asleep_ = false;
+  std::atomic<uint64_t> nudges_seen_ = 0;
+  SegmentTable segments_;
+  CachingAllocator allocator_;
+
+  std::mutex load_mutex_;
+  std::mutex mutex_;
+  Catalog catalog_;
+  uint64_t cursor_ = 0;
+  uint64_t version_ = 0;
+  // Whether a call whose outcome is unknown may have changed the pool.
+  bool in_doubt_ = false;
+};
+
+}  // namespace gpumemd
+
+#endif  // GPUMEMD_CLIENT_MEMORY_POOL_IMPL_H_

@@ -1,0 +1,117 @@
+// What changes the memory behind a pool's addresses.
+#include <algorithm>
+
+#include "client/memory/pool_impl.h"
+#include "gpumemd/pool.h"
+#include "platform/errors.h"
+#include "platform/text.h"
+#include "proto/times.h"
+
+namespace gpumemd {
+namespace {
+
+TransferStats StatsOf(const v1::Transfer& transfer) {
+  return {transfer.size_bytes(), FromProto(transfer.copy_duration()),
+          FromProto(transfer.total_duration())};
+}
+
+}  // namespace
+
+absl::StatusOr<TransferStats> Pool::Impl::Suspend(
+    v1::SuspendLeaseRequest request) {
+  const bool was_asleep = asleep_.exchange(true);
+  request.set_lease(terms_.lease);
+  v1::SuspendLeaseResponse response;
+  absl::Status status = segments_.UnmapAll();
+  if (status.ok()) status = connection_.Call(request, response);
+  if (status.ok()) return StatsOf(response.transfer());
+  if (was_asleep || Wake().ok()) return status;
+  return WithContext(status, "pool " + Quote(terms_.name) +
+                                 " stays unmapped until Wake succeeds");
+}
+
+absl::StatusOr<TransferStats> Pool::Impl::Wake() {
+  if (!asleep_) return TransferStats();
+  v1::ResumeLeaseRequest request;
+  request.set_lease(terms_.lease);
+  request.set_wake(true);
+  v1::ResumeLeaseResponse response;
+  RETURN_IF_ERROR(connection_.Call(request, response));
+  RETURN_IF_ERROR(Remap(response));
+  return StatsOf(response.transfer());
+}
+
+absl::Status Pool::Impl::Remap(const v1::ResumeLeaseResponse& resumed) {
+  RETURN_IF_ERROR(segments_.MapAll());
+  version_ = resumed.version();
+  asleep_ = false;
+  // Where it cannot be done, Tensor::imported and the observers say so.
+  if (terms_.adopt && writer_) segments_.Rehome().IgnoreError();
+  catalog_.Refresh(!writer_);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<TransferStats> Pool::Sleep(const SleepOptions& options) {
+  if (options.timeout <= absl::ZeroDuration() ||
+      options.timeout > absl::Hours(1)) {
+    return absl::InvalidArgumentError(
+        "a sleep's timeout must be positive and at most an hour");
+  }
+  ASSIGN_OR_RETURN(const Impl::Lock lock, impl_->Acquire());
+  v1::SuspendLeaseRequest request;
+  *request.mutable_timeout() = ToProto(options.timeout);
+  request.set_discard(options.discard);
+  return impl_->Suspend(std::move(request));
+}
+
+absl::StatusOr<TransferStats> Pool::Wake() {
+  ASSIGN_OR_RETURN(const Impl::Lock lock, impl_->Acquire());
+  return impl_->Wake();
+}
+
+bool Pool::asleep() const { return impl_->asleep_; }
+
+absl::Status Pool::SafePoint(const std::function<bool()>& keep_waiting) {
+  Impl& pool = *impl_;
+  RETURN_IF_ERROR(pool.connection_.CheckOwn());
+  const uint64_t nudges = pool.connection_.PollNudges();
+  if (pool.nudges_seen_.exchange(nudges) != nudges && !pool.asleep_) {
+    ASSIGN_OR_RETURN(const Impl::Lock lock, pool.Acquire());
+    ASSIGN_OR_RETURN(const bool requested, pool.Update());
+    if (requested) RETURN_IF_ERROR(pool.Suspend({}).status());
+  }
+  v1::ResumeLeaseRequest request;
+  request.set_lease(pool.terms_.lease);
+  while (pool.asleep_) {
+    // Without the lock, so that another thread can call Wake.
+    v1::ResumeLeaseResponse response;
+    RETURN_IF_ERROR(pool.connection_.Call(request, response));
+    if (response.resumed()) return Wake().status();
+    if (keep_waiting && !keep_waiting()) {
+      return absl::CancelledError("gave up waiting for pool " + Quote(name()) +
+                                  " to wake; it is still asleep");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Pool::Rehome() {
+  ASSIGN_OR_RETURN(const Impl::Lock lock, impl_->Acquire());
+  RETURN_IF_ERROR(impl_->CheckWritable());
+  if (device().is_host()) return absl::OkStatus();
+  const absl::Status status = impl_->segments_.Rehome();
+  impl_->catalog_.Refresh(/*read_only=*/false);
+  return status;
+}
+
+std::shared_ptr<void> Pool::Observe(SegmentObserver observer) {
+  if (impl_->connection_.inherited()) return nullptr;
+  const auto id = impl_->segments_.AddObserver(std::move(observer));
+  return {impl_.get(), [pool = impl_, id](void*) mutable {
+            if (!pool->connection_.inherited())
+              pool->segments_.RemoveObserver(id);
+            pool.reset();
+          }};
+}
+
+}  // namespace gpumemd

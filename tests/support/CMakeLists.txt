@@ -1,0 +1,3 @@
+add_library(gpumemd_test_support STATIC test_daemon.cc)
+target_link_libraries(gpumemd_test_support PUBLIC gpumemd_platform)
+add_dependencies(gpumemd_test_support gpumemd gpumemctl)
