@@ -1,2 +1,7 @@
 gpumemd_test(memory_test SOURCES pool_test.cc
   LIBRARIES gpumemd_memory gpumemd_test_support)
+
+# The client that the Python tests drive.
+add_executable(node_actor actor.cc)
+target_link_libraries(node_actor PRIVATE gpumemd_memory gpumemd_platform)
+add_dependencies(node_actor gpumemd_test_support)

@@ -1,0 +1,11 @@
+# With this folder first in LD_LIBRARY_PATH, a process has two fake GPUs.
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/fake_driver)
+
+add_library(gpumemd_fake_cuda MODULE cuda.cc)
+target_link_libraries(gpumemd_fake_cuda PRIVATE gpumemd_cuda_headers)
+set_target_properties(gpumemd_fake_cuda PROPERTIES
+  OUTPUT_NAME cuda SUFFIX .so.1)
+
+add_library(gpumemd_fake_nvml MODULE nvml.cc)
+set_target_properties(gpumemd_fake_nvml PROPERTIES
+  OUTPUT_NAME nvidia-ml SUFFIX .so.1)
