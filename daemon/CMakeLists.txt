@@ -1,5 +1,6 @@
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(SYSTEMD REQUIRED IMPORTED_TARGET libsystemd)
+pkg_check_modules(TOML REQUIRED IMPORTED_TARGET tomlplusplus)
 find_package(CLI11 CONFIG REQUIRED)
 find_package(SQLite3 REQUIRED)
 find_package(spdlog CONFIG REQUIRED)
@@ -17,19 +18,27 @@ gpumemd_proto_library(gpumemd_service_proto ROOT ${PROJECT_SOURCE_DIR}/proto
 target_link_libraries(gpumemd_service_proto
   PUBLIC gpumemd_admin_proto PkgConfig::GRPC)
 
+# What gpumemctl shares with the daemon.
+add_library(gpumemd_words STATIC ledger/names.cc quantities.cc)
+target_link_libraries(gpumemd_words PUBLIC gpumemd_platform)
+
+add_library(gpumemd_config STATIC config_file.cc config_value.cc)
+target_link_libraries(gpumemd_config PUBLIC gpumemd_words
+  PRIVATE PkgConfig::TOML)
+
 # Everything but the sockets.
 add_library(gpumemd_node STATIC
   event_loop.cc log.cc
   devices/agent.cc devices/agent_process.cc devices/gpu_backend.cc
   devices/host_backend.cc devices/nvml.cc
-  ledger/contents.cc ledger/leases.cc ledger/ledger.cc ledger/names.cc
+  ledger/contents.cc ledger/leases.cc ledger/ledger.cc
   ledger/pools.cc ledger/quota.cc ledger/sleep.cc
   node/admin_api.cc node/admin_api_pools.cc node/clients.cc node/doctor.cc
   node/event_log.cc node/janitor.cc node/memory_api.cc node/node.cc
   node/paging.cc node/sleeper.cc node/vault.cc
   store/keeper.cc store/keeper_store.cc store/sqlite_store.cc
   store/systemd_store.cc)
-target_link_libraries(gpumemd_node PUBLIC gpumemd_daemon_proto
+target_link_libraries(gpumemd_node PUBLIC gpumemd_daemon_proto gpumemd_config
   PRIVATE PkgConfig::SYSTEMD SQLite::SQLite3 spdlog::spdlog)
 
 add_executable(gpumemd

@@ -4,7 +4,9 @@
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <cstdio>
+#include <filesystem>
 
+#include "daemon/config_file.h"
 #include "daemon/devices/agent.h"
 #include "daemon/directory_lock.h"
 #include "daemon/helper_process.h"
@@ -20,6 +22,8 @@ namespace {
 
 struct Flags {
   std::string directory;
+  std::string config;
+  bool check_config = false;
   bool take_over = false;
   bool keeper = false;
   int ready_fd = -1;
@@ -50,20 +54,34 @@ absl::Status RunHelper(const Flags& flags) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<Config> ConfigOf(const Flags& flags) {
+  if (flags.config.empty()) return Config();
+  // Paths in it start from its directory, and must mean the same to clients.
+  std::error_code ignored;
+  return LoadConfig(std::filesystem::absolute(flags.config, ignored));
+}
+
+absl::Status CheckConfig(const Flags& flags) {
+  ASSIGN_OR_RETURN(const Config config, ConfigOf(flags));
+  std::fputs(FormatConfig(config).c_str(), stdout);
+  return absl::OkStatus();
+}
+
 absl::Status Run(const Flags& flags) {
   if (!flags.role.empty()) return RunHelper(flags);
+  if (flags.check_config) return CheckConfig(flags);
   const std::string directory = DirectoryToServe(flags.directory);
   if (flags.keeper) return RunLoneKeeper(directory);
   UniqueFd ready(flags.ready_fd);
-  return Serve(
-      {.directory = directory,
-       .load_config = []() -> absl::StatusOr<Config> { return Config(); },
-       .take_over = flags.take_over,
-       .on_ready =
-           [&] {
-             if (ready.valid()) SendPacket(ready.get(), "ready").IgnoreError();
-             ready.Reset();
-           }});
+  return Serve({.directory = directory,
+                .load_config = [&] { return ConfigOf(flags); },
+                .take_over = flags.take_over,
+                .on_ready =
+                    [&] {
+                      if (ready.valid())
+                        SendPacket(ready.get(), "ready").IgnoreError();
+                      ready.Reset();
+                    }});
 }
 
 int Main(int argc, char** argv) {
@@ -73,6 +91,10 @@ int Main(int argc, char** argv) {
   app.set_version_flag("--version", GPUMEMD_VERSION);
   app.add_option("--dir", flags.directory,
                  "Directory for the sockets and the ledger (or GPUMEMD_DIR)");
+  app.add_option("--config", flags.config, "TOML file, read again on SIGHUP")
+      ->type_name("FILE");
+  app.add_flag("--check-config", flags.check_config,
+               "Check --config, print the settings that it comes to, and exit");
   app.add_flag("--takeover", flags.take_over,
                "Take the pools over from the daemon that runs there");
   app.add_flag("--keeper", flags.keeper,

@@ -48,6 +48,9 @@ absl::Status Launch(const UpOptions& options) {
       .descriptors = {{1, log.get()}, {2, log.get()}, {3, ready.second.get()}},
       .detach = true};
   if (options.take_over) spawn.arguments.emplace_back("--takeover");
+  if (!options.config.empty()) {
+    spawn.arguments.insert(spawn.arguments.end(), {"--config", options.config});
+  }
   ASSIGN_OR_RETURN(Child daemon, Child::Spawn(spawn));
   ready.second.Reset();
   if (ReceivePacket(ready.first.get(), kPatience).ok()) {
@@ -66,6 +69,12 @@ absl::Status Launch(const UpOptions& options) {
 absl::Status Up(const UpOptions& options) {
   absl::Status launched;
   const bool running = RunningNode(options.directory).ok();
+  if (running && !options.take_over && !options.config.empty()) {
+    return absl::AlreadyExistsError(absl::StrFormat(
+        "gpumemd already runs in %s; add --takeover to replace it with one "
+        "that has this configuration",
+        Quote(options.directory)));
+  }
   if (!running || options.take_over) launched = Launch(options);
   // Another `up` may have won the race, which is as good.
   const absl::StatusOr<v1::Node> node = RunningNode(options.directory);

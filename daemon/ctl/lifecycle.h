@@ -11,6 +11,8 @@ struct UpOptions {
   std::string directory;
   // Replaces a daemon that runs; otherwise that one is left as it is.
   bool take_over = false;
+  // The path of its TOML file; empty for the defaults.
+  std::string config;
 };
 
 // Starts a daemon in the background, and returns once it serves.

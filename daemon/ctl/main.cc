@@ -66,6 +66,8 @@ int Main(int argc, char** argv) {
   CLI::App* up = app.add_subcommand("up", "Start a daemon in the background");
   up->add_flag("--takeover", take_over,
                "Replace a running daemon, keeping its pools");
+  std::string config;
+  up->add_option("--config", config, "Its TOML file");
   CLI::App* down =
       app.add_subcommand("down", "Stop the daemon and free its memory");
   down->add_flag("--force", force, "Go ahead although pools would be lost");
@@ -74,11 +76,11 @@ int Main(int argc, char** argv) {
   CLI11_PARSE(app, argc, argv);
 
   const std::string reached = DirectoryToReach(directory);
-  const absl::Status result = up->parsed()
-                                  ? Up({DirectoryToServe(directory), take_over})
-                              : down->parsed()   ? Down(reached, force)
-                              : status->parsed() ? Status(reached, json)
-                                                 : Pools(reached, json);
+  const absl::Status result =
+      up->parsed()       ? Up({DirectoryToServe(directory), take_over, config})
+      : down->parsed()   ? Down(reached, force)
+      : status->parsed() ? Status(reached, json)
+                         : Pools(reached, json);
   if (result.ok()) return 0;
   std::fprintf(stderr, "gpumemctl: %s\n", MessageOf(result).c_str());
   return 1;

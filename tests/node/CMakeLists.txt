@@ -5,3 +5,5 @@ gpumemd_test(memory_test SOURCES pool_test.cc
 add_executable(node_actor actor.cc)
 target_link_libraries(node_actor PRIVATE gpumemd_memory gpumemd_platform)
 add_dependencies(node_actor gpumemd_test_support)
+
+gpumemd_test(config_test SOURCES config_test.cc LIBRARIES gpumemd_config)
