@@ -1,0 +1,23 @@
+if(NOT GPUMEMD_WORKER)
+  return()
+endif()
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+add_library(gpumemd_kernels STATIC cpu/cpu_kernels.cc cpu/tile_math.cc)
+add_library(gpumemd::kernels ALIAS gpumemd_kernels)
+target_link_libraries(gpumemd_kernels
+  PUBLIC absl::status absl::statusor
+  PRIVATE OpenMP::OpenMP_CXX absl::strings)
+# sqrtf vectorises only without errno. Without contraction, every vector width
+# gives the same bits.
+set_source_files_properties(cpu/tile_math.cc PROPERTIES
+  COMPILE_OPTIONS "-O3;-fno-math-errno;-ffp-contract=off")
+
+if(GPUMEMD_HAS_CUDA)
+  target_sources(gpumemd_kernels PRIVATE cuda/cuda_kernels.cu cuda/runtime.cc)
+  # The static runtime loads the driver when first used, so one build runs with
+  # or without a GPU.
+  target_link_libraries(gpumemd_kernels PUBLIC gpumemd_cuda_headers
+    PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+endif()
