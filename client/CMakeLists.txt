@@ -1,4 +1,4 @@
-foreach(layer memory worker)
+foreach(layer memory worker capi)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${layer}/CMakeLists.txt)
     add_subdirectory(${layer})
   endif()

@@ -1,0 +1,176 @@
+#include "gpumemd/run.h"
+
+#include <span>
+#include <utility>
+
+#include "client/capi/boundary.h"
+
+struct gpumemd_run {
+  gpumemd::Run run;
+  uint32_t optimizer_count;
+  bool ended = false;
+};
+
+using gpumemd::capi::AsStream;
+using gpumemd::capi::Guard;
+using gpumemd::capi::ToSpecs;
+
+namespace {
+
+absl::StatusOr<gpumemd::RunSpec> ToRunSpec(const gpumemd_run_spec& spec) {
+  REQUIRE_ARRAY(spec.trained, spec.trained_count);
+  REQUIRE_ARRAY(spec.settings, spec.setting_count);
+  gpumemd::RunSpec converted;
+  ASSIGN_OR_RETURN(converted.weights, ToSpecs(spec.weights, spec.weight_count));
+  ASSIGN_OR_RETURN(converted.buffers, ToSpecs(spec.buffers, spec.buffer_count));
+  converted.optimizers.resize(spec.optimizer_count);
+  for (const auto& trained : std::span(spec.trained, spec.trained_count)) {
+    if (trained.optimizer >= spec.optimizer_count) {
+      return absl::InvalidArgumentError(
+          "a trained weight's optimizer must be below optimizer_count");
+    }
+    converted.optimizers[trained.optimizer].push_back(
+        {trained.weight, trained.group, trained.masked != 0});
+  }
+  for (uint64_t i = 0; i < spec.setting_count; ++i) {
+    REQUIRE(spec.settings[2 * i]);
+    REQUIRE(spec.settings[2 * i + 1]);
+    converted.settings.emplace_back(spec.settings[2 * i],
+                                    spec.settings[2 * i + 1]);
+  }
+  return converted;
+}
+
+absl::StatusOr<gpumemd::RunOptions> ToOptions(
+    const gpumemd_run_options& options) {
+  constexpr uint32_t kKnown = GPUMEMD_RUN_FRESH | GPUMEMD_RUN_STANDBY;
+  if ((options.flags & ~kKnown) != 0) {
+    return absl::InvalidArgumentError(
+        "this library does not know one of the run's flags; upgrade it");
+  }
+  return gpumemd::RunOptions{
+      .fresh = (options.flags & GPUMEMD_RUN_FRESH) != 0,
+      .standby = (options.flags & GPUMEMD_RUN_STANDBY) != 0,
+      .on_wait = gpumemd::capi::ToWaitCallback(options.on_wait,
+                                               options.on_wait_context),
+      .group =
+          options.group != nullptr ? &options.group->communicator : nullptr,
+      .stream = AsStream(options.stream),
+  };
+}
+
+absl::Status CheckLive(const gpumemd_run* run) {
+  REQUIRE(run);
+  if (!run->ended) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "the run has ended; resume the job again to go on");
+}
+
+int End(gpumemd_run* run, absl::Status (gpumemd::Run::*end)(gpumemd::Stream),
+        void* stream) {
+  return Guard([&] {
+    RETURN_IF_ERROR(CheckLive(run));
+    RETURN_IF_ERROR((run->run.*end)(AsStream(stream)));
+    run->ended = true;
+    return absl::OkStatus();
+  });
+}
+
+}  // namespace
+
+int gpumemd_run_resume(gpumemd_client* client, const char* name,
+                       const char* device, const gpumemd_run_spec* spec,
+                       const gpumemd_run_options* options, gpumemd_run** run) {
+  return Guard([&]() -> absl::Status {
+    REQUIRE(client);
+    REQUIRE(name);
+    REQUIRE(device);
+    REQUIRE(spec);
+    REQUIRE(run);
+    ASSIGN_OR_RETURN(const auto parsed, gpumemd::Device::Parse(device));
+    ASSIGN_OR_RETURN(const auto run_spec, ToRunSpec(*spec));
+    ASSIGN_OR_RETURN(
+        const auto run_options,
+        ToOptions(options != nullptr ? *options : gpumemd_run_options{}));
+    ASSIGN_OR_RETURN(auto resumed,
+                     gpumemd::Run::Resume(client->client, name, parsed,
+                                          run_spec, run_options));
+    *run = new gpumemd_run{std::move(resumed), spec->optimizer_count};
+    return absl::OkStatus();
+  });
+}
+
+void gpumemd_run_release(gpumemd_run* run) { delete run; }
+
+int gpumemd_run_describe(gpumemd_run* run, gpumemd_run_info* info) {
+  return Guard([&] {
+    REQUIRE(run);
+    REQUIRE(info);
+    const gpumemd::Recovery& recovery = run->run.recovery();
+    *info = {
+        .step = run->run.step(),
+        .deaths = recovery.deaths,
+        .age_seconds = absl::ToDoubleSeconds(recovery.age),
+        .state = recovery.state.data(),
+        .state_bytes = recovery.state.size(),
+        .resumed = recovery.resumed ? 1 : 0,
+        .repaired = recovery.repaired ? 1 : 0,
+    };
+    return absl::OkStatus();
+  });
+}
+
+int gpumemd_run_pool(gpumemd_run* run, gpumemd_pool** pool) {
+  return Guard([&] {
+    RETURN_IF_ERROR(CheckLive(run));
+    REQUIRE(pool);
+    *pool = new gpumemd_pool{run->run.pool()};
+    return absl::OkStatus();
+  });
+}
+
+int gpumemd_run_optimizer(gpumemd_run* run, uint32_t index,
+                          gpumemd_adam** adam) {
+  return Guard([&] {
+    RETURN_IF_ERROR(CheckLive(run));
+    REQUIRE(adam);
+    if (index >= run->optimizer_count) {
+      return absl::InvalidArgumentError("index must be below optimizer_count");
+    }
+    *adam = new gpumemd_adam{run->run.optimizer(index)};
+    return absl::OkStatus();
+  });
+}
+
+int gpumemd_run_begin(gpumemd_run* run, const char* state, uint64_t bytes,
+                      void* stream) {
+  return Guard([&] {
+    REQUIRE(run);
+    REQUIRE_ARRAY(state, bytes);
+    return run->run.Begin({state, bytes}, AsStream(stream));
+  });
+}
+
+int gpumemd_run_commit(gpumemd_run* run, const char* state, uint64_t bytes,
+                       void* stream) {
+  return Guard([&] {
+    REQUIRE(run);
+    REQUIRE_ARRAY(state, bytes);
+    return run->run.Commit({state, bytes}, AsStream(stream));
+  });
+}
+
+int gpumemd_run_clear_gradients(gpumemd_run* run, void* stream) {
+  return Guard([&] {
+    REQUIRE(run);
+    return run->run.ClearGradients(AsStream(stream));
+  });
+}
+
+int gpumemd_run_close(gpumemd_run* run, void* stream) {
+  return End(run, &gpumemd::Run::Close, stream);
+}
+
+int gpumemd_run_finish(gpumemd_run* run, void* stream) {
+  return End(run, &gpumemd::Run::Finish, stream);
+}

@@ -1,0 +1,63 @@
+// The tensors of a run's pool. docs/resume.md describes the format.
+
+#ifndef GPUMEMD_CLIENT_WORKER_RESUME_LAYOUT_H_
+#define GPUMEMD_CLIENT_WORKER_RESUME_LAYOUT_H_
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "client/worker/optimizer/step_plan.h"
+#include "gpumemd/pool.h"
+#include "gpumemd/run.h"
+
+namespace gpumemd {
+
+// Raise it with any change to these tensors or to the structs that they hold.
+inline constexpr uint64_t kRunFormat = 1;
+
+inline constexpr std::string_view kControlTensor = "run/control";
+inline constexpr std::string_view kManifestTensor = "run/manifest";
+
+// Words of the pool, each changed by one untearable store. A commit has a
+// sequence number, and passes through the three stages in order.
+struct Control {
+  uint64_t format;
+  uint64_t prepared;   // All that the commit needs is in the pool.
+  uint64_t decided;    // Every rank had prepared, so it will be carried out.
+  uint64_t committed;  // It has been carried out.
+  // The sequence number that the last process found or began with; 0 once that
+  // process has closed the run.
+  uint64_t attached_at;
+  uint64_t deaths;
+};
+
+struct RunLayout {
+  struct Optimizer {
+    std::vector<Parameter> parameters;
+    StepJournal journal;
+  };
+
+  Control* control = nullptr;  // On the device.
+  void* manifest = nullptr;
+  std::vector<Tensor> weights;
+  std::vector<Tensor> buffers;
+  std::vector<Tensor> gradients;
+  std::vector<Optimizer> optimizers;
+  // Commit n uses slot n % 2 of these, so the last one's stay whole.
+  std::vector<Tensor> records;
+  std::array<std::vector<Tensor>, 2> shadows;
+};
+
+absl::Status CheckRunSpec(const RunSpec& spec);
+
+// Finds the job's tensors, or creates all of them.
+absl::StatusOr<RunLayout> MapRun(Pool& pool, const RunSpec& spec,
+                                 uint64_t manifest_bytes);
+
+}  // namespace gpumemd
+
+#endif  // GPUMEMD_CLIENT_WORKER_RESUME_LAYOUT_H_

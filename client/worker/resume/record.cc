@@ -1,0 +1,102 @@
+#include "client/worker/resume/record.h"
+
+#include <zlib.h>
+
+#include <cstring>
+#include <initializer_list>
+
+#include "absl/strings/str_cat.h"
+#include "platform/status_macros.h"
+
+namespace gpumemd {
+namespace {
+
+// Followed, for each optimizer, by a word that is 1 if it stepped and a
+// Sparsity per parameter; then by the state.
+struct Header {
+  uint64_t checksum;  // CRC-32 of the whole record, with this field 0.
+  uint64_t sequence;
+  int64_t unix_nanos;
+  uint64_t state_bytes;
+};
+
+constexpr uint64_t kWord = sizeof(uint64_t);
+static_assert(sizeof(OptimizerRecord::Sparsity) == kWord);
+
+uint64_t OptimizerBytes(const RunSpec& spec) {
+  uint64_t words = 0;
+  for (const auto& trained : spec.optimizers) words += 1 + trained.size();
+  return words * kWord;
+}
+
+uint64_t Checksum(Header header, std::string_view optimizers,
+                  std::string_view state) {
+  header.checksum = 0;
+  uLong crc = 0;
+  for (const std::string_view piece : {BytesOf(header), optimizers, state}) {
+    crc = crc32_z(crc, reinterpret_cast<const Bytef*>(piece.data()),
+                  piece.size());
+  }
+  return crc;
+}
+
+}  // namespace
+
+uint64_t RecordCapacity(const RunSpec& spec) {
+  return sizeof(Header) + OptimizerBytes(spec) + Run::kMaxStateBytes;
+}
+
+absl::Status UploadRecord(Backend& backend, const Record& record,
+                          const Tensor& slot, Stream stream) {
+  std::string optimizers;
+  for (const OptimizerRecord& optimizer : record.optimizers) {
+    optimizers += BytesOf(uint64_t{optimizer.stepped});
+    optimizers += AsBytes<OptimizerRecord::Sparsity>(optimizer.parameters);
+  }
+  Header header = {.sequence = record.sequence,
+                   .unix_nanos = absl::ToUnixNanos(record.time),
+                   .state_bytes = record.state.size()};
+  header.checksum = Checksum(header, optimizers, record.state);
+  return backend.Upload(slot.data(),
+                        {BytesOf(header), optimizers, record.state}, stream);
+}
+
+absl::StatusOr<Record> ReadRecord(Backend& backend, const RunSpec& spec,
+                                  uint64_t sequence, const Tensor& slot,
+                                  Stream stream) {
+  const auto damaged = [sequence] {
+    return absl::DataLossError(absl::StrCat("the record of step ", sequence - 1,
+                                            " has been overwritten"));
+  };
+  Header header;
+  RETURN_IF_ERROR(backend.Read(&header, slot.data(), sizeof(header), stream));
+  if (header.sequence != sequence || header.state_bytes > Run::kMaxStateBytes) {
+    return damaged();
+  }
+  const uint64_t optimizer_bytes = OptimizerBytes(spec);
+  std::string body(optimizer_bytes + header.state_bytes, '\0');
+  RETURN_IF_ERROR(backend.Read(body.data(),
+                               static_cast<char*>(slot.data()) + sizeof(header),
+                               body.size(), stream));
+  Record record = {.sequence = sequence,
+                   .time = absl::FromUnixNanos(header.unix_nanos),
+                   .state = body.substr(optimizer_bytes)};
+  if (header.checksum !=
+      Checksum(header, {body.data(), optimizer_bytes}, record.state)) {
+    return damaged();
+  }
+  const char* at = body.data();
+  for (const auto& trained : spec.optimizers) {
+    OptimizerRecord& optimizer = record.optimizers.emplace_back();
+    optimizer.stepped = *at != 0;
+    at += kWord;
+    optimizer.parameters.resize(trained.size());
+    for (OptimizerRecord::Sparsity& sparsity : optimizer.parameters) {
+      std::memcpy(&sparsity, at, kWord);
+      at += kWord;
+    }
+  }
+  return record;
+}
+
+}  // namespace gpumemd

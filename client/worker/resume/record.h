@@ -1,0 +1,49 @@
+// The host's share of one commit, and its stored form.
+
+#ifndef GPUMEMD_CLIENT_WORKER_RESUME_RECORD_H_
+#define GPUMEMD_CLIENT_WORKER_RESUME_RECORD_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "client/worker/backend/backend.h"
+#include "gpumemd/run.h"
+#include "gpumemd/tensor.h"
+
+namespace gpumemd {
+
+struct OptimizerRecord {
+  struct Sparsity {
+    uint64_t masked : 1;         // Before this commit.
+    uint64_t prune_stride : 63;  // 0 unless this commit prunes it.
+  };
+
+  bool stepped = false;
+  std::vector<Sparsity> parameters;
+};
+
+struct Record {
+  uint64_t sequence = 0;  // The step that follows it, plus 1.
+  absl::Time time;
+  std::vector<OptimizerRecord> optimizers;
+  std::string state;
+};
+
+// The most bytes that a record of this job can take.
+uint64_t RecordCapacity(const RunSpec& spec);
+
+absl::Status UploadRecord(Backend& backend, const Record& record,
+                          const Tensor& slot, Stream stream);
+
+// DATA_LOSS unless `slot` holds the whole record of that sequence number.
+absl::StatusOr<Record> ReadRecord(Backend& backend, const RunSpec& spec,
+                                  uint64_t sequence, const Tensor& slot,
+                                  Stream stream);
+
+}  // namespace gpumemd
+
+#endif  // GPUMEMD_CLIENT_WORKER_RESUME_RECORD_H_

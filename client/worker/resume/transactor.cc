@@ -1,0 +1,157 @@
+#include "client/worker/resume/transactor.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "platform/status_macros.h"
+
+namespace gpumemd {
+
+absl::StatusOr<Transactor::Backends> Transactor::Backends::Create(
+    Device device, size_t optimizers) {
+  Backends backends;
+  ASSIGN_OR_RETURN(backends.run, Backend::Create(device));
+  backends.optimizers.resize(optimizers);
+  for (std::unique_ptr<Backend>& backend : backends.optimizers) {
+    ASSIGN_OR_RETURN(backend, Backend::Create(device));
+  }
+  return backends;
+}
+
+Transactor::Transactor(Pool pool, RunLayout layout,
+                       std::unique_ptr<Backend> backend, Ranks ranks)
+    : pool_(std::move(pool)),
+      layout_(std::move(layout)),
+      backend_(std::move(backend)),
+      ranks_(std::move(ranks)) {}
+
+absl::StatusOr<std::unique_ptr<Transactor>> Transactor::Create(
+    Pool pool, RunLayout layout, Backends backends, Ranks ranks,
+    Stream stream) {
+  std::unique_ptr<Transactor> self(
+      new Transactor(std::move(pool), std::move(layout),
+                     std::move(backends.run), std::move(ranks)));
+  const RunLayout& mapped = self->layout_;
+  for (size_t i = 0; i < mapped.optimizers.size(); ++i) {
+    ASSIGN_OR_RETURN(StepPlan plan,
+                     StepPlan::Create(std::move(backends.optimizers[i]),
+                                      mapped.optimizers[i].parameters,
+                                      mapped.optimizers[i].journal, stream));
+    auto optimizer = std::make_shared<FusedAdam::Impl>(std::move(plan));
+    optimizer->pool = self->pool_;
+    optimizer->mode = FusedAdam::Impl::Mode::kStaged;
+    self->optimizers_.push_back(std::move(optimizer));
+  }
+  Backend& backend = *self->backend_;
+  for (size_t slot = 0; slot < 2; ++slot) {
+    const std::vector<Tensor>& shadows = mapped.shadows[slot];
+    ASSIGN_OR_RETURN(
+        self->save_buffers_[slot],
+        CopyList::Create(backend, shadows, mapped.buffers, stream));
+    ASSIGN_OR_RETURN(
+        self->restore_buffers_[slot],
+        CopyList::Create(backend, mapped.buffers, shadows, stream));
+  }
+  ASSIGN_OR_RETURN(self->clear_gradients_,
+                   CopyList::Create(backend, mapped.gradients, {}, stream));
+  return self;
+}
+
+Transactor::~Transactor() {
+  for (const auto& optimizer : optimizers_) {
+    optimizer->mode = FusedAdam::Impl::Mode::kRunEnded;
+  }
+}
+
+bool Transactor::HasStagedWork() const {
+  return std::ranges::any_of(optimizers_, [](const auto& optimizer) {
+    return !optimizer->staged.empty();
+  });
+}
+
+absl::Status Transactor::Commit(uint64_t sequence, std::string_view state,
+                                Stream stream) {
+  Record record = {
+      .sequence = sequence, .time = absl::Now(), .state = std::string(state)};
+  for (const auto& optimizer : optimizers_) {
+    OptimizerRecord& entry = record.optimizers.emplace_back();
+    entry.stepped = optimizer->staged.step.has_value();
+    for (const Parameter& parameter : optimizer->plan.parameters()) {
+      entry.parameters.push_back({.masked = parameter.masked});
+    }
+    for (const auto& [index, stride] : optimizer->staged.prune_strides) {
+      entry.parameters[index].prune_stride = stride;
+    }
+  }
+  RETURN_IF_ERROR(Prepare(record, stream));
+  if (ranks_.size() > 1) {
+    RETURN_IF_ERROR(Store(&Control::prepared, sequence, stream));
+    RETURN_IF_ERROR(ranks_.AwaitPrepared(*backend_, sequence, stream));
+  }
+  RETURN_IF_ERROR(Store(&Control::decided, sequence, stream));
+  return CarryOut(record, stream);
+}
+
+absl::Status Transactor::Prepare(const Record& record, Stream stream) {
+  const size_t slot = record.sequence % 2;
+  RETURN_IF_ERROR(
+      UploadRecord(*backend_, record, layout_.records[slot], stream));
+  RETURN_IF_ERROR(save_buffers_[slot].Launch(*backend_, stream));
+  for (const auto& optimizer : optimizers_) {
+    const StagedWork work = std::exchange(optimizer->staged, {});
+    if (work.step) RETURN_IF_ERROR(optimizer->plan.Decide(*work.step, stream));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Transactor::CarryOut(const Record& record, Stream stream) {
+  for (size_t i = 0; i < optimizers_.size(); ++i) {
+    const OptimizerRecord& entry = record.optimizers[i];
+    StepPlan& plan = optimizers_[i]->plan;
+    if (entry.stepped) RETURN_IF_ERROR(plan.Update(stream));
+    for (size_t j = 0; j < entry.parameters.size(); ++j) {
+      const uint64_t stride = entry.parameters[j].prune_stride;
+      if (stride != 0) RETURN_IF_ERROR(plan.Prune(j, stride, stream));
+    }
+  }
+  return Store(&Control::committed, record.sequence, stream);
+}
+
+absl::Status Transactor::Recover(const Control& found, const Record& record,
+                                 Stream stream) {
+  if (found.committed < record.sequence) {
+    RETURN_IF_ERROR(Store(&Control::decided, record.sequence, stream));
+    // All replays come first, since the optimizers share the log.
+    for (const auto& optimizer : optimizers_) {
+      RETURN_IF_ERROR(optimizer->plan.Replay(stream));
+    }
+    RETURN_IF_ERROR(CarryOut(record, stream));
+  }
+  for (size_t i = 0; i < optimizers_.size(); ++i) {
+    const auto& parameters = record.optimizers[i].parameters;
+    for (size_t j = 0; j < parameters.size(); ++j) {
+      optimizers_[i]->plan.set_masked(
+          j, parameters[j].masked != 0 || parameters[j].prune_stride != 0);
+    }
+  }
+  RETURN_IF_ERROR(
+      restore_buffers_[record.sequence % 2].Launch(*backend_, stream));
+  return ClearGradients(stream);
+}
+
+absl::Status Transactor::ClearGradients(Stream stream) const {
+  return clear_gradients_.Launch(*backend_, stream);
+}
+
+absl::Status Transactor::Store(uint64_t Control::* word, uint64_t value,
+                               Stream stream) const {
+  return backend_->kernels().StoreWord(&(layout_.control->*word), value,
+                                       stream);
+}
+
+absl::Status Transactor::Synchronize(Stream stream) {
+  return backend_->Synchronize(stream);
+}
+
+}  // namespace gpumemd
