@@ -1,0 +1,21 @@
+"""Messages go to the "gpumemd" logger, or to stderr where logging is not set up."""
+
+import logging
+import sys
+
+_logger = logging.getLogger("gpumemd")
+
+
+def info(message: str) -> None:
+    _emit(logging.INFO, message)
+
+
+def warning(message: str) -> None:
+    _emit(logging.WARNING, message)
+
+
+def _emit(level: int, message: str) -> None:
+    if _logger.hasHandlers():
+        _logger.log(level, "%s", message)
+    elif level >= _logger.level:
+        print(f"gpumemd: {message}", file=sys.stderr, flush=True)

@@ -1,0 +1,100 @@
+"""The small objects whose state each commit records."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.amp.grad_scaler import GradScaler
+
+from gpumemd._resume import generators
+from gpumemd._resume.tensors import JobTensors
+from gpumemd.errors import Error, InvalidArgumentError
+
+_SCALER_TENSORS = ("_scale", "_growth_tracker")
+_SCALER_SETTINGS = ("_growth_factor", "_backoff_factor", "_growth_interval")
+
+# How to read an object's state, and how to put it back.
+_Access = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+
+class Extras:
+    def __init__(self, extra: Mapping[str, Any], tensors: JobTensors, device: torch.device) -> None:
+        self._objects = dict(extra)
+        self._access: dict[str, _Access] = {}
+        self._scalers: list[Any] = []
+        self.schedulers = {
+            name: item
+            for name, item in extra.items()
+            if isinstance(item, torch.optim.lr_scheduler.LRScheduler)
+        }
+        for name, item in extra.items():
+            if isinstance(item, GradScaler) and item.is_enabled():
+                self._access[name] = self._adopt_scaler(name, item, tensors, device)
+            else:
+                self._access[name] = _access(name, item)
+        for path, module in tensors.modules.items():
+            if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
+                self._access[f"{path}._extra_state"] = (
+                    module.get_extra_state,
+                    module.set_extra_state,
+                )
+
+    def _adopt_scaler(
+        self, name: str, scaler: Any, tensors: JobTensors, device: torch.device
+    ) -> _Access:
+        """Keeps the scale as a buffer, since the scaler's state_dict waits for the GPU."""
+        if scaler._scale is None:
+            scaler._lazy_init_scale_growth_tracker(device)
+        for key in _SCALER_TENSORS:
+            tensors.add_buffer(f"extra/{name}/{key[1:]}", (vars(scaler), key))
+        self._scalers.append(scaler)
+        return lambda: {key: getattr(scaler, key) for key in _SCALER_SETTINGS}, vars(scaler).update
+
+    @property
+    def has_scaler(self) -> bool:
+        return bool(self._scalers)
+
+    def settings(self) -> list[tuple[str, str]]:
+        return [
+            (f"extra[{name!r}]", f"a {type(item).__name__}") for name, item in self._objects.items()
+        ]
+
+    def scheduler_steps(self) -> dict[str, Any]:
+        return {name: getattr(item, "last_epoch", None) for name, item in self.schedulers.items()}
+
+    def check_commit(self) -> None:
+        if any(scaler._per_optimizer_states for scaler in self._scalers):
+            raise Error("a successor would miss scaler.update(); call it before run.commit()")
+
+    def capture(self) -> dict[str, Any]:
+        return {name: read() for name, (read, _) in self._access.items()}
+
+    def restore(self, states: Mapping[str, Any]) -> None:
+        for name, state in states.items():
+            self._access[name][1](state)
+
+
+def _access(name: str, item: Any) -> _Access:
+    if isinstance(item, torch.Generator):
+        return (
+            lambda: generators.to_bytes(item.get_state()),
+            lambda state: item.set_state(generators.from_bytes(state)),
+        )
+    if isinstance(item, torch.optim.Optimizer):
+        raise InvalidArgumentError(
+            f"extra[{name!r}] is an optimizer, whose step no commit would cover; pass a "
+            "gpumemd.optimizers.FusedAdam as `optimizer`"
+        )
+    if hasattr(item, "state_dict") and hasattr(item, "load_state_dict"):
+        return item.state_dict, item.load_state_dict
+    if isinstance(item, dict):
+
+        def replace(state: dict[Any, Any]) -> None:
+            item.clear()
+            item.update(state)
+
+        return lambda: item, replace
+    raise InvalidArgumentError(
+        f"extra[{name!r}] is a {type(item).__name__}; give a dict, a torch.Generator, or an "
+        "object with state_dict and load_state_dict"
+    )

@@ -1,0 +1,196 @@
+"""Describes a model and its optimizers to the native run, and ties them to its pool."""
+
+import ctypes
+import numbers
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from gpumemd import _abi, _native, _torch
+from gpumemd._native import Handle, library
+from gpumemd._resume.extras import Extras
+from gpumemd._resume.stage import Stage
+from gpumemd._resume.tensors import JobTensors
+from gpumemd.errors import Error, InvalidArgumentError
+from gpumemd.optimizers import FusedAdam, _plan
+from gpumemd.pool import Pool
+
+_GROUP_SETTINGS = ("lr", "betas", "eps", "weight_decay", "bias_correction")
+_OPTIMIZER_SETTINGS = ("adam_w_mode", "max_grad_norm")
+
+# What each optimizer's hyperparameters were when this process first gave it to resume.
+_first_settings: weakref.WeakKeyDictionary[FusedAdam, list[tuple[str, str]]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+class Job:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizers: Sequence[FusedAdam],
+        extra: Mapping[str, Any],
+        device: object,
+    ) -> None:
+        self.optimizers = optimizers
+        self.tensors = JobTensors(model)
+        # For each optimizer, the parameters that get state, and their groups.
+        self._members: list[list[tuple[torch.Tensor, int]]] = []
+        for number, optimizer in enumerate(optimizers):
+            self._members.append(self._enlist(number, optimizer))
+        self.device = _choose_device(device, self.tensors)
+        self.extras = Extras(extra, self.tensors, self.device)
+        self.tensors.check_not_aliased()
+        self._names = {key: entry.name for key, entry in self.tensors.weights.items()}
+
+    def _enlist(self, number: int, optimizer: FusedAdam) -> list[tuple[torch.Tensor, int]]:
+        if not isinstance(optimizer, FusedAdam):
+            raise InvalidArgumentError(
+                f"a kill would tear the step of a {type(optimizer).__name__}; use "
+                "gpumemd.optimizers.FusedAdam"
+            )
+        if optimizer._stage is not None and not optimizer._stage.released:
+            raise Error("the optimizer has a live writer: its run is open; call run.close() first")
+        members = []
+        for index, group in enumerate(optimizer.param_groups):
+            for position, parameter in enumerate(group["params"]):
+                self.tensors.ensure_weight(f"optimizer{number}.{index}.{position}", parameter)
+                if parameter.requires_grad:
+                    _plan.check_parameter(parameter, repr(self.tensors.weights[id(parameter)].name))
+                    members.append((parameter, index))
+        return members
+
+    def open(self, name: str, flags: int) -> Handle:
+        """Calls gpumemd_run_resume."""
+        weights = _native.SpecArray([entry.spec() for entry in self.tensors.weights.values()])
+        buffers = _native.SpecArray([entry.spec() for entry in self.tensors.buffers.values()])
+        index_of = {key: index for index, key in enumerate(self.tensors.weights)}
+        rows = [
+            (index_of[id(parameter)], number, group, "mask" in optimizer.state.get(parameter, ()))
+            for number, optimizer in enumerate(self.optimizers)
+            for parameter, group in self._members[number]
+        ]
+        trained = _native.struct_array(_abi.Trained, rows)
+        texts = [_native.encode(text, "a name") for pair in self._settings() for text in pair]
+        settings = (ctypes.c_char_p * len(texts))(*texts)
+        spec = _abi.RunSpec(
+            *(weights.address, len(self.tensors.weights)),
+            *(buffers.address, len(self.tensors.buffers)),
+            *(ctypes.addressof(trained), len(rows)),
+            *(ctypes.addressof(settings), len(texts) // 2),
+            len(self.optimizers),
+        )
+        target = _native.encode(name, "a job's name"), _native.device_name(self.device)
+        stream = _torch.current_stream(self.device)
+
+        def call(on_wait: Any) -> Handle:
+            options = _abi.RunOptions(flags, on_wait, None, None, stream)
+            arguments = *target, ctypes.byref(spec), ctypes.byref(options)
+            return Handle("run", library.gpumemd_run_resume, _native.connect(), *arguments)
+
+        return _native.waiting(call)
+
+    def _settings(self) -> list[tuple[str, str]]:
+        settings = [*self.tensors.ties, *self.extras.settings()]
+        for number, optimizer in enumerate(self.optimizers):
+            first = _first_settings.get(optimizer) or _hyperparameters(optimizer)
+            settings += [(f"{what} of optimizer {number}", value) for what, value in first]
+        return settings
+
+    def attach(
+        self, run: Handle, pool: Pool, first_time: bool, on_step: Callable[[bool], None]
+    ) -> list[Stage]:
+        """Points the model and the optimizers at the pool; the first time, moves them there."""
+        self.tensors.move_into(pool._find(self.tensors.pool_names()).to_torch(), copy=first_time)
+        stages = []
+        for number, optimizer in enumerate(self.optimizers):
+            _first_settings.setdefault(optimizer, _hyperparameters(optimizer))
+            handle = Handle("adam", library.gpumemd_run_optimizer, run, number)
+            members = [parameter for parameter, _ in self._members[number]]
+            self._move_state(number, handle, pool, first_time)
+            plan = _plan.Plan(handle, self.device, optimizer.param_groups, members, optimizer.state)
+            stage = Stage(plan, optimizer.state, self._names, pool, on_step)
+            optimizer._plan, optimizer._stage = None, stage
+            stages.append(stage)
+        return stages
+
+    def _move_state(self, number: int, handle: Handle, pool: Pool, first_time: bool) -> None:
+        optimizer, members = self.optimizers[number], self._members[number]
+        described = (_abi.Parameter * len(members))()
+        library.gpumemd_adam_parameters(handle, described, len(members))
+        names = [self._names[id(parameter)] for parameter, _ in members]
+        wanted = [f"step_counts/{number}"]
+        for name, native in zip(names, described, strict=True):
+            wanted += [f"exp_avg/{name}", f"exp_avg_sq/{name}"]
+            wanted += [f"masks/{name}"] if native.masked else []
+        found = iter(pool._find(wanted).to_torch())
+        steps = next(found).unbind()
+        for (parameter, _), name, native, step in zip(
+            members, names, described, steps, strict=True
+        ):
+            homes = {"step": step, "exp_avg": next(found), "exp_avg_sq": next(found)}
+            if native.masked:
+                homes["mask"] = next(found)
+            if first_time and (state := optimizer.state.get(parameter)):
+                _plan.conform_state(parameter, state)
+                for key, home in homes.items():
+                    home.copy_(state[key])
+            optimizer.state[parameter] = homes
+            if parameter.grad is not None:
+                gradient = pool.tensor(f"gradients/{name}")
+                parameter.grad = gradient.copy_(parameter.grad) if first_time else None
+
+    def capture_optimizers(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "groups": [
+                    {key: value for key, value in group.items() if not key.startswith("param")}
+                    for group in optimizer.param_groups
+                ],
+                **{key: getattr(optimizer, key) for key in _OPTIMIZER_SETTINGS},
+            }
+            for optimizer in self.optimizers
+        ]
+
+    def restore_optimizers(self, states: Sequence[Mapping[str, Any]]) -> None:
+        for optimizer, state in zip(self.optimizers, states, strict=True):
+            for group, saved in zip(optimizer.param_groups, state["groups"], strict=True):
+                group.update(saved)
+            for key in _OPTIMIZER_SETTINGS:
+                setattr(optimizer, key, state[key])
+
+
+def _choose_device(requested: Any, tensors: JobTensors) -> torch.device:
+    if requested is None:
+        requested = tensors.only_device() or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device("cpu" if requested == "host" else requested)
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InvalidArgumentError(f'cannot train on {requested!r}; use "cpu", "cuda" or "cuda:N"')
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise Error(f'PyTorch sees no {device}; check nvidia-smi, or use "cpu"', "NOT_FOUND")
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+
+
+def _hyperparameters(optimizer: FusedAdam) -> list[tuple[str, str]]:
+    settings = [(key, _show(getattr(optimizer, key))) for key in _OPTIMIZER_SETTINGS]
+    settings.append(("the number of groups", str(len(optimizer.param_groups))))
+    for number, group in enumerate(optimizer.param_groups):
+        # A scheduler keeps the learning rate that it was given as initial_lr.
+        values = {**group, "lr": group.get("initial_lr", group["lr"])}
+        settings += [(f"{key} of group {number}", _show(values[key])) for key in _GROUP_SETTINGS]
+    return settings
+
+
+def _show(value: Any) -> str:
+    """The same text for the same number, whatever its type."""
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_show, value))})"
+    is_number = isinstance(value, numbers.Real | torch.Tensor) and not isinstance(value, bool)
+    return repr(float(value) if is_number else value)

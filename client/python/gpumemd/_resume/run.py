@@ -1,0 +1,329 @@
+"""gpumemd.resume."""
+
+import atexit
+import ctypes
+import functools
+import os
+import pickle
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from gpumemd import _abi, _log, _torch
+from gpumemd._native import Handle, library
+from gpumemd._resume import generators
+from gpumemd._resume.batches import Batches
+from gpumemd._resume.job import Job
+from gpumemd._resume.loader import Source
+from gpumemd._resume.stage import Stage
+from gpumemd.errors import Error, InvalidArgumentError, RunFinishedError
+from gpumemd.optimizers import FusedAdam
+from gpumemd.pool import Pool
+
+_Batch = TypeVar("_Batch")
+
+# Starts the pickled state that each commit records.
+_STATE_FORMAT = b"gpumemd-python 1\n"
+_PICKLE_PROTOCOL = 5
+
+_open_runs: weakref.WeakSet["Run"] = weakref.WeakSet()
+
+
+def resume(
+    name: str,
+    model: torch.nn.Module,
+    optimizer: FusedAdam | Sequence[FusedAdam],
+    extra: Mapping[str, Any] | None = None,
+    *,
+    fresh: bool = False,
+    standby: bool = False,
+    device: object = None,
+    initialize: Callable[[Any], object] | None = None,
+) -> "Run":
+    """Keeps a job's state in the durable pool `name`, and goes on from its last whole step.
+
+    The first time, the model's tensors and the optimizers' state move into the pool. Later they
+    are attached to what is there, with no copy, and `extra` and the random generators are set to
+    what the last commit saw.
+
+    Args:
+        name: The job's pool.
+        model: One module; wrap several in a ModuleDict. It may be on the meta device.
+        optimizer: One FusedAdam or several, which then commit as one.
+        extra: Dicts, torch.Generators and objects with `state_dict`, such as schedulers and a
+            GradScaler: 16 MiB in all, pickled.
+        fresh: Discards any state that the job has.
+        standby: Waits for the job's live writer to end, where it would otherwise be refused.
+        device: Where to train. By default it is where the model is, or for a meta model the
+            current GPU if there is one.
+        initialize: Called with the model, once it is in the pool, when the job is new. A meta
+            model needs it.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise InvalidArgumentError("the model must be a Module; wrap several in a ModuleDict")
+    optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+    job = Job(model, optimizers, extra or {}, device)
+    _pickle(job.extras.capture())  # Fails before a pool exists.
+    try:
+        handle = job.open(name, _abi.RUN_FRESH * bool(fresh) | _abi.RUN_STANDBY * bool(standby))
+    except Error as error:
+        if standby and error.code == "ALREADY_EXISTS":
+            raise RunFinishedError(str(error)) from None
+        raise
+    return Run(name, job, handle, functools.partial(initialize, model) if initialize else None)
+
+
+class Run:
+    """A job that changes one whole step at a time. Get one from `gpumemd.resume`.
+
+    Attributes:
+        name: The job's name.
+        pool: Its pool.
+        resumed: Whether state was found.
+        repaired: Whether the last process was killed inside a commit, which is now complete.
+        deaths: How many processes in a row have died at the step that was found.
+    """
+
+    def __init__(
+        self, name: str, job: Job, handle: Handle, initialize: Callable[[], object] | None
+    ) -> None:
+        self.name = name
+        self._job = job
+        self._open_handle: Handle | None = handle
+        self._process = os.getpid()
+        self._batches = Batches()
+        self._stages: list[Stage] = []
+        self._scheduler_steps: dict[str, Any] | None = None
+        self._warn_of_late_scheduler = True
+        self.pool = Pool(Handle("pool", library.gpumemd_run_pool, handle), name)
+        found = _abi.RunInfo()
+        library.gpumemd_run_describe(handle, ctypes.byref(found))
+        self._step: int = found.step
+        self.resumed = bool(found.resumed)
+        self.repaired = bool(found.repaired)
+        self.deaths: int = found.deaths
+        try:
+            if self.resumed:
+                self._take_over(found)
+            else:
+                self._begin(initialize)
+        except BaseException:
+            if not self.resumed:
+                self.pool.delete()
+            self._release()
+            raise
+        job.tensors.note_versions()
+        _open_runs.add(self)
+
+    def _begin(self, initialize: Callable[[], object] | None) -> None:
+        job = self._job
+        blank = next((entry for entry in job.tensors.entries() if entry.tensor.is_meta), None)
+        if blank is not None and initialize is None:
+            raise Error(
+                f"job {self.name!r} has no state, and {blank.name!r} is on the meta device; pass "
+                "`initialize`, a function that fills in the model"
+            )
+        self._stages = job.attach(self._handle, self.pool, True, self._on_step)
+        if initialize is not None:
+            with torch.no_grad():
+                initialize()
+            job.tensors.check_in_place()
+        self._record(library.gpumemd_run_begin)
+        if job.device.type == "cuda":
+            torch.cuda.empty_cache()  # The memory that the model has left.
+        _log.info(f"started {self.name!r} at step 0 on {self.pool.device}")
+
+    def _take_over(self, found: _abi.RunInfo) -> None:
+        job = self._job
+        stored = ctypes.string_at(found.state, found.state_bytes)
+        if not stored.startswith(_STATE_FORMAT):
+            raise Error(
+                f"job {self.name!r} was not written by this version of the Python package; "
+                "upgrade gpumemd, or pass fresh=True to start over"
+            )
+        state = pickle.loads(stored.removeprefix(_STATE_FORMAT))
+        self._stages = job.attach(self._handle, self.pool, False, self._on_step)
+        job.extras.restore(state["extra"])
+        job.restore_optimizers(state["optimizers"])
+        self._batches.restore(state["batches"])
+        generators.restore(state["generators"], job.device)
+        _log.info(
+            f"resumed {self.name!r} at step {self.step} on {self.pool.device}, from state "
+            f"committed {_duration(found.age_seconds)} ago"
+            + (", after finishing an interrupted update" if self.repaired else "")
+        )
+        if self.deaths > 1:
+            _log.warning(
+                f"{self.deaths} processes in a row have died at step {self.step} of "
+                f"{self.name!r}; that step or its batch may be the cause"
+            )
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._release()
+
+    @property
+    def step(self) -> int:
+        """The next step to do, which is the number of commits so far."""
+        return self._step
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs `batches` has completed."""
+        return self._batches.epoch
+
+    @property
+    def _handle(self) -> Handle:
+        if self._open_handle is None:
+            raise Error(f"run {self.name!r} is closed; call gpumemd.resume again")
+        if os.getpid() != self._process:
+            raise Error(f"run {self.name!r} belongs to the parent of this forked process")
+        return self._open_handle
+
+    def commit(self) -> None:
+        """Carries out the staged updates and records all other state, as one transaction.
+
+        Call it last in the loop's body. On a GPU it returns once the work is queued.
+        """
+        job = self._job
+        if not any(stage.pending for stage in self._stages) and any(
+            stage.has_gradients() for stage in self._stages
+        ):
+            raise Error(
+                "there are gradients and no staged step, and a successor would not get them; "
+                "commit only after optimizer.step(), also when you accumulate gradients"
+            )
+        for stage in self._stages:
+            stage.check_commit()
+        job.extras.check_commit()
+        job.tensors.check_in_place()
+        job.tensors.warn_of_outside_writes()
+        self._record(library.gpumemd_run_commit)
+        self._step += 1
+        for stage in self._stages:
+            stage.after_commit()
+        job.tensors.note_versions()
+
+    def _record(self, commit: Callable[..., None]) -> None:
+        job = self._job
+        job.tensors.collect_buffers()
+        state = _STATE_FORMAT + _pickle(
+            {
+                "extra": job.extras.capture(),
+                "optimizers": job.capture_optimizers(),
+                "batches": self._batches.capture(),
+                "generators": generators.capture(job.device),
+            }
+        )
+        commit(self._handle, state, len(state), _torch.current_stream(job.device))
+        self._scheduler_steps = job.extras.scheduler_steps()
+
+    def batches(self, loader: Iterable[_Batch], steps: int | None = None) -> Iterator[_Batch]:
+        """The loader's batches, from the first that no commit has consumed.
+
+        With `steps`, it goes through as many epochs as it takes for `step` to get there.
+        Without, it ends with the current epoch. A sampler's `set_epoch` is called for you.
+        """
+        done = steps is not None and self.step >= steps
+        if done and not self._batches.awaits(steps):
+            return iter(())
+        self._warn_of_late_scheduler = False  # The loop below can tell for sure.
+        return self._iterate(self._batches.select(loader, steps), steps)
+
+    def _iterate(self, source: Source, steps: int | None) -> Iterator[Any]:
+        while steps is None or self.step < steps:
+            if self._open_handle is None:
+                return
+            stamped = self._batches.next(source)
+            if stamped is None:
+                if steps is None:
+                    return
+                continue
+            before = self.step
+            yield stamped.batch
+            for stage in self._stages:
+                stage.require_committed("the next batch")
+            if self.step != before and (late := self._late_scheduler()):
+                raise Error(
+                    f"extra[{late!r}] was stepped after run.commit(), so a successor would miss "
+                    "that; commit last in the loop's body"
+                )
+
+    def _late_scheduler(self) -> str | None:
+        """One that has stepped since the last commit."""
+        now = self._job.extras.scheduler_steps()
+        return next((k for k, v in (self._scheduler_steps or {}).items() if now[k] != v), None)
+
+    def _on_step(self, scaled: bool) -> None:
+        if scaled and not self._job.extras.has_scaler:
+            raise Error("a successor would lose the loss scale; put the GradScaler in `extra`")
+        first = not any(stage.stepped for stage in self._stages)
+        if first and self._warn_of_late_scheduler and (late := self._late_scheduler()):
+            self._warn_of_late_scheduler = False
+            _log.warning(
+                f"extra[{late!r}] was stepped between a commit and the next optimizer.step(). "
+                "If that is after run.commit() in the loop's body, a successor will miss it"
+            )
+
+    def close(self) -> None:
+        """Waits for the queued commits and ends the run. The pool stays for a successor."""
+        if self._open_handle is not None:
+            self._end(library.gpumemd_run_close, "run.close()")
+
+    def finish(self) -> None:
+        """Ends the job and deletes its pool. The model and optimizers keep their values."""
+        self._end(library.gpumemd_run_finish, "run.finish()")
+        for optimizer in self._job.optimizers:
+            optimizer._stage = None
+
+    def _end(self, end: Callable[..., None], action: str) -> None:
+        for stage in self._stages:
+            stage.require_committed(action)
+        end(self._handle, _torch.current_stream(self._job.device))
+        self._release()
+
+    def _release(self) -> None:
+        for stage in self._stages:
+            stage.release()
+        self._open_handle = None
+        self.pool.close()
+        self._batches.stop_workers()
+        _open_runs.discard(self)
+
+
+@atexit.register
+def _close_open_runs() -> None:
+    """Lets queued commits finish, and tells a clean exit from a death."""
+    if getattr(sys, "last_value", None) is not None:
+        return
+    for run in list(_open_runs):
+        if run._process == os.getpid():
+            try:
+                run.close()
+            except Error as error:
+                _log.warning(f"job {run.name!r} stays at its last commit: {error}")
+
+
+def _pickle(state: object) -> bytes:
+    try:
+        return pickle.dumps(state, _PICKLE_PROTOCOL)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise InvalidArgumentError(
+            f"cannot record the state of `extra` or param_groups ({error}); keep only values that "
+            "can be pickled in them"
+        ) from error
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.1f} s"
