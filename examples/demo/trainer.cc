@@ -1,0 +1,205 @@
+// A data-parallel training loop on gpumemd's public C++ API.
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numbers>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "examples/demo/demo.h"
+#include "examples/demo/model.h"
+#include "gpumemd/client.h"
+#include "gpumemd/communicator.h"
+#include "gpumemd/run.h"
+#include "platform/status_macros.h"
+
+namespace demo {
+namespace {
+
+using gpumemd::DType;
+
+constexpr uint64_t kReports = 15;
+
+int64_t SizeOf(const WeightShape& shape) { return shape.rows * shape.columns; }
+
+gpumemd::RunSpec DescribeJob() {
+  gpumemd::RunSpec spec = {.optimizers = {{}}};
+  for (const WeightShape& shape : kWeights) {
+    spec.optimizers[0].push_back({.weight = spec.weights.size()});
+    spec.weights.push_back(
+        {shape.name, DType::kFloat32, {shape.rows, shape.columns}});
+  }
+  return spec;
+}
+
+class Trainer {
+ public:
+  Trainer(const Options& options, gpumemd::Communicator& group,
+          gpumemd::Run& run, Model& model)
+      : options_(options), group_(group), run_(run), model_(model) {}
+
+  // `pool` holds what need not outlive the process.
+  absl::Status Prepare(gpumemd::Pool& pool, const std::string& text) {
+    // The gradients and the loss share one registered buffer and one sum.
+    for (const WeightShape& shape : kWeights) bucket_size_ += SizeOf(shape);
+    ASSIGN_OR_RETURN(
+        const gpumemd::Tensor bucket,
+        pool.GetOrCreateTensor({"bucket", DType::kFloat32, {bucket_size_}}));
+    RETURN_IF_ERROR(group_.Register(bucket));
+    memory_.loss = static_cast<float*>(bucket.data());
+    float* gradient = memory_.loss + kLossFloats;
+    for (size_t i = 0; i < kWeights.size(); ++i) {
+      memory_.weights[i] = static_cast<float*>(run_.weight(i).data());
+      memory_.gradients[i] = gradient;
+      gradients_.push_back(gradient);
+      gradient += SizeOf(kWeights[i]);
+    }
+    ASSIGN_OR_RETURN(void* scratch,
+                     pool.Allocate(kScratchFloats * sizeof(float)));
+    ASSIGN_OR_RETURN(void* bytes, pool.Allocate(text.size()));
+    memory_.scratch = static_cast<float*>(scratch);
+    memory_.text = static_cast<uint8_t*>(bytes);
+    memory_.text_size = static_cast<int64_t>(text.size());
+    RETURN_IF_ERROR(model_.Copy(bytes, text.data(), text.size()));
+    if (run_.recovery().resumed) return absl::OkStatus();
+    RETURN_IF_ERROR(model_.Initialize(memory_));
+    return run_.Begin();
+  }
+
+  absl::Status Step() {
+    const uint64_t step = run_.step();
+    RETURN_IF_ERROR(model_.Backward(memory_, step * kRanks + group_.rank()));
+    RETURN_IF_ERROR(
+        group_.AllReduce(memory_.loss, bucket_size_, DType::kFloat32));
+    const double progress =
+        static_cast<double>(step) / static_cast<double>(options_.steps);
+    const gpumemd::AdamOptions adam = {
+        .learning_rate = 2e-3 * (1.1 + std::cos(progress * std::numbers::pi)),
+        .weight_decay = 0.01};
+    gpumemd::FusedAdam optimizer = run_.optimizer(0);
+    RETURN_IF_ERROR(optimizer.Step({.groups = {&adam, 1},
+                                    .gradients = gradients_,
+                                    .gradient_factor = 1.0 / kRanks,
+                                    .max_grad_norm = 1}));
+    for (size_t i = 0; i < kWeights.size() && step + 1 == DenseSteps(); ++i) {
+      if (!kWeights[i].prunable) continue;
+      RETURN_IF_ERROR(optimizer.Prune(i, kWeights[i].columns));
+    }
+    RETURN_IF_ERROR(run_.Commit());
+    return group_.rank() == 0 ? Report() : absl::OkStatus();
+  }
+
+  // Checks that the pruned matrices are 2:4, and prints a hash of all weights.
+  absl::Status Conclude() {
+    std::string all;
+    for (size_t i = 0; i < kWeights.size(); ++i) {
+      const WeightShape& shape = kWeights[i];
+      std::vector<float> weight(SizeOf(shape));
+      const size_t bytes = weight.size() * sizeof(float);
+      RETURN_IF_ERROR(model_.Copy(weight.data(), memory_.weights[i], bytes));
+      all.append(reinterpret_cast<const char*>(weight.data()), bytes);
+      if (shape.prunable && !IsTwoOfFour(weight, shape.columns)) {
+        return absl::InternalError(absl::StrCat(shape.name, " is not 2:4"));
+      }
+    }
+    absl::PrintF("Rank %d finished with 2:4 weights, hash %016x.\n",
+                 group_.rank(), std::hash<std::string>()(all));
+    return absl::OkStatus();
+  }
+
+ private:
+  static constexpr int64_t kLossFloats = 4;  // Keeps the gradients aligned.
+
+  static bool IsTwoOfFour(const std::vector<float>& weight, size_t stride) {
+    for (size_t first = 0; first < weight.size(); ++first) {
+      if (first / stride % 4 != 0) continue;
+      int zeros = 0;
+      for (size_t i = 0; i < 4; ++i) zeros += weight[first + i * stride] == 0;
+      if (zeros < 2) return false;
+    }
+    return true;
+  }
+
+  uint64_t DenseSteps() const { return options_.steps * 3 / 5; }
+
+  absl::Status Report() {
+    const uint64_t done = run_.step();
+    if (write(kProgressFd, &done, sizeof(done)) != sizeof(done)) {
+      return absl::UnavailableError("the supervisor is gone");
+    }
+    float sum = 0;
+    RETURN_IF_ERROR(model_.Copy(&sum, memory_.loss, sizeof(sum)));
+    loss_sum_ += sum / kRanks;
+    ++loss_count_;
+    const uint64_t steps = options_.steps;
+    const bool due = done * kReports / steps != (done - 1) * kReports / steps;
+    if (due || done == 1 || done == DenseSteps() + 1) {
+      const double loss =
+          std::exchange(loss_sum_, 0) / std::exchange(loss_count_, 0);
+      absl::PrintF("  step %*d/%d  %-5s  loss %.3f  %s\n",
+                   static_cast<int>(absl::StrCat(steps).size()), done, steps,
+                   done > DenseSteps() ? "2:4" : "dense", loss,
+                   std::string(std::lround(std::min(loss, 8.0) * 7), '#'));
+    }
+    if (done == DenseSteps()) absl::PrintF("Pruned to 2:4; fine-tuning.\n");
+    return absl::OkStatus();
+  }
+
+  const Options& options_;
+  gpumemd::Communicator& group_;
+  gpumemd::Run& run_;
+  Model& model_;
+  Memory memory_ = {};
+  int64_t bucket_size_ = kLossFloats;
+  std::vector<const void*> gradients_;
+  double loss_sum_ = 0;
+  int loss_count_ = 0;
+};
+
+std::unique_ptr<Model> MakeModel([[maybe_unused]] gpumemd::Device device) {
+#if GPUMEMD_HAS_CUDA
+  if (!device.is_host()) return MakeGpuModel(device.ordinal());
+#endif
+  return MakeCpuModel();
+}
+
+}  // namespace
+
+absl::Status Train(const Options& options) {
+  ASSIGN_OR_RETURN(const std::string text, ReadText(options.text_path));
+  ASSIGN_OR_RETURN(const auto device, gpumemd::Device::Parse(options.device));
+  const std::unique_ptr<Model> model = MakeModel(device);
+  const std::string name = absl::StrCat("demo-rank", options.rank);
+
+  ASSIGN_OR_RETURN(auto client, gpumemd::Client::Connect());
+  ASSIGN_OR_RETURN(auto scratch,
+                   client.OpenPool(name + "-scratch", device, {.adopt = true}));
+  ASSIGN_OR_RETURN(auto group,
+                   gpumemd::Communicator::Create(
+                       device, {.rank = options.rank,
+                                .size = kRanks,
+                                .rendezvous_directory = options.rendezvous,
+                                .timeout = absl::Minutes(1)}));
+  ASSIGN_OR_RETURN(auto run,
+                   gpumemd::Run::Resume(client, name, device, DescribeJob(),
+                                        {.group = &group}));
+  absl::PrintF("Rank %d (pid %d, %s, %s) %s step %d%s.\n", options.rank,
+               getpid(), device.ToString(), group.backend(),
+               run.recovery().resumed ? "attached to its pool at" : "starts at",
+               run.step(),
+               run.recovery().repaired ? ", finishing a cut-off update" : "");
+
+  Trainer trainer(options, group, run, *model);
+  RETURN_IF_ERROR(trainer.Prepare(scratch, text));
+  while (run.step() < options.steps) RETURN_IF_ERROR(trainer.Step());
+  RETURN_IF_ERROR(trainer.Conclude());
+  return run.Finish();
+}
+
+}  // namespace demo
