@@ -1,0 +1,161 @@
+"""A small job with every kind of state that resume keeps, and a long update to be killed in."""
+
+import hashlib
+import os
+import random
+
+import numpy
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+import gpumemd
+from gpumemd.optimizers import FusedAdam
+
+NAME = "kill-job"
+ACCUMULATION = 2
+PRUNE_AT = 3
+
+
+class Noisy(Dataset):
+    def __len__(self):
+        return 44
+
+    def __getitem__(self, index):
+        noise = torch.rand(16) + random.random() + numpy.random.rand()
+        return noise + index / 10, index % 4
+
+
+class Net(nn.Module):
+    def __init__(self, ballast):
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Linear(16, 32), nn.BatchNorm1d(32), nn.Dropout(0.2), nn.Linear(32, 32)
+        )
+        self.twin = nn.Linear(32, 32)
+        self.twin.weight = self.body[3].weight
+        self.frozen = nn.Linear(32, 4).requires_grad_(False)
+        self.sometimes = nn.Parameter(torch.zeros(4))
+        self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+        # Outside the graph; their gradients are made up, at little cost.
+        self.ballast = nn.ParameterList(
+            [torch.randn(ballast // 1024, 512), torch.randn(ballast // 2 + 3).bfloat16()]
+        )
+
+    def forward(self, x):
+        self.calls = self.calls + 1
+        logits = self.frozen(self.twin(self.body(x)).tanh())
+        return logits + self.sometimes if random.random() < 0.5 else logits
+
+
+class Job:
+    def __init__(self, device, workers=0, ballast=None):
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.manual_seed(0)
+        random.seed(0)
+        numpy.random.seed(0)
+        self.device = device
+        with torch.device(device):
+            self.model = Net(ballast or 1 << (28 if device == "cuda" else 22))
+            self.noise = [torch.randn_like(p) for p in self.model.ballast]
+        small = [p for name, p in self.model.named_parameters() if "ballast" not in name]
+        self.optimizers = [
+            FusedAdam(small, lr=0.01, weight_decay=0.1, max_grad_norm=1.0),
+            FusedAdam(self.model.ballast, lr=0.01, weight_decay=0.1, adam_w_mode=False),
+        ]
+        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizers[0], 0.999)
+        self.scaler = torch.amp.GradScaler(device, growth_interval=5)
+        self.counts = {"samples": 0}
+        self.loader = DataLoader(
+            Noisy(),
+            batch_size=4,
+            shuffle=True,
+            num_workers=workers,
+            pin_memory=device == "cuda",
+            multiprocessing_context="fork" if workers else None,
+        )
+
+    def resume(self, **options):
+        extra = {"scheduler": self.scheduler, "scaler": self.scaler, "counts": self.counts}
+        return gpumemd.resume(NAME, self.model, self.optimizers, extra, **options)
+
+    def backward(self, batch, step):
+        x, y = (part.to(self.device, non_blocking=True) for part in batch)
+        loss = nn.functional.cross_entropy(self.model(x), y)
+        self.scaler.scale(loss * (float("inf") if step % 7 == 6 else 1)).backward()
+        self.counts["samples"] += len(y)
+
+    def update(self, step):
+        for parameter, noise in zip(self.model.ballast, self.noise, strict=True):
+            parameter.grad = noise * numpy.random.randn()
+        self.scaler.step(self.optimizers[0])
+        self.scaler.update()
+        self.optimizers[1].step()
+        self.scheduler.step()
+        if step == PRUNE_AT:
+            self.optimizers[0].prune(self.model.twin.weight)
+            self.optimizers[1].prune(self.model.ballast[0])
+        self.model.zero_grad(set_to_none=step % 2 == 0)
+
+    def train(self, run, steps, before_commit=lambda: None):
+        for index, batch in enumerate(run.batches(self.loader, steps), start=1):
+            self.backward(batch, run.step)
+            if index % ACCUMULATION == 0:
+                self.update(run.step)
+                before_commit()
+                run.commit()
+
+    def train_without_resume(self, steps):
+        index = 0
+        while True:
+            for batch in self.loader:
+                step, index = index // ACCUMULATION, index + 1
+                self.backward(batch, step)
+                if index % ACCUMULATION == 0:
+                    self.update(step)
+                    self.model.zero_grad()
+                    if step + 1 == steps:
+                        return
+
+    def fingerprint(self):
+        """Every bit of the job's state, by name."""
+        tensors = dict(self.model.state_dict())
+        for name, parameter in self.model.named_parameters():
+            for optimizer in self.optimizers:
+                for key, value in optimizer.state.get(parameter, {}).items():
+                    tensors[f"{name}/{key}"] = value
+        tensors["cpu generator"] = torch.rand(8)
+        tensors["device generator"] = torch.rand(8, device=self.device)
+        return {
+            **{name: digest(tensor) for name, tensor in tensors.items()},
+            "generators": (random.random(), numpy.random.rand()),
+            "lr": self.optimizers[0].param_groups[0]["lr"],
+            "scaler": self.scaler.state_dict(),
+            "counts": dict(self.counts),
+        }
+
+
+def warm_up(device):
+    """Loads the kernels that a step needs, so that the next job runs at speed from its start."""
+    Job(device, ballast=1024).train_without_resume(PRUNE_AT + 1)
+
+
+def digest(tensor):
+    return hashlib.sha1(tensor.detach().flatten().view(torch.uint8).cpu().numpy()).hexdigest()
+
+
+def unbroken(pipe, device, steps, workers=0):
+    """The reference: the same job with no daemon, no resume and the stock loader."""
+    job = Job(device, workers)
+    job.train_without_resume(steps)
+    pipe.send(job.fingerprint())
+
+
+def finisher(pipe, device, more_steps, workers=0, standby=False):
+    job = Job(device, workers)
+    pipe.send("ready")
+    run = job.resume(standby=standby)
+    pipe.send(run.step)
+    job.train(run, run.step + more_steps)
+    pipe.send(job.fingerprint())
+    run.finish()

@@ -1,0 +1,125 @@
+"""A standby takes over when the writer's work has really ended, and no sooner."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from kill_job import Job, finisher, unbroken
+from processes import Process
+
+import gpumemd
+from gpumemd.optimizers import FusedAdam
+
+
+def primary(pipe, device):
+    job = Job(device)
+    run = job.resume()
+    job.train(run, 4)
+    pipe.send("training")
+    pipe.recv()
+    job.train(run, 6)
+    run.finish()
+    pipe.send("finished")
+
+
+def patient(pipe, device):
+    job = Job(device)
+    pipe.send("ready")
+    try:
+        job.resume(standby=True)
+    except (gpumemd.Error, KeyboardInterrupt) as error:
+        pipe.send(type(error).__name__)
+
+
+def test_a_standby_waits_and_takes_over(daemon, device):
+    with Process(primary, device) as first:
+        assert first.receive() == "training"
+        with Process(finisher, device, 3, 0, True) as standby:
+            assert standby.receive() == "ready"
+            assert not standby.has_message(1)
+            first.kill()
+            assert standby.receive() == 4
+            with Process(unbroken, device, 7) as reference:
+                assert standby.receive() == reference.receive()
+
+
+def test_a_second_live_writer_is_refused(daemon, device):
+    with Process(primary, device) as first:
+        assert first.receive() == "training"
+        with pytest.raises(gpumemd.Error, match="writ") as failure:
+            Job(device).resume()
+        assert failure.value.code == "FAILED_PRECONDITION"
+        first.send("finish")
+        assert first.receive() == "finished"
+
+
+@pytest.mark.parametrize("outcome", ["RunFinishedError", "KeyboardInterrupt"])
+def test_a_standby_ends_with_the_job_or_on_ctrl_c(daemon, outcome):
+    with Process(primary, "cpu") as first:
+        assert first.receive() == "training"
+        with Process(patient, "cpu") as standby:
+            assert standby.receive() == "ready"
+            assert not standby.has_message(2)
+            if outcome == "KeyboardInterrupt":
+                os.kill(standby.pid, signal.SIGINT)
+            else:
+                first.send("finish")
+            assert standby.receive() == outcome
+
+
+# Forks a DataLoader's workers, then queues seconds of writes to the pool.
+FORKING_TRAINER = """
+import sys, time, torch
+from torch.utils.data import DataLoader
+device, order = sys.argv[1:]
+torch.zeros(1, device=device)
+if order == "library first":
+    import gpumemd
+batches = iter(DataLoader(range(99), num_workers=2, multiprocessing_context="fork"))
+next(batches), next(batches)
+import gpumemd
+model = torch.nn.Linear(1, 1, device=device)
+run = gpumemd.resume("forks", model, gpumemd.optimizers.FusedAdam(model.parameters()))
+late = iter(DataLoader(range(99), num_workers=1, multiprocessing_context="fork"))
+next(late)
+counter = run.pool.tensor("counter", 1).add_(1)
+for _ in range(300 if device == "cuda" else 0):
+    torch.cuda._sleep(20_000_000)
+    counter.add_(1)
+print(*(worker.pid for worker in [*batches._workers, *late._workers]), flush=True)
+time.sleep(600)
+"""
+
+
+def alive(pid):
+    with contextlib.suppress(FileNotFoundError), open(f"/proc/{pid}/stat") as stat:
+        return stat.read().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+@pytest.mark.parametrize("order", ["library first", "workers first"])
+def test_no_kernel_of_a_dead_trainer_runs_under_its_successor(daemon, device, order):
+    model = torch.nn.Linear(1, 1, device=device)
+    optimizer = FusedAdam(model.parameters())
+    command = [sys.executable, "-c", FORKING_TRAINER, device, order]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as trainer:
+        workers = [int(pid) for pid in trainer.stdout.readline().split()]
+        trainer.kill()
+        try:
+            with gpumemd.resume("forks", model, optimizer) as run:
+                survivors = [alive(pid) for pid in workers]
+                counter = run.pool.tensor("counter")
+                seen = counter.item()
+                time.sleep(0.3)
+                assert counter.item() == seen >= 1
+        finally:
+            for pid in filter(alive, workers):
+                os.kill(pid, signal.SIGKILL)
+    # Only workers that the fork handler missed hold the GPU, and so are waited for.
+    awaited = device == "cuda" and order == "workers first"
+    assert survivors[:2] == [not awaited] * 2

@@ -1,0 +1,10 @@
+if(NOT GPUMEMD_WORKER)
+  return()
+endif()
+
+gpumemd_test(worker_test
+  SOURCES communicator_test.cc fused_adam_test.cc run_test.cc
+  LIBRARIES gpumemd_worker gpumemd_test_support)
+
+add_executable(c_program c_program.c)
+target_link_libraries(c_program PRIVATE gpumemd::worker)

@@ -1,0 +1,283 @@
+#include "gpumemd/run.h"
+
+#include <latch>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "client/worker/resume/manifest.h"
+#include "client/worker/resume/transactor.h"
+#include "tests/worker/dying_backend.h"
+#include "tests/worker/ranks_in_threads.h"
+
+namespace gpumemd {
+namespace {
+
+constexpr int64_t kSize = 3 * 2048 + 8;
+constexpr auto kPrecondition = absl::StatusCode::kFailedPrecondition;
+
+RunSpec Job() {
+  return {.weights = {{"a", DType::kFloat32, {kSize}},
+                      {"b", DType::kBFloat16, {kSize}}},
+          .buffers = {{"count", DType::kInt64, {}}},
+          .optimizers = {{{.weight = 0}}, {{.weight = 1}}},
+          .settings = {{"the learning rate", "0.1"}}};
+}
+
+class RunTest : public DeviceTest {
+ protected:
+  gpumemd::Run Resume(const std::string& name, const RunOptions& options = {}) {
+    gpumemd::Run run =
+        Must(gpumemd::Run::Resume(client(), name, device(), Job(), options));
+    if (!run.recovery().resumed) Must(run.Begin("after 0"));
+    return run;
+  }
+
+  // All that step number `step` does before its commit. The second prunes.
+  void Stage(FusedAdam a, FusedAdam b, const Tensor& count, int64_t step) {
+    std::vector<float> wide(kSize);
+    std::vector<uint16_t> narrow(kSize);
+    for (int64_t i = 0; i < kSize; ++i) {
+      wide[i] = static_cast<float>((i * 7 + step * i) % 13) - 6;
+      narrow[i] = kernels::BFloat16::Narrow(wide[i]);
+    }
+    Write(a.parameters()[0].gradient, wide);
+    Write(b.parameters()[0].gradient, narrow);
+    Write<int64_t>(count.data(), {step + 1});
+    const AdamOptions options = {.learning_rate = 0.1};
+    Must(a.Step({.groups = {&options, 1}, .max_grad_norm = 1}));
+    Must(b.Step({.groups = {&options, 1}}));
+    if (step == 1) Must(a.Prune(0));
+  }
+
+  absl::Status Step(gpumemd::Run& run) {
+    Stage(run.optimizer(0), run.optimizer(1), run.buffer(0),
+          static_cast<int64_t>(run.step()));
+    return run.Commit(absl::StrCat("after ", run.step() + 1));
+  }
+
+  void TrainUntil(gpumemd::Run& run, uint64_t step) {
+    while (run.step() < step) Must(Step(run));
+  }
+
+  // A hash of all the state that the job has on its device.
+  size_t State(const gpumemd::Run& run) {
+    std::string all;
+    for (const Tensor& tensor : Must(run.pool().ListTensors())) {
+      const std::string& name = tensor.spec().name;
+      if (name.starts_with("run/") || name.starts_with("gradients/")) continue;
+      all += AsBytes<char>(Read<char>(tensor.data(), tensor.bytes()));
+    }
+    return std::hash<std::string>()(all);
+  }
+
+  // The state of an unbroken run after each number of steps.
+  std::vector<size_t> Unbroken(uint64_t steps) {
+    gpumemd::Run run = Resume("unbroken");
+    std::vector<size_t> states;
+    for (uint64_t step = 0; step <= steps; ++step) {
+      TrainUntil(run, step);
+      states.push_back(State(run));
+    }
+    return states;
+  }
+
+  // The protocol of a job that exists, on back ends that stop after `calls`.
+  std::unique_ptr<Transactor> Doomed(const std::string& name, int& calls,
+                                     Communicator* group = nullptr) {
+    Pool pool = Must(client().OpenPool(name, device(), {.durable = true}));
+    const int ranks = group != nullptr ? group->size() : 1;
+    RunLayout layout =
+        Must(MapRun(pool, Job(), WriteManifest(Job(), ranks).size()));
+    auto backends = Must(Transactor::Backends::Create(device(), 2));
+    for (auto* backend :
+         {&backends.run, &backends.optimizers[0], &backends.optimizers[1]}) {
+      *backend = std::make_unique<DyingBackend>(std::move(*backend), calls);
+    }
+    return Must(Transactor::Create(pool, std::move(layout), std::move(backends),
+                                   Ranks(group), nullptr));
+  }
+
+  // Whether the commit of step 1 got through within `calls`.
+  bool CommitAndDie(const std::string& name, int calls,
+                    Communicator* group = nullptr) {
+    int left = 1000;
+    const auto doomed = Doomed(name, left, group);
+    Stage(FusedAdam(doomed->optimizer(0)), FusedAdam(doomed->optimizer(1)),
+          doomed->layout().buffers[0], 1);
+    left = calls;
+    return doomed->Commit(3, "after 2", nullptr).ok();
+  }
+
+  // Whether a recovery got through within `calls`.
+  bool RecoverAndDie(const std::string& name, int calls) {
+    int left = 1000;
+    const auto doomed = Doomed(name, left);
+    const Control found = Read<Control>(doomed->layout().control, 1)[0];
+    const Record record =
+        Must(ReadRecord(*Must(Backend::Create(device())), Job(), found.decided,
+                        doomed->layout().records[found.decided % 2], nullptr));
+    left = calls;
+    return doomed->Recover(found, record, nullptr).ok();
+  }
+};
+ON_HOST_AND_GPU(RunTest);
+
+TEST_P(RunTest, ADeathBetweenAnyTwoLaunchesLeavesAWholeStep) {
+  const std::vector<size_t> expected = Unbroken(3);
+  std::vector<int> found_at(3);
+  for (int calls = 0, whole = 0; whole == 0; ++calls) {
+    SCOPED_TRACE(absl::StrCat("dying after ", calls, " calls"));
+    Must(Step(*std::make_unique<gpumemd::Run>(Resume("job"))));
+    whole = CommitAndDie("job", calls) ? 1 : 0;
+    // Each successor dies a little later in its recovery than the last.
+    for (int more = 0; !RecoverAndDie("job", more);) ++more;
+
+    gpumemd::Run run = Resume("job");
+    ++found_at.at(run.step());
+    EXPECT_EQ(run.recovery().state, absl::StrCat("after ", run.step()));
+    EXPECT_EQ(State(run), expected[run.step()]);
+    TrainUntil(run, 3);
+    EXPECT_EQ(State(run), expected[3]);
+    Must(run.Finish());
+  }
+  EXPECT_GT(found_at[1], 5);
+  EXPECT_GT(found_at[2], 3);
+}
+
+// A kill inside the update, staged by hand: tile 0 is done, tile 1 is logged
+// and half written, and the others are untouched.
+TEST_P(RunTest, ATornTileIsRewrittenFromTheLog) {
+  const std::vector<size_t> expected = Unbroken(1);
+  gpumemd::Run first = Resume("job");
+  TrainUntil(first, 1);
+  const Parameter a = first.optimizer(0).parameters()[0];
+  Pool pool = first.pool();
+  auto* control =
+      static_cast<Control*>(Must(pool.FindTensor("run/control")).data());
+  auto* writer = static_cast<kernels::LogWriter*>(
+                     Must(pool.FindTensor("run/log")).data()) +
+                 7;
+  constexpr size_t kTile = kernels::kTileElements;
+  const std::pair<float*, float*> columns[] = {
+      {static_cast<float*>(a.weight), writer->slots[1].weight},
+      {a.exp_avg, writer->slots[1].first_moment},
+      {a.exp_avg_sq, writer->slots[1].second_moment}};
+  for (const auto& [in_place, logged] : columns) {
+    Write(logged, Read<float>(in_place + kTile, kTile));
+    Write(in_place + kTile + 100, std::vector<float>(kSize - kTile - 100));
+  }
+  Write<uint64_t>(&writer->cursor, {kernels::LogCursor(0, 1, 1)});
+  Write<uint8_t>(Must(pool.FindTensor("run/done/0")).data(), {1, 0, 0, 0});
+  Write<uint64_t>(&control->committed, {1});
+  ASSERT_NE(State(first), expected[1]);
+  Must(first.Close());
+
+  const gpumemd::Run second = Resume("job");
+  EXPECT_TRUE(second.recovery().repaired);
+  EXPECT_EQ(State(second), expected[1]);
+  EXPECT_EQ(Read<float>(a.gradient, kSize), std::vector<float>(kSize));
+}
+
+TEST_P(RunTest, AFirstStartThatWasCutShortStartsOverWithAnySpec) {
+  RunSpec other = Job();
+  other.weights[0].shape = {4};
+  Must(gpumemd::Run::Resume(client(), "job", device(), other));
+  EXPECT_FALSE(Resume("job").recovery().resumed);
+  EXPECT_TRUE(Fails(gpumemd::Run::Resume(client(), "job", device(), other),
+                    kPrecondition, "weight a was float32 [6152] and is now"));
+  EXPECT_TRUE(Resume("job").recovery().resumed);
+}
+
+TEST_P(RunTest, MisuseThatWouldLoseAnUpdateIsRefused) {
+  gpumemd::Run run =
+      Must(gpumemd::Run::Resume(client(), "job", device(), Job()));
+  EXPECT_TRUE(Fails(run.Commit(), kPrecondition, "call Begin"));
+  Must(run.Begin());
+  EXPECT_TRUE(Fails(run.Begin(), kPrecondition, "begun already"));
+  FusedAdam adam = run.optimizer(0);
+  const AdamOptions options;
+  const StepInput input = {.groups = {&options, 1}};
+  Must(adam.Step(input));
+  EXPECT_TRUE(Fails(adam.Step(input), kPrecondition, "not committed"));
+  EXPECT_TRUE(Fails(run.ClearGradients(), kPrecondition, "staged"));
+  EXPECT_TRUE(Fails(run.Close(), kPrecondition, "would be lost"));
+  Must(run.Commit());
+  Must(run.Close());
+  EXPECT_TRUE(Fails(adam.Step(input), kPrecondition, "run has ended"));
+  EXPECT_TRUE(Fails(run.Commit(), kPrecondition, "run has ended"));
+}
+
+TEST_P(RunTest, AJobThatDoesNotFitLeavesNoPool) {
+  RunSpec huge = Job();
+  huge.weights[0].shape = {int64_t{1} << 36};
+  EXPECT_EQ(
+      gpumemd::Run::Resume(client(), "job", device(), huge).status().code(),
+      absl::StatusCode::kResourceExhausted);
+  EXPECT_TRUE(absl::IsNotFound(
+      client().OpenPool("job", device(), {.read_only = true}).status()));
+}
+
+// Ranks are threads here, which only Gloo allows. The demo's test covers NCCL.
+class RanksTest : public RunTest {
+ protected:
+  static std::string Name(const Communicator& group) {
+    return absl::StrCat("rank", group.rank());
+  }
+
+  void BothTrainUntil(uint64_t step, bool fresh) {
+    std::latch done(2);
+    OnRanks(2, [&](Communicator& group) {
+      gpumemd::Run run = Resume(Name(group), {.fresh = fresh, .group = &group});
+      TrainUntil(run, step);
+      done.arrive_and_wait();
+    });
+  }
+};
+INSTANTIATE_TEST_SUITE_P(OnHost, RanksTest, ::testing::Values(false));
+
+TEST_P(RanksTest, AllComeBackAtOneStepWhereverOneDied) {
+  const std::vector<size_t> expected = Unbroken(2);
+  bool followed_a_peer = false;
+  for (int calls = 0, whole = 0; whole == 0; ++calls) {
+    SCOPED_TRACE(absl::StrCat("rank 1 dying after ", calls, " calls"));
+    BothTrainUntil(1, /*fresh=*/true);
+    OnRanks(2, [&](Communicator& group) {
+      if (group.rank() == 0) {
+        CommitAndDie(Name(group), 1000, &group);
+      } else {
+        whole = CommitAndDie(Name(group), calls, &group) ? 1 : 0;
+      }
+    });
+    Pool pool = Must(client().OpenPool("rank1", device(), {.durable = true}));
+    const Control left =
+        Read<Control>(Must(pool.FindTensor("run/control")).data(), 1)[0];
+    uint64_t steps[2] = {};
+    std::latch done(2);
+    OnRanks(2, [&](Communicator& group) {
+      const gpumemd::Run run = Resume(Name(group), {.group = &group});
+      steps[group.rank()] = run.step();
+      EXPECT_EQ(State(run), expected.at(run.step()));
+      done.arrive_and_wait();
+    });
+    EXPECT_EQ(steps[0], steps[1]);
+    followed_a_peer |= left.decided == 2 && steps[1] == 2;
+  }
+  EXPECT_TRUE(followed_a_peer);
+}
+
+TEST_P(RanksTest, ARankWithoutItsPoolFailsThemAll) {
+  BothTrainUntil(2, /*fresh=*/false);
+  Must(Must(client().OpenPool("rank1", device(), {.durable = true})).Delete());
+  std::latch done(2);
+  OnRanks(2, [&](Communicator& group) {
+    EXPECT_TRUE(Fails(gpumemd::Run::Resume(client(), Name(group), device(),
+                                           Job(), {.group = &group}),
+                      absl::StatusCode::kDataLoss,
+                      "rank 1 has no state where another has step 2"));
+    done.arrive_and_wait();
+  });
+}
+
+}  // namespace
+}  // namespace gpumemd
