@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Runs the bundle that it lies in. The machine needs a driver, NCCL, and a python3 with PyTorch,
+# pytest and safetensors.
+set -euo pipefail
+
+root=$(dirname "$(readlink -f "$0")")
+export PATH=$root/bin:$PATH
+export PYTHONPATH=$root/client/python${PYTHONPATH:+:$PYTHONPATH}
+export GPUMEMD_LIBRARY=$root/lib/libgpumemd.so.0
+
+command=${1:-}
+shift || true
+case $command in
+  demo) exec gpumemd-demo "$@" ;;
+  bench) exec python3 "$root/bench/run.py" "$@" ;;
+  python) exec python3 "$@" ;;
+  test)
+    cd "$root"
+    failed=0
+    if (($# == 0)); then
+      for program in bin/*_test; do "$program" --gtest_brief=1 || failed=1; done
+    fi
+    python3 -m pytest "$@" || failed=1
+    exit "$failed"
+    ;;
+  *)
+    echo "Usage: ./run demo [TEXT_FILE] | test [PYTEST_ARG] | bench [SECTION] | python ARGUMENTS" >&2
+    exit 2
+    ;;
+esac
