@@ -8,7 +8,7 @@ from harness import ADAM_BYTES_PER_PARAMETER, Bench, private_daemon
 import gpumemd
 from gpumemd.optimizers import FusedAdam
 
-IN_A_ROW = 10
+IN_A_ROW = 25
 
 
 def with_gradients(bench: Bench) -> tuple[torch.nn.Module, list[torch.Tensor]]:

@@ -8,14 +8,15 @@ limit_mib=50
 rm -rf "$bundle"
 mkdir -p "$bundle"/{bin,lib}
 
-cp build/bin/* "$bundle/bin"
+cp -r build/bin/* "$bundle/bin"
 find build/lib -name '*.so*' -exec cp -P {} "$bundle/lib" \;
 # The C and C++ runtimes, the driver and NCCL are the GPU machine's own.
-ldd build/bin/* build/lib/*.so | awk '$2 == "=>" && $3 ~ /^\// { print $3 }' | sort -u |
+find build/bin build/lib -type f -exec ldd {} + |
+  awk '$2 == "=>" && $3 ~ /^\// { print $3 }' | sort -u |
   grep -Ev '/(libgpumemd|libc|libm|libdl|librt|libpthread|libstdc\+\+|libgcc_s|libgomp)\.so' |
   xargs cp -L -t "$bundle/lib"
 for file in "$bundle"/bin/* "$bundle"/lib/*; do
-  [[ -L $file ]] && continue
+  [[ -f $file && ! -L $file ]] || continue
   strip "$file"
   # shellcheck disable=SC2016 # The loader expands it.
   patchelf --set-rpath '$ORIGIN/../lib' "$file"

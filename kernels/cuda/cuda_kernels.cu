@@ -71,9 +71,7 @@ cudaError_t LoadKernels() {
 class CudaKernels final : public Kernels {
  public:
   CudaKernels(int ordinal, uint32_t multiprocessors)
-      : ordinal_(ordinal),
-        update_blocks_(
-            std::min(multiprocessors * kUpdateBlocksPerSm, kLogWriters)) {}
+      : ordinal_(ordinal), multiprocessors_(multiprocessors) {}
 
   absl::Status Scan(const Step& step, Stream stream) const override {
     return Launch("scan the gradients", ScanKernel,
@@ -88,18 +86,19 @@ class CudaKernels final : public Kernels {
 
   absl::Status Update(const Step& step, const RedoLog& log,
                       Stream stream) const override {
+    const bool logged = log.writers != nullptr;
+    const uint32_t resident =
+        std::min(multiprocessors_ * kUpdateBlocksPerSm, kLogWriters);
     return Launch(
-        "update the weights",
-        log.writers != nullptr ? UpdateKernel<true> : UpdateKernel<false>,
-        {std::clamp(step.tile_count, 1U, update_blocks_), kUpdateThreads,
-         stream},
+        "update the weights", logged ? UpdateKernel<true> : UpdateKernel<false>,
+        {std::clamp(step.tile_count, 1U, resident), kUpdateThreads, stream},
         step, log);
   }
 
   absl::Status Replay(const Step& step, const RedoLog& log,
                       Stream stream) const override {
     return Launch("replay the log", ReplayKernel,
-                  {kLogWriters, kUpdateThreads, stream}, step, log);
+                  {kLogWriters, kTileThreads, stream}, step, log);
   }
 
   absl::Status Prune(const TensorEntry& tensor, uint64_t stride,
@@ -141,7 +140,7 @@ class CudaKernels final : public Kernels {
   }
 
   int ordinal_;
-  uint32_t update_blocks_;
+  uint32_t multiprocessors_;
 };
 
 }  // namespace

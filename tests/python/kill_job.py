@@ -15,6 +15,9 @@ from gpumemd.optimizers import FusedAdam
 NAME = "kill-job"
 ACCUMULATION = 2
 PRUNE_AT = 3
+# In elements. A killed process's GPU queue drains for tens of milliseconds before the driver stops
+# it, so the 8 commits that it can hold must take longer than that.
+LONG_UPDATE = {"cpu": 1 << 22, "cuda": 1 << 30}
 
 
 class Noisy(Dataset):
@@ -38,9 +41,9 @@ class Net(nn.Module):
         self.sometimes = nn.Parameter(torch.zeros(4))
         self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
         # Outside the graph; their gradients are made up, at little cost.
-        self.ballast = nn.ParameterList(
-            [torch.randn(ballast // 1024, 512), torch.randn(ballast // 2 + 3).bfloat16()]
-        )
+        rows = ballast // 1024
+        wide, narrow = torch.empty(rows, 512, device="meta"), torch.empty(rows, 511, device="meta")
+        self.ballast = nn.ParameterList([wide, narrow.bfloat16()])
 
     def forward(self, x):
         self.calls = self.calls + 1
@@ -48,16 +51,28 @@ class Net(nn.Module):
         return logits + self.sometimes if random.random() < 0.5 else logits
 
 
+def noise_like(matrix):
+    rows, columns = (torch.randn(n, dtype=matrix.dtype, device=matrix.device) for n in matrix.shape)
+    return torch.outer(rows, columns)
+
+
+def initialize(model):
+    for parameter in model.ballast:
+        parameter.data.copy_(noise_like(parameter))
+
+
 class Job:
-    def __init__(self, device, workers=0, ballast=None):
+    def __init__(self, device, workers=0, ballast=None, resumes=True):
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.manual_seed(0)
         random.seed(0)
         numpy.random.seed(0)
         self.device = device
         with torch.device(device):
-            self.model = Net(ballast or 1 << (28 if device == "cuda" else 22))
-            self.noise = [torch.randn_like(p) for p in self.model.ballast]
+            self.model = Net(ballast or LONG_UPDATE[device])
+        if not resumes:
+            self.model.ballast.to_empty(device=device)
+            initialize(self.model)
         small = [p for name, p in self.model.named_parameters() if "ballast" not in name]
         self.optimizers = [
             FusedAdam(small, lr=0.01, weight_decay=0.1, max_grad_norm=1.0),
@@ -77,7 +92,7 @@ class Job:
 
     def resume(self, **options):
         extra = {"scheduler": self.scheduler, "scaler": self.scaler, "counts": self.counts}
-        return gpumemd.resume(NAME, self.model, self.optimizers, extra, **options)
+        return gpumemd.resume(NAME, self.model, self.optimizers, extra, initialize=initialize, **options)
 
     def backward(self, batch, step):
         x, y = (part.to(self.device, non_blocking=True) for part in batch)
@@ -86,8 +101,8 @@ class Job:
         self.counts["samples"] += len(y)
 
     def update(self, step):
-        for parameter, noise in zip(self.model.ballast, self.noise, strict=True):
-            parameter.grad = noise * numpy.random.randn()
+        for parameter in self.model.ballast:
+            parameter.grad = noise_like(parameter)
         self.scaler.step(self.optimizers[0])
         self.scaler.update()
         self.optimizers[1].step()
@@ -137,16 +152,22 @@ class Job:
 
 def warm_up(device):
     """Loads the kernels that a step needs, so that the next job runs at speed from its start."""
-    Job(device, ballast=1024).train_without_resume(PRUNE_AT + 1)
+    Job(device, ballast=1024, resumes=False).train_without_resume(PRUNE_AT + 1)
 
 
 def digest(tensor):
-    return hashlib.sha1(tensor.detach().flatten().view(torch.uint8).cpu().numpy()).hexdigest()
+    """A hash of the bits. Gigabytes are first folded on the device, each word by its place."""
+    data = tensor.detach().flatten().view(torch.uint8)
+    if data.numel() > 1 << 26:
+        odd = torch.arange(1, 1 << 13, 2, device=data.device) * 0x2545F4914F6CDD1D
+        words = data.view(torch.int32).view(-1, len(odd))
+        data = torch.cat([(part * odd).sum(1) for part in words.split(1 << 14)])
+    return hashlib.sha1(data.cpu().numpy()).hexdigest()
 
 
 def unbroken(pipe, device, steps, workers=0):
     """The reference: the same job with no daemon, no resume and the stock loader."""
-    job = Job(device, workers)
+    job = Job(device, workers, resumes=False)
     job.train_without_resume(steps)
     pipe.send(job.fingerprint())
 

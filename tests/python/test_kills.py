@@ -9,7 +9,7 @@ import time
 
 import pytest
 import torch
-from kill_job import Job, finisher, unbroken, warm_up
+from kill_job import LONG_UPDATE, Job, finisher, unbroken, warm_up
 from processes import Process
 
 import gpumemd
@@ -67,7 +67,7 @@ def test_kills_at_random_instants(daemon, device, kills, workers):
                 unfinished_resumes += not said
             else:
                 found.append(process.receive())
-                time.sleep(chance.uniform(0, 0.15))
+                time.sleep(chance.uniform(0, 0.2))
                 process.kill()
             assert process.wait() == -signal.SIGKILL
             queue.extend(process for process in [next(started, None)] if process)
@@ -115,13 +115,13 @@ def test_a_crash_loses_only_the_steps_in_flight(daemon, device, where, how):
         pytest.skip("the host has no CUDA faults")
     with Process(self_destruct, device, where, how) as process:
         assert process.wait() == (-signal.SIGSEGV if how == "segfault" else 1)
-    # A segfault takes the GPU's queue with it.
-    assert check_against_unbroken(device) in (range(6) if how == "segfault" else [5])
+    # On a GPU, the commits that were still queued go with the process.
+    assert check_against_unbroken(device) in ([5] if device == "cpu" else range(6))
 
 
 def constant_steps(pipe, device, protected):
     """All elements are alike, so after any whole step they are all equal."""
-    size = 1 << (28 if device == "cuda" else 22)
+    size = LONG_UPDATE[device]
     model = torch.nn.ParameterList([torch.zeros(size, device=device)])
     weight = model[0]
     optimizer = FusedAdam([weight], lr=0.1)
@@ -151,7 +151,7 @@ def test_the_same_kills_tear_an_unprotected_step(daemon, device, protected):
             lowest, highest = process.receive()
             torn.append(lowest != highest)
             process.receive()
-            time.sleep(chance.uniform(0.01, 0.05))
+            time.sleep(chance.uniform(0.02, 0.1))
         if torn[-1]:
             break
     assert any(torn) != protected

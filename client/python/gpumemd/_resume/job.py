@@ -112,7 +112,7 @@ class Job:
             self._move_state(number, handle, pool, first_time)
             plan = _plan.Plan(handle, self.device, optimizer.param_groups, members, optimizer.state)
             stage = Stage(plan, optimizer.state, self._names, pool, on_step)
-            optimizer._plan, optimizer._stage = None, stage
+            optimizer._plans, optimizer._stage = {}, stage
             stages.append(stage)
         return stages
 

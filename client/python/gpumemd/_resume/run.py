@@ -205,8 +205,8 @@ class Run:
             stage.check_commit()
         job.extras.check_commit()
         job.tensors.check_in_place()
-        job.tensors.warn_of_outside_writes()
         self._record(library.gpumemd_run_commit)
+        job.tensors.warn_of_outside_writes()
         self._step += 1
         for stage in self._stages:
             stage.after_commit()
@@ -302,12 +302,11 @@ class Run:
 @atexit.register
 def _close_open_runs() -> None:
     """Lets queued commits finish, and tells a clean exit from a death."""
-    if getattr(sys, "last_value", None) is not None:
-        return
+    crashed = getattr(sys, "last_value", None) is not None
     for run in list(_open_runs):
         if run._process == os.getpid():
             try:
-                run.close()
+                (run._release if crashed else run.close)()
             except Error as error:
                 _log.warning(f"job {run.name!r} stays at its last commit: {error}")
 

@@ -1,6 +1,7 @@
 """Ties an optimizer's tensors to the native step."""
 
 import ctypes
+import itertools
 import operator
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,6 +17,8 @@ State = dict[str, torch.Tensor]
 
 STATE_KEYS = ("exp_avg", "exp_avg_sq", "step")
 _TRAINABLE = (torch.float32, torch.float16, torch.bfloat16)
+# What an H100 updates in the microsecond or so that the host takes to check one parameter.
+_ELEMENTS_PER_CHECK = 1 << 17
 
 # Mapped over lists, these keep a step's checks out of the interpreter.
 gradient_of = operator.attrgetter("grad")
@@ -94,10 +97,10 @@ class Plan:
         members: list[torch.Tensor] = []
         rows = []
         for number, group in enumerate(groups):
-            for position, parameter in enumerate(group["params"]):
+            for parameter in group["params"]:
                 if parameter.grad is None and not states.get(parameter):
                     continue
-                what = f"parameter {position} of group {number}"
+                what = f"a {list(parameter.shape)} parameter of group {number}"
                 check_parameter(parameter, what)
                 members.append(parameter)
                 _check_device(parameter.device, members[0].device, what)
@@ -184,6 +187,17 @@ class Plan:
         library.gpumemd_adam_prune(
             self._handle, self.index_of[id(parameter)], stride, _torch.current_stream(self.device)
         )
+
+
+def head_size(groups: Sequence[Mapping[str, Any]]) -> int:
+    """How many leading parameters keep a GPU busy while the host checks all the others."""
+    leading = groups[0]["params"]
+    count = sum(len(group["params"]) for group in groups)
+    if not leading or not leading[0].is_cuda or len(set(map(id, leading))) != len(leading):
+        return 0
+    totals = itertools.accumulate(parameter.numel() for parameter in leading[: count // 4])
+    enough = count * _ELEMENTS_PER_CHECK
+    return next((size for size, total in enumerate(totals, start=1) if total >= enough), 0)
 
 
 def _check_device(device: torch.device, first: torch.device, what: str) -> None:

@@ -58,7 +58,8 @@ class FusedAdam(torch.optim.Optimizer):
         super().__init__(params, defaults)
 
     def _reset(self) -> None:
-        self._plan: Plan | None = None
+        self._plans: dict[int, Plan | None] = {}
+        self._head_size: int | None = None
         self._stage: Stage | None = None  # Set under gpumemd.resume.
         self._report: torch.Tensor | None = None
 
@@ -89,9 +90,11 @@ class FusedAdam(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        plan = self._current_plan()
-        if plan is None:
-            return loss
+        for plan in self._current_plans():
+            self._launch(plan)
+        return loss
+
+    def _launch(self, plan: Plan) -> None:
         if self._report is None or self._report.device != plan.device:
             self._report = torch.zeros(2, dtype=torch.float32, device=plan.device)
         scalars = [self._amp_scalar(name, plan.device) for name in ("grad_scale", "found_inf")]
@@ -103,7 +106,6 @@ class FusedAdam(torch.optim.Optimizer):
             self._stage.hold_step(gradients, scalars)
         else:
             increment_version(plan.members)
-        return loss
 
     def prune(self, parameter: torch.Tensor, dim: int = 1) -> None:
         """Prunes one of the optimizer's parameters to 2:4, and keeps it so in every later step.
@@ -127,8 +129,8 @@ class FusedAdam(torch.optim.Optimizer):
         if "mask" not in state:
             size = _plan.mask_bytes(parameter)
             state["mask"] = torch.full((size,), 0xFF, dtype=torch.uint8, device=parameter.device)
-            self._plan = None
-        plan = self._current_plan()
+            self._plans.clear()
+        plan = Plan.create([{"params": [parameter]}], self.state)
         assert plan is not None
         plan.prune(parameter, parameter.stride(dim))
         increment_version([parameter])
@@ -183,17 +185,32 @@ class FusedAdam(torch.optim.Optimizer):
                 "gpumemd.resume"
             )
 
-    def _current_plan(self) -> Plan | None:
+    def _current_plans(self) -> Iterator[Plan]:
+        """Yields each plan as soon as it is known to match the optimizer's tensors."""
         if self._stage is not None:
-            return self._stage.checked_plan(self.param_groups, self.state)
-        plan = self._plan
-        if (
-            plan is None
-            or not plan.matches(self.param_groups, self.state)
-            or any(parameter.grad is not None for parameter in plan.others)
-        ):
-            plan = self._plan = Plan.create(self.param_groups, self.state)
-        return plan
+            yield self._stage.checked_plan(self.param_groups, self.state)
+            return
+        for part, groups in enumerate(self._parts()):
+            plan = self._plans.get(part)
+            if (
+                plan is None
+                or not plan.matches(groups, self.state)
+                or any(parameter.grad is not None for parameter in plan.others)
+            ):
+                plan = self._plans[part] = Plan.create(groups, self.state)
+            if plan is not None:
+                yield plan
+
+    def _parts(self) -> Iterator[list[dict[str, Any]]]:
+        """The groups, in two parts where no norm joins them: the first gets the GPU started."""
+        if self._head_size is None:
+            self._head_size = _plan.head_size(self.param_groups)
+        if self.max_grad_norm or not self._head_size:
+            yield self.param_groups
+            return
+        leading = self.param_groups[0]["params"]
+        yield [{"params": leading[: self._head_size]}]
+        yield [{"params": leading[self._head_size :]}, *self.param_groups[1:]]
 
     def _options(self) -> Iterator[tuple[float, ...]]:
         for group in self.param_groups:
