@@ -54,36 +54,37 @@ void Catalog::Layout::MoveTo(Place place) {
   }
 }
 
-void Catalog::Add(const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors,
-                  bool read_only) {
-  if (by_name_.empty()) by_name_.reserve(tensors.size());
-  for (const v1::Tensor& tensor : tensors) {
-    if (Find(tensor.name()) != nullptr) continue;
-    Entry& entry = entries_.emplace_back();
-    entry.spec = {tensor.name(),
-                  static_cast<DType>(tensor.dtype()),
-                  {tensor.shape().begin(), tensor.shape().end()},
-                  {tensor.strides().begin(), tensor.strides().end()}};
-    entry.device = device_;
-    entry.read_only = read_only;
-    entry.segment = tensor.segment();
-    by_name_[entry.spec.name] = &entry;
-    if (entry.segment == 0) continue;
-    const auto [slot, is_new] = fills_.try_emplace(entry.segment);
-    Fill& fill = slot->second;
-    if (is_new) {
-      fill.view = segments_.View(entry.segment);
-      segment_bytes_ += fill.view.bytes;
-    }
-    entry.data = static_cast<char*>(fill.view.data) + tensor.offset();
-    entry.imported = fill.view.imported;
-    // A dtype that this version does not know takes the rest of its segment.
-    entry.bytes = TensorBytes(tensor.name(), tensor.dtype(), tensor.shape(),
-                              tensor.strides())
-                      .value_or(fill.view.bytes - tensor.offset());
-    fill.used = std::max(
-        fill.used, RoundUp(tensor.offset() + entry.bytes, kTensorAlignment));
+absl::Status Catalog::Add(const v1::TensorTable& tensors, bool read_only) {
+  if (by_name_.empty()) by_name_.reserve(tensors.ranks_size());
+  return ForEachRow(tensors, [&](const TensorRow& row) { Add(row, read_only); });
+}
+
+void Catalog::Add(const TensorRow& row, bool read_only) {
+  if (Find(row.name) != nullptr) return;
+  Entry& entry = entries_.emplace_back();
+  entry.spec = {std::string(row.name),
+                static_cast<DType>(row.dtype),
+                {row.shape.begin(), row.shape.end()},
+                {row.strides.begin(), row.strides.end()}};
+  entry.device = device_;
+  entry.read_only = read_only;
+  entry.segment = row.segment;
+  by_name_[entry.spec.name] = &entry;
+  if (entry.segment == 0) return;
+  const auto [slot, is_new] = fills_.try_emplace(entry.segment);
+  Fill& fill = slot->second;
+  if (is_new) {
+    fill.view = segments_.View(entry.segment);
+    segment_bytes_ += fill.view.bytes;
   }
+  entry.data = static_cast<char*>(fill.view.data) + row.offset;
+  entry.imported = fill.view.imported;
+  // The daemon has checked the name. A dtype that this version does not know
+  // takes the rest of its segment.
+  entry.bytes = TensorBytes("-", row.dtype, row.shape, row.strides)
+                    .value_or(fill.view.bytes - row.offset);
+  fill.used =
+      std::max(fill.used, RoundUp(row.offset + entry.bytes, kTensorAlignment));
 }
 
 void Catalog::Refresh(bool read_only) {

@@ -14,6 +14,7 @@
 #include "client/memory/segment_table.h"
 #include "gpumemd/tensor.h"
 #include "gpumemd/v1/memory_service.pb.h"
+#include "proto/tensor_table.h"
 
 namespace gpumemd {
 
@@ -42,8 +43,7 @@ class Catalog {
       : device_(device), segments_(segments) {}
 
   // Adds those that are new. Their segments must be in the table.
-  void Add(const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors,
-           bool read_only);
+  absl::Status Add(const v1::TensorTable& tensors, bool read_only);
   // Brings the entries' flags up to date.
   void Refresh(bool read_only);
 
@@ -64,6 +64,8 @@ class Catalog {
     SegmentView view;
     uint64_t used = 0;
   };
+
+  void Add(const TensorRow& row, bool read_only);
 
   const Device device_;
   const SegmentTable& segments_;

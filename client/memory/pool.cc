@@ -84,7 +84,7 @@ absl::Status Pool::Impl::CheckWritable() const {
 
 absl::Status Pool::Impl::Absorb(const v1::Contents& contents) {
   RETURN_IF_ERROR(segments_.Import(contents.segments()));
-  catalog_.Add(contents.tensors(), !writer_);
+  RETURN_IF_ERROR(catalog_.Add(contents.tensors(), !writer_));
   cursor_ = std::max(cursor_, contents.cursor());
   version_ = std::max(version_, contents.version());
   return absl::OkStatus();
@@ -140,9 +140,10 @@ absl::Status Pool::Impl::Create(Catalog::Layout layout) {
     }
     return status;
   }
-  catalog_.Add(layout.request.tensors(), /*read_only=*/false);
   cursor_ = response.cursor();
-  return absl::OkStatus();
+  v1::TensorTable created;
+  AppendRows(layout.request.tensors(), created);
+  return catalog_.Add(created, /*read_only=*/false);
 }
 
 Pool::Pool(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}

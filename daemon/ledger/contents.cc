@@ -10,6 +10,7 @@
 #include "platform/status_macros.h"
 #include "platform/text.h"
 #include "proto/limits.h"
+#include "proto/tensor_table.h"
 #include "proto/validation.h"
 
 namespace gpumemd {
@@ -78,7 +79,7 @@ v1::Contents ContentsOf(const Ledger& ledger, const Hold& hold, Id cursor) {
        ++id) {
     if (!hold.lease->writer() && IsHidden(ledger, pool, *id)) break;
     const auto& tensors = ledger.batch(*id).tensors();
-    contents.mutable_tensors()->MergeFrom(tensors);
+    AppendRows(tensors, *contents.mutable_tensors());
     for (const v1::Tensor& tensor : tensors) segments.insert(tensor.segment());
     cursor = *id;
   }
