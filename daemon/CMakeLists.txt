@@ -1,6 +1,7 @@
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(SYSTEMD REQUIRED IMPORTED_TARGET libsystemd)
 pkg_check_modules(TOML REQUIRED IMPORTED_TARGET tomlplusplus)
+pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET prometheus-cpp-pull)
 find_package(CLI11 CONFIG REQUIRED)
 find_package(SQLite3 REQUIRED)
 find_package(spdlog CONFIG REQUIRED)
@@ -29,11 +30,12 @@ target_link_libraries(gpumemd_config PUBLIC gpumemd_words
 # Everything but the sockets.
 add_library(gpumemd_node STATIC
   event_loop.cc log.cc
-  devices/agent.cc devices/agent_process.cc devices/gpu_backend.cc
-  devices/host_backend.cc devices/nvml.cc
+  devices/agent.cc devices/agent_process.cc devices/fault_watch.cc
+  devices/gpu_backend.cc devices/host_backend.cc devices/nvml.cc
   ledger/contents.cc ledger/leases.cc ledger/ledger.cc
   ledger/pools.cc ledger/quota.cc ledger/sleep.cc
   node/admin_api.cc node/admin_api_pools.cc node/clients.cc node/doctor.cc
+  node/doctor_gpus.cc node/doctor_host.cc node/fault_marker.cc
   node/event_log.cc node/janitor.cc node/memory_api.cc node/node.cc
   node/paging.cc node/sleeper.cc node/vault.cc
   store/keeper.cc store/keeper_store.cc store/sqlite_store.cc
@@ -43,8 +45,10 @@ target_link_libraries(gpumemd_node PUBLIC gpumemd_daemon_proto gpumemd_config
 
 add_executable(gpumemd
   directory_lock.cc main.cc serve.cc
-  service/control_session.cc service/front_door.cc service/grpc_server.cc)
+  service/control_session.cc service/front_door.cc service/grpc_server.cc
+  service/metrics_server.cc)
 target_link_libraries(gpumemd PRIVATE gpumemd_node gpumemd_service_proto
-  ${GPUMEMD_GRPC_REFLECTION} CLI11::CLI11 PkgConfig::SYSTEMD)
+  ${GPUMEMD_GRPC_REFLECTION} CLI11::CLI11 PkgConfig::PROMETHEUS
+  PkgConfig::SYSTEMD)
 
 add_subdirectory(ctl)

@@ -185,6 +185,9 @@ absl::StatusOr<toml::table> ParseToml(std::string_view text,
   const std::vector<std::string> lines =
       absl::StrSplit(absl::string_view(text.data(), text.size()), '\n');
   for (size_t i = 0; i < lines.size(); ++i) {
+    if (lines[i].find('\r') < lines[i].find_last_not_of('\r') + 1) {
+      return error(i + 1, "a line ends in CR alone; save it with LF or CRLF");
+    }
     // The parser recurses once for each part of a dotted key.
     if (std::ranges::count(lines[i], '.') > 200) {
       return error(i + 1, "the line has over 200 dots; break it up");

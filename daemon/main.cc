@@ -8,14 +8,17 @@
 
 #include "daemon/config_file.h"
 #include "daemon/devices/agent.h"
+#include "daemon/devices/fault_watch.h"
 #include "daemon/directory_lock.h"
 #include "daemon/helper_process.h"
+#include "daemon/node/doctor.h"
 #include "daemon/serve.h"
 #include "daemon/store/keeper.h"
 #include "platform/directory.h"
 #include "platform/errors.h"
 #include "platform/socket.h"
 #include "platform/status_macros.h"
+#include "platform/text.h"
 
 namespace gpumemd {
 namespace {
@@ -48,16 +51,27 @@ absl::Status RunHelper(const Flags& flags) {
     return RunKeeper(UniqueFd(kHelperSocket), flags.directory + kKeeperSocket,
                      /*transient=*/true);
   }
+  if (flags.role == "doctor") {
+    const bool written = DiagnoseWithoutDaemon(flags.directory)
+                             .SerializeToFileDescriptor(kHelperSocket);
+    return written ? absl::OkStatus() : ErrnoError("answer gpumemctl");
+  }
   // It ends with the daemon, whose terminal it shares.
   for (const int signal : {SIGHUP, SIGINT}) std::signal(signal, SIG_IGN);
-  RunAgent(kHelperSocket);
+  (flags.role == "watch" ? RunFaultWatcher : RunAgent)(kHelperSocket);
   return absl::OkStatus();
 }
 
-absl::StatusOr<Config> ConfigOf(const Flags& flags) {
+absl::StatusOr<Config> ConfigOf(const Flags& flags, bool reload = false) {
   if (flags.config.empty()) return Config();
   // Paths in it start from its directory, and must mean the same to clients.
   std::error_code ignored;
+  // As while an editor writes it. Taking that would lift every quota.
+  if (reload && std::filesystem::file_size(flags.config, ignored) == 0) {
+    return absl::InvalidArgumentError(
+        Quote(flags.config) +
+        " is empty; for the defaults, leave a comment in it");
+  }
   return LoadConfig(std::filesystem::absolute(flags.config, ignored));
 }
 
@@ -73,15 +87,17 @@ absl::Status Run(const Flags& flags) {
   const std::string directory = DirectoryToServe(flags.directory);
   if (flags.keeper) return RunLoneKeeper(directory);
   UniqueFd ready(flags.ready_fd);
-  return Serve({.directory = directory,
-                .load_config = [&] { return ConfigOf(flags); },
-                .take_over = flags.take_over,
-                .on_ready =
-                    [&] {
-                      if (ready.valid())
-                        SendPacket(ready.get(), "ready").IgnoreError();
-                      ready.Reset();
-                    }});
+  bool loaded = false;
+  return Serve(
+      {.directory = directory,
+       .load_config =
+           [&] { return ConfigOf(flags, std::exchange(loaded, true)); },
+       .take_over = flags.take_over,
+       .on_ready =
+           [&] {
+             if (ready.valid()) SendPacket(ready.get(), "ready").IgnoreError();
+             ready.Reset();
+           }});
 }
 
 int Main(int argc, char** argv) {
@@ -102,7 +118,7 @@ int Main(int argc, char** argv) {
   // For gpumemctl and for the daemon's own children.
   app.add_option("--ready-fd", flags.ready_fd)->group("");
   app.add_option("--role", flags.role)
-      ->check(CLI::IsMember({"agent", "keeper"}))
+      ->check(CLI::IsMember({"agent", "doctor", "keeper", "watch"}))
       ->group("");
   CLI11_PARSE(app, argc, argv);
 

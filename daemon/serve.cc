@@ -9,9 +9,11 @@
 #include "absl/strings/str_format.h"
 #include "daemon/directory_lock.h"
 #include "daemon/node/admin_api.h"
+#include "daemon/node/fault_marker.h"
 #include "daemon/node/janitor.h"
 #include "daemon/node/memory_api.h"
 #include "daemon/service/front_door.h"
+#include "daemon/service/metrics_server.h"
 #include "platform/directory.h"
 #include "platform/errors.h"
 #include "platform/process.h"
@@ -63,6 +65,8 @@ class Daemon {
     if (sockets_ != nullptr) sockets_->Stop();
     memory_server_.reset();
     admin_server_.reset();
+    metrics_server_.reset();
+    fault_marker_.reset();
     janitor_.reset();
     if (deaths_ != nullptr) deaths_->Stop();
     // With no pool to come back to, nothing is left behind.
@@ -90,6 +94,11 @@ class Daemon {
       kill(getpid(), SIGTERM);
     });
     janitor_.emplace(*node_, *sleeper_);
+    fault_marker_.emplace(*node_);
+    if (!config.metrics_address.empty()) {
+      ASSIGN_OR_RETURN(metrics_server_,
+                       ServeMetrics(*node_, config.metrics_address));
+    }
     ASSIGN_OR_RETURN(memory_server_, GrpcServer::Start(*memory_api_));
     ASSIGN_OR_RETURN(admin_server_,
                      GrpcServer::Start(*admin_api_, config.admin_tcp));
@@ -163,6 +172,8 @@ class Daemon {
   std::optional<MemoryApi> memory_api_;
   std::optional<AdminApi> admin_api_;
   std::optional<Janitor> janitor_;
+  std::optional<FaultMarker> fault_marker_;
+  std::shared_ptr<void> metrics_server_;
   std::unique_ptr<GrpcServer> memory_server_;
   std::unique_ptr<GrpcServer> admin_server_;
   std::unique_ptr<FrontDoor> door_;

@@ -9,6 +9,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "daemon/ctl/admin_client.h"
+#include "daemon/ctl/display.h"
 #include "platform/directory.h"
 #include "platform/errors.h"
 #include "platform/files.h"
@@ -80,21 +81,24 @@ absl::Status Up(const UpOptions& options) {
   const absl::StatusOr<v1::Node> node = RunningNode(options.directory);
   if (!node.ok() || options.take_over) RETURN_IF_ERROR(launched);
   RETURN_IF_ERROR(node.status());
-  absl::PrintF("gpumemd %s in %s (process %d)\n",
-               running && !options.take_over ? "already runs" : "runs",
-               node->directory(), node->pid());
+  std::string text =
+      absl::StrFormat("gpumemd %s in %s (process %d)\n",
+                      running && !options.take_over ? "already runs" : "runs",
+                      node->directory(), node->pid());
   for (const std::string& pool : node->lost_pools()) {
-    absl::PrintF("lost with the last daemon and its keeper: %s\n",
-                 Printable(pool));
+    text +=
+        "lost with the last daemon and its keeper: " + Printable(pool) + "\n";
   }
+  Report(options.json, *node, text);
   return absl::OkStatus();
 }
 
-absl::Status Down(const std::string& directory, bool force) {
+absl::Status Down(const std::string& directory, bool force, bool json) {
   if (absl::IsUnavailable(RunningNode(directory).status())) {
     // Pools may be parked, and only a daemon can say which.
     if (access((directory + kKeeperSocket).c_str(), F_OK) != 0) {
-      absl::PrintF("no gpumemd runs in %s\n", Printable(directory));
+      Report(json, google::protobuf::Empty(),
+             "no gpumemd runs in " + Printable(directory) + "\n");
       return absl::OkStatus();
     }
     RETURN_IF_ERROR(Launch({directory}));
@@ -117,7 +121,8 @@ absl::Status Down(const std::string& directory, bool force) {
   if (!status.ok() && access((directory + kKeeperSocket).c_str(), F_OK) == 0) {
     return WithContext(status, "the daemon ended another way; try again");
   }
-  absl::PrintF("gpumemd in %s has stopped\n", Printable(directory));
+  Report(json, google::protobuf::Empty(),
+         "gpumemd in " + Printable(directory) + " has stopped\n");
   return absl::OkStatus();
 }
 

@@ -13,13 +13,14 @@ struct UpOptions {
   bool take_over = false;
   // The path of its TOML file; empty for the defaults.
   std::string config;
+  bool json = false;
 };
 
 // Starts a daemon in the background, and returns once it serves.
 absl::Status Up(const UpOptions& options);
 
 // Returns once the daemon, its keeper and their memory are gone.
-absl::Status Down(const std::string& directory, bool force);
+absl::Status Down(const std::string& directory, bool force, bool json);
 
 }  // namespace gpumemd
 

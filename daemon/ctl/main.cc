@@ -1,10 +1,13 @@
 #include <CLI/CLI.hpp>
+#include <clocale>
 #include <cstdio>
+#include <functional>
 
 #include "absl/strings/str_format.h"
-#include "daemon/ctl/admin_client.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "daemon/ctl/commands.h"
 #include "daemon/ctl/lifecycle.h"
-#include "google/protobuf/util/json_util.h"
 #include "platform/directory.h"
 #include "platform/errors.h"
 #include "platform/text.h"
@@ -12,82 +15,176 @@
 namespace gpumemd {
 namespace {
 
-std::string ToJson(const google::protobuf::Message& message) {
-  std::string json;
-  (void)google::protobuf::util::MessageToJsonString(message, &json);
-  return json;
-}
+constexpr int kFailure = 1;
+constexpr int kBadUsage = 2;
 
-absl::Status Status(const std::string& directory, bool json) {
-  ASSIGN_OR_RETURN(const AdminClient client, AdminClient::Connect(directory));
-  ASSIGN_OR_RETURN(const auto node,
-                   client.Call<v1::Node>(v1::GetNodeRequest()));
-  ASSIGN_OR_RETURN(const auto devices, client.List<v1::ListDevicesResponse>(
-                                           v1::ListDevicesRequest()));
-  if (json) {
-    absl::PrintF("{\"node\":%s,%s\n", ToJson(node), ToJson(devices).substr(1));
-    return absl::OkStatus();
-  }
-  absl::PrintF("gpumemd %s, process %d, %d pool(s)\n", node.version(),
-               node.pid(), node.pool_count());
-  for (const v1::Device& device : devices.devices()) {
-    absl::PrintF("%s  %s of %s\n", device.name(),
-                 FormatBytes(device.used_bytes()),
-                 FormatBytes(device.capacity_bytes()));
-  }
-  return absl::OkStatus();
-}
+constexpr char kDeviceHelp[] =
+    "host, a GPU's UUID or its start, or nvidia-smi's index";
 
-absl::Status Pools(const std::string& directory, bool json) {
-  ASSIGN_OR_RETURN(const AdminClient client, AdminClient::Connect(directory));
-  ASSIGN_OR_RETURN(const auto pools,
-                   client.List<v1::ListPoolsResponse>(v1::ListPoolsRequest()));
-  if (json) {
-    absl::PrintF("%s\n",
-                 pools.pools().empty() ? "{\"pools\":[]}" : ToJson(pools));
-    return absl::OkStatus();
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.require_subcommand(0, 1)->fallthrough();
+    app_.set_version_flag("--version", GPUMEMD_VERSION);
+    app_.add_option("--dir", directory_,
+                    "The daemon's directory (or GPUMEMD_DIR)");
+    app_.add_flag("--json", arguments_.json, "Report as JSON");
+    AddLifecycle();
+    AddReports();
+    AddPoolChanges();
+    AddNodeChanges();
   }
-  for (const v1::Pool& pool : pools.pools()) {
-    absl::PrintF("%s  %s  %s\n", Printable(pool.name()), pool.device(),
-                 FormatBytes(pool.size_bytes()));
+
+  int Run(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::Success& request) {
+      return app_.exit(request);
+    } catch (const CLI::ParseError& error) {
+      Complain(std::string(error.what()) + "; see --help");
+      return kBadUsage;
+    }
+    if (chosen_ == nullptr) {
+      std::fputs(app_.help().c_str(), stderr);
+      return kBadUsage;
+    }
+    arguments_.directory = DirectoryToReach(directory_);
+    absl::Status status = chosen_(arguments_);
+    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
+      status.Update(absl::DataLossError("cannot write to standard output"));
+    }
+    if (status.ok()) return 0;
+    Complain(MessageOf(status));
+    return kFailure;
   }
-  return absl::OkStatus();
-}
 
-int Main(int argc, char** argv) {
-  CLI::App app("Starts, inspects and stops gpumemd.", "gpumemctl");
-  app.require_subcommand(1)->fallthrough();
-  std::string directory;
-  bool json = false;
-  bool force = false;
-  bool take_over = false;
-  app.add_option("--dir", directory, "The daemon's directory (or GPUMEMD_DIR)");
-  app.add_flag("--json", json, "Report as JSON");
-  CLI::App* up = app.add_subcommand("up", "Start a daemon in the background");
-  up->add_flag("--takeover", take_over,
-               "Replace a running daemon, keeping its pools");
-  std::string config;
-  up->add_option("--config", config, "Its TOML file");
-  CLI::App* down =
-      app.add_subcommand("down", "Stop the daemon and free its memory");
-  down->add_flag("--force", force, "Go ahead although pools would be lost");
-  CLI::App* status = app.add_subcommand("status", "Show the node");
-  app.add_subcommand("pools", "List the pools");
-  CLI11_PARSE(app, argc, argv);
+ private:
+  using Command = std::function<absl::Status(const Arguments&)>;
 
-  const std::string reached = DirectoryToReach(directory);
-  const absl::Status result =
-      up->parsed()       ? Up({DirectoryToServe(directory), take_over, config})
-      : down->parsed()   ? Down(reached, force)
-      : status->parsed() ? Status(reached, json)
-                         : Pools(reached, json);
-  if (result.ok()) return 0;
-  std::fprintf(stderr, "gpumemctl: %s\n", MessageOf(result).c_str());
-  return 1;
-}
+  static void Complain(const std::string& message) {
+    std::vector<std::string> lines = absl::StrSplit(message, '\n');
+    for (std::string& line : lines) line = Printable(line);
+    absl::FPrintF(stderr, "gpumemctl: %s\n", absl::StrJoin(lines, "\n"));
+  }
+
+  CLI::App& Add(const char* name, const char* help, const Command& command) {
+    CLI::App* added = app_.add_subcommand(name, help);
+    added->footer("Every command takes --dir DIRECTORY and --json.");
+    return *added->callback([this, command] { chosen_ = command; });
+  }
+
+  template <typename Names>
+  CLI::App& WithPool(CLI::App& command, Names& names) {
+    command.add_option("POOL", names, "Its name, or tenants/TENANT/pools/NAME")
+        ->required();
+    command.add_option("--tenant", arguments_.tenant,
+                       "Its tenant, if several have a pool of that name");
+    return command;
+  }
+
+  void AddTimeout(CLI::App& command) {
+    command
+        .add_option("--timeout", arguments_.timeout,
+                    "How long holders have to consent")
+        ->capture_default_str();
+  }
+
+  void AddLabels(CLI::App& command, const char* help) {
+    command.add_option("--label", arguments_.labels, help)
+        ->type_name("KEY=VALUE")
+        ->allow_extra_args(false);
+  }
+
+  void AddLifecycle() {
+    CLI::App& up =
+        Add("up", "Start a daemon in the background", [this](const Arguments&) {
+          up_.directory = DirectoryToServe(directory_);
+          up_.json = arguments_.json;
+          return Up(up_);
+        });
+    up.add_option("--config", up_.config, "Its TOML file")->type_name("FILE");
+    up.add_flag("--takeover", up_.take_over,
+                "Replace a running daemon, keeping its pools");
+    Add("down", "Stop the daemon and free its memory",
+        [](const Arguments& given) {
+          return Down(given.directory, given.force, given.json);
+        })
+        .add_flag("--force", arguments_.force,
+                  "Go ahead although pools would be lost");
+  }
+
+  void AddReports() {
+    Add("status", "Show devices, tenants, pools and their holders", Status);
+    CLI::App& top = Add("top", "Show the status, and keep it fresh", Top);
+    top.add_option("--interval", arguments_.interval, "Time between frames")
+        ->capture_default_str();
+    top.add_option("--count", arguments_.count,
+                   "Stop after this many frames (1 unless on a terminal)")
+        ->check(CLI::Range(1, 1'000'000'000).description(""));
+    CLI::App& pools = Add("pools", "List the pools", Pools);
+    pools.add_option("--tenant", arguments_.tenant, "Only this tenant's");
+    pools.add_option("--device", arguments_.device, "Only this device's");
+    AddLabels(pools, "Only those with this label");
+    WithPool(Add("tensors", "List a pool's tensors", Tensors), arguments_.pool);
+    Add("events", "List the latest events", Events)
+        .add_flag("-f,--follow", arguments_.follow, "Then wait for more");
+    Add("doctor", "Check the driver, NCCL, limits and permissions", Doctor);
+  }
+
+  void AddPoolChanges() {
+    CLI::App& create = Add("create", "Create an empty, durable pool", Create);
+    create.add_option("NAME", arguments_.pool, "Its name")->required();
+    create.add_option("--device", arguments_.device, kDeviceHelp);
+    create.add_option("--tenant", arguments_.tenant, "Its owner, if not yours");
+    AddLabels(create, "A label for it");
+    create
+        .add_option("--share", arguments_.shared_with,
+                    "Another tenant that may read it, or * for all")
+        ->allow_extra_args(false);
+    create.add_option("--ttl", arguments_.ttl,
+                      "Delete it after this long without a holder");
+
+    WithPool(Add("delete", "Delete pools", Delete), arguments_.pools)
+        .add_flag("--force", arguments_.force,
+                  "Free the name although processes hold the pool");
+
+    CLI::App& sleep = WithPool(
+        Add("sleep", "Move a pool to host memory", Sleep), arguments_.pool);
+    sleep.add_flag("--discard", arguments_.discard,
+                   "Drop its contents instead");
+    AddTimeout(sleep);
+    WithPool(Add("wake", "Bring a pool back to its device", Wake),
+             arguments_.pool);
+  }
+
+  void AddNodeChanges() {
+    CLI::App& quota = Add("quota", "Show the quotas, or change one", Quota);
+    quota.add_option("TENANT", arguments_.tenant, "Its name, or uid-N");
+    quota.add_option("DEVICE", arguments_.device, kDeviceHelp);
+    quota.add_option("SIZE", arguments_.size, "Such as 8GiB or 50%");
+    quota.add_flag("--reset", arguments_.reset,
+                   "Return to the configuration's quota");
+
+    CLI::App& drain =
+        Add("drain", "Empty a GPU, so that it can be reset", Drain);
+    drain.add_option("DEVICE", arguments_.device, kDeviceHelp)->required();
+    drain.add_flag("--undo", arguments_.undo, "Put it back in service");
+    AddTimeout(drain);
+  }
+
+  CLI::App app_{"Starts, inspects and stops gpumemd.", "gpumemctl"};
+  std::string directory_;
+  Arguments arguments_;
+  UpOptions up_;
+  Command chosen_;
+};
 
 }  // namespace
 }  // namespace gpumemd
 
 // NOLINTNEXTLINE(bugprone-exception-escape): only on running out of memory.
-int main(int argc, char** argv) { return gpumemd::Main(argc, argv); }
+int main(int argc, char** argv) {
+  // Names are UTF-8 whatever the locale, and tables need their widths.
+  std::setlocale(LC_CTYPE, "C.UTF-8");
+  return gpumemd::CommandLine().Run(argc, argv);
+}

@@ -95,6 +95,7 @@ class Agent {
       gpu.set_supports_vmm(info.supports_vmm);
       gpu.set_supports_multicast(info.supports_multicast);
       gpu.set_device_file(DeviceFileOf(info.id));
+      if (const auto index = IndexOf(info.id)) gpu.set_index(*index);
     }
     return absl::OkStatus();
   }

@@ -2,7 +2,9 @@
 #define GPUMEMD_DAEMON_DEVICES_BACKEND_H_
 
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -38,6 +40,14 @@ struct Capabilities {
   absl::Status fabric;
 };
 
+// An error that a GPU has reported.
+struct GpuFault {
+  std::string description;
+  // Whether it can have changed any memory, and not just ended one program.
+  bool damaging = false;
+};
+using FaultHandler = std::function<void(const GpuFault&)>;
+
 // A device, as the daemon allocates on it. Thread-safe. Calls may be slow.
 class Backend {
  public:
@@ -63,6 +73,14 @@ class Backend {
   // While it is not in service, it holds no handle on the device and fails
   // every call. It starts that way.
   virtual void SetInService(bool in_service) = 0;
+
+  // A GPU's number in nvidia-smi.
+  virtual std::optional<int> index() const { return std::nullopt; }
+  // Calls `handler`, on another thread, for each error while in service. The
+  // last handler's calls have ended when this or SetInService(false) returns.
+  virtual void OnFault(const FaultHandler& /*handler*/) {}
+  // Why errors do not reach that handler, if they do not.
+  virtual absl::Status fault_watch_status() const { return absl::OkStatus(); }
 };
 
 std::unique_ptr<Backend> NewHostBackend();

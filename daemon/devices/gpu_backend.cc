@@ -10,6 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "daemon/devices/agent_process.h"
 #include "daemon/devices/backend.h"
+#include "daemon/devices/fault_watch.h"
 #include "daemon/ledger/names.h"
 #include "daemon/log.h"
 #include "platform/errors.h"
@@ -28,6 +29,7 @@ class GpuBackend final : public Backend {
       : info_{gpu.uuid(),        gpu.model(),        gpu.total_bytes(),
               gpu.granularity(), gpu.supports_vmm(), gpu.supports_multicast()},
         device_file_(gpu.device_file()),
+        index_(gpu.has_index() ? std::optional(gpu.index()) : std::nullopt),
         stocker_(&GpuBackend::KeepStocked, this) {}
 
   ~GpuBackend() override {
@@ -100,7 +102,25 @@ class GpuBackend final : public Backend {
     return bytes;
   }
 
+  std::optional<int> index() const override { return index_; }
+
+  void OnFault(const FaultHandler& handler) override {
+    const std::lock_guard lock(watch_mutex_);
+    watch_.reset();
+    on_fault_ = handler;
+    if (in_service_ && on_fault_) watch_.emplace(info_.id, on_fault_);
+  }
+
+  absl::Status fault_watch_status() const override {
+    const std::lock_guard lock(watch_mutex_);
+    return watch_ ? watch_->status()
+                  : absl::FailedPreconditionError("the GPU is drained");
+  }
+
   void SetInService(bool in_service) override {
+    const std::lock_guard watch_lock(watch_mutex_);
+    if (!in_service) watch_.reset();
+    if (in_service && on_fault_ && !watch_) watch_.emplace(info_.id, on_fault_);
     const std::lock_guard lock(agent_mutex_);
     in_service_ = in_service;
     if (in_service) return Restock([] {});
@@ -207,6 +227,12 @@ class GpuBackend final : public Backend {
 
   const DeviceInfo info_;
   const std::string device_file_;
+  const std::optional<int> index_;
+
+  // Taken before `agent_mutex_`. Writing `in_service_` needs both.
+  mutable std::mutex watch_mutex_;
+  FaultHandler on_fault_;
+  std::optional<FaultWatch> watch_;
 
   // Taken before `stock_mutex_`.
   std::mutex agent_mutex_;

@@ -113,6 +113,10 @@ class Ledger {
   const std::map<Id, PoolEntry>& pools() const { return pools_; }
   const std::map<Id, ProcessEntry>& processes() const { return processes_; }
   const std::map<std::string, Usage>& tenants() const { return tenants_; }
+  // By tenant and device.
+  const std::map<std::pair<std::string, std::string>, Id>& quotas() const {
+    return quotas_;
+  }
   const Usage& UsageOf(const std::string& tenant) const;
   const Usage& total() const { return total_; }
 

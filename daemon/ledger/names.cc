@@ -53,4 +53,9 @@ std::string_view PoolId(std::string_view pool_name) {
   return pool_name;
 }
 
+std::string TenantOfPool(std::string_view pool_name) {
+  pool_name.remove_prefix(pool_name.find('/') + 1);
+  return std::string(pool_name.substr(0, pool_name.find('/')));
+}
+
 }  // namespace gpumemd

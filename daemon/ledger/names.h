@@ -29,6 +29,7 @@ absl::StatusOr<std::string> ParseDeviceName(std::string_view name);
 
 // The name that its clients know a pool by.
 std::string_view PoolId(std::string_view pool_name);
+std::string TenantOfPool(std::string_view pool_name);
 
 }  // namespace gpumemd
 

@@ -83,6 +83,26 @@ uint64_t QuotaOf(const Ledger& ledger, const Policy& policy,
              : quota->second.Of(policy.device_bytes.at(device));
 }
 
+std::set<std::string> KnownTenants(const Ledger& ledger, const Policy& policy) {
+  std::set<std::string> tenants;
+  for (const auto& entry : policy.tenants) tenants.insert(entry.first);
+  for (const auto& entry : ledger.tenants()) tenants.insert(entry.first);
+  for (const auto& entry : ledger.quotas()) tenants.insert(entry.first.first);
+  return tenants;
+}
+
+std::vector<std::string> DevicesOf(const Ledger& ledger, const Policy& policy,
+                                   const std::string& tenant) {
+  std::vector<std::string> devices;
+  for (const auto& [device, bytes] : policy.device_bytes) {
+    if (ledger.UsageOf(tenant).BytesOn(device) > 0 ||
+        CheckDeviceAllowed(policy, tenant, device).ok()) {
+      devices.push_back(device);
+    }
+  }
+  return devices;
+}
+
 absl::Status CheckRoom(const Ledger& ledger, const Policy& policy,
                        const std::string& tenant, const std::string& device,
                        uint64_t bytes, uint64_t segments) {

@@ -3,7 +3,9 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "daemon/ledger/ledger.h"
@@ -22,6 +24,12 @@ absl::Status CheckNotDraining(const Ledger& ledger, const std::string& device);
 uint64_t CapacityOf(const Policy& policy, const std::string& device);
 uint64_t QuotaOf(const Ledger& ledger, const Policy& policy,
                  const std::string& tenant, const std::string& device);
+
+// Those that are configured, have a quota, or are charged with anything.
+std::set<std::string> KnownTenants(const Ledger& ledger, const Policy& policy);
+// The devices that the tenant may use, or does.
+std::vector<std::string> DevicesOf(const Ledger& ledger, const Policy& policy,
+                                   const std::string& tenant);
 
 // That the tenant may be charged with this much more.
 absl::Status CheckRoom(const Ledger& ledger, const Policy& policy,

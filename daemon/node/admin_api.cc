@@ -1,9 +1,9 @@
 // AdminApi's methods for the node, its devices and its tenants.
 #include "daemon/node/admin_api.h"
 
-#include <set>
-
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
 #include "daemon/ledger/names.h"
 #include "daemon/ledger/quota.h"
 #include "daemon/node/doctor.h"
@@ -15,6 +15,16 @@
 #include "proto/validation.h"
 
 namespace gpumemd {
+namespace {
+
+// Whether it is spelled as an unlisted user's is: "uid-1000".
+bool IsUserTenant(absl::string_view tenant) {
+  uid_t uid = 0;
+  return absl::ConsumePrefix(&tenant, "uid-") &&
+         absl::SimpleAtoi(tenant, &uid) && tenant == std::to_string(uid);
+}
+
+}  // namespace
 
 absl::Status AdminApi::Once(Node::Lock& lock, const std::string& request_id,
                             const Message& request, Message& response,
@@ -152,14 +162,18 @@ absl::Status AdminApi::Handle(Node::Lock&,
                               v1::ListTenantsResponse& response) {
   ASSIGN_OR_RETURN(Page page,
                    Page::Parse(request.page_size(), request.page_token()));
-  std::set<std::string> tenants;
-  for (const auto& entry : node_.policy().tenants) tenants.insert(entry.first);
-  for (const auto& entry : node_.ledger().tenants())
-    tenants.insert(entry.first);
-  for (const std::string& tenant : tenants) {
+  for (const std::string& tenant :
+       KnownTenants(node_.ledger(), node_.policy())) {
     if (page.Admit(tenant)) *response.add_tenants() = DescribeTenant(tenant);
   }
   response.set_next_page_token(page.next_token());
+  return absl::OkStatus();
+}
+
+absl::Status AdminApi::Handle(Node::Lock&, const v1::GetTenantRequest& request,
+                              v1::Tenant& response) {
+  ASSIGN_OR_RETURN(const std::string tenant, FindTenant(request.name()));
+  response = DescribeTenant(tenant);
   return absl::OkStatus();
 }
 
@@ -182,7 +196,7 @@ absl::StatusOr<std::string> AdminApi::FindTenant(const std::string& name) {
   ASSIGN_OR_RETURN(std::string tenant, ParseTenantName(name));
   if (node_.policy().tenants.contains(tenant) ||
       node_.ledger().tenants().contains(tenant) ||
-      (node_.config().admit_unlisted && tenant.starts_with("uid-"))) {
+      (node_.config().admit_unlisted && IsUserTenant(tenant))) {
     return tenant;
   }
   return WithDetail(
@@ -223,6 +237,7 @@ v1::Device AdminApi::DescribeDevice(const std::string& device) {
   result.set_capacity_bytes(CapacityOf(node_.policy(), device));
   result.set_used_bytes(node_.ledger().total().BytesOn(device));
   result.set_spare_bytes(backend.spare_bytes());
+  if (const auto index = backend.index()) result.set_index(*index);
   result.set_draining(node_.ledger().FindDrain(device) != 0);
   return result;
 }
@@ -232,11 +247,7 @@ v1::Tenant AdminApi::DescribeTenant(const std::string& tenant) {
   const Usage& usage = node_.ledger().UsageOf(tenant);
   v1::Tenant result;
   result.set_name(TenantName(tenant));
-  for (const auto& [device, backend] : node_.backends()) {
-    if (usage.BytesOn(device) == 0 &&
-        !CheckDeviceAllowed(policy, tenant, device).ok()) {
-      continue;
-    }
+  for (const std::string& device : DevicesOf(node_.ledger(), policy, tenant)) {
     v1::Tenant::Usage& entry = *result.add_usage();
     entry.set_device(device);
     entry.set_used_bytes(usage.BytesOn(device));
@@ -248,6 +259,11 @@ v1::Tenant AdminApi::DescribeTenant(const std::string& tenant) {
   result.set_segment_limit(policy.For(tenant).max_segments);
   result.set_connection_count(usage.processes);
   result.set_connection_limit(policy.For(tenant).max_connections);
+  const auto& configured = node_.config().tenants;
+  if (const auto found = configured.find(tenant); found != configured.end()) {
+    for (const uid_t uid : found->second.uids) result.add_uids(uid);
+    for (const gid_t gid : found->second.gids) result.add_gids(gid);
+  }
   return result;
 }
 

@@ -22,6 +22,7 @@
   X(DrainDevice, v1::Device)              \
   X(UndrainDevice, v1::Device)            \
   X(ListTenants, v1::ListTenantsResponse) \
+  X(GetTenant, v1::Tenant)                \
   X(SetQuota, v1::Tenant)                 \
   X(ListPools, v1::ListPoolsResponse)     \
   X(GetPool, v1::Pool)                    \

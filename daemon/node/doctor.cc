@@ -1,21 +1,129 @@
 #include "daemon/node/doctor.h"
 
+#include "absl/strings/str_format.h"
+#include "daemon/node/doctor_checks.h"
+#include "platform/directory.h"
 #include "platform/errors.h"
+#include "platform/files.h"
+#include "platform/process.h"
+#include "platform/socket.h"
+#include "platform/text.h"
 
 namespace gpumemd {
+namespace {
+
+void CheckStore(Node& node, Findings& findings) {
+  const absl::Status mended = node.vault().MendStore();
+  const DescriptorStore::Info store = node.vault().store();
+  if (!mended.ok()) {
+    findings.Fail("store",
+                  "no pool would survive a restart: " + MessageOf(mended),
+                  "see the daemon's log, and do not restart it meanwhile");
+  } else if (store.kind != "keeper") {
+    findings.Ok("store",
+                absl::StrFormat("systemd holds the pools through a "
+                                "restart, with room for %d descriptors",
+                                store.capacity));
+  } else if (Environment("SYSTEMD_EXEC_PID") == std::to_string(getpid())) {
+    findings.Warn("store",
+                  "systemd offers no descriptor store, and may end the keeper "
+                  "with the daemon",
+                  "set FileDescriptorStoreMax= and NotifyAccess=main in the "
+                  "unit, and before systemd 254 Environment=FDSTORE= too");
+  } else {
+    findings.Ok("store", "the keeper holds the pools through a restart");
+  }
+  if (!node.lost_pools().empty()) {
+    findings.Warn("store",
+                  absl::StrFormat("%d pool(s) were lost before this daemon "
+                                  "started; `gpumemctl status` names them",
+                                  node.lost_pools().size()),
+                  "load them again, and never end daemon and keeper together");
+  }
+}
+
+void CheckPools(const Ledger& ledger, Findings& findings) {
+  int suspects = 0;
+  for (const auto& [id, pool] : ledger.pools()) {
+    if (!pool.resource().suspect().empty()) ++suspects;
+  }
+  if (suspects == 0) return;
+  findings.Warn("pools",
+                absl::StrFormat("a GPU fault may have damaged %d pool(s); "
+                                "`gpumemctl pools` names them",
+                                suspects),
+                "delete them and load them again; drain and reset the GPU");
+}
+
+}  // namespace
+
+void Findings::Add(v1::DiagnoseResponse::Verdict verdict,
+                   const std::string& check, const std::string& finding,
+                   const std::string& remedy) {
+  v1::DiagnoseResponse::Check& added = *response_.add_checks();
+  added.set_name(check);
+  added.set_verdict(verdict);
+  added.set_finding(Printable(finding));
+  added.set_remedy(Printable(remedy));
+}
 
 v1::DiagnoseResponse Diagnose(Node& node, Node::Lock& lock) {
-  v1::DiagnoseResponse response;
-  for (const auto& entry : node.backends()) {
-    const absl::Status probe =
-        Unlocked(lock, [&] { return entry.second->Probe().status(); });
-    v1::DiagnoseResponse::Check& check = *response.add_checks();
-    check.set_name("allocation on " + entry.first);
-    check.set_verdict(probe.ok() ? v1::DiagnoseResponse::VERDICT_OK
-                                 : v1::DiagnoseResponse::VERDICT_FAILED);
-    check.set_finding(MessageOf(probe));
+  Findings findings;
+  findings.Ok("daemon",
+              absl::StrFormat("gpumemd %s runs in %s as process %d",
+                              GPUMEMD_VERSION, node.directory(), getpid()));
+  CheckStore(node, findings);
+  CheckPools(node.ledger(), findings);
+  CheckLimits(node.ledger().total().segments, node.policy().max_segments,
+              findings);
+  std::vector<Backend*> gpus;
+  for (const auto& [device, backend] : node.backends()) {
+    if (node.ledger().FindDrain(device) != 0) {
+      findings.Warn(
+          "drain", device + " is drained, and was not examined",
+          "when it is fit, run `gpumemctl drain --undo " + device + "`");
+    } else if (device != kHostDevice) {
+      gpus.push_back(backend.get());
+    }
   }
-  return response;
+  const Config config = node.config();
+  const uint64_t host_budget = node.policy().host_budget;
+  return Unlocked(lock, [&] {
+    CheckPermissions(node.directory(), config, findings);
+    CheckHostMemory(node.backend(kHostDevice), host_budget, findings);
+    if (node.backends().size() == 1)
+      ExplainNoGpu(node.no_gpu_reason(), findings);
+    CheckGpus(gpus, findings);
+    return findings.response();
+  });
+}
+
+v1::DiagnoseResponse DiagnoseWithoutDaemon(const std::string& directory) {
+  Findings findings;
+  if (ConnectTo(directory + kKeeperSocket, SOCK_SEQPACKET).ok()) {
+    findings.Warn("store", "a keeper runs, and may hold pools",
+                  "`gpumemctl up` serves them again; `gpumemctl down --force` "
+                  "frees them");
+  }
+  const Config config;
+  CheckLimits(0, Node::SegmentLimit(RaiseDescriptorLimit()), findings);
+  CheckPermissions(directory, config, findings);
+  const std::unique_ptr<Backend> host = NewHostBackend();
+  CheckHostMemory(*host, config.host_budget.Of(host->info().total_bytes),
+                  findings);
+  const auto backends = NewGpuBackends();
+  if (!backends.ok() || backends->empty()) {
+    ExplainNoGpu(MessageOf(backends.status()), findings);
+    return findings.response();
+  }
+  std::vector<Backend*> gpus;
+  for (const std::unique_ptr<Backend>& backend : *backends) {
+    backend->SetInService(true);
+    backend->OnFault([](const GpuFault&) {});
+    gpus.push_back(backend.get());
+  }
+  CheckGpus(gpus, findings);
+  return findings.response();
 }
 
 }  // namespace gpumemd

@@ -15,10 +15,10 @@ Node::Node(Parts& parts)
     policy_.device_bytes[info.id] = info.total_bytes;
     backends_[info.id] = std::move(backend);
   }
-  // Three quarters go to segments. A client costs a pidfd and three sockets.
   const uint64_t limit =
       std::min(parts.descriptor_limit, vault_.store().capacity);
-  policy_.max_segments = limit / 4 * 3;
+  policy_.max_segments = SegmentLimit(limit);
+  // A client costs a pidfd and three sockets.
   policy_.max_processes = limit / 20;
 }
 

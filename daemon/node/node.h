@@ -39,6 +39,11 @@ class Node {
 
   static absl::StatusOr<std::unique_ptr<Node>> Recover(Parts parts);
 
+  // Three quarters of a holder's descriptors go to segments.
+  static uint64_t SegmentLimit(uint64_t descriptors) {
+    return descriptors / 4 * 3;
+  }
+
   Lock Acquire() { return Lock(mutex_); }
   // Waits for any change; false once `deadline` has passed or the daemon is
   // stopping. Pointers into the ledger do not survive it.

@@ -177,6 +177,7 @@ TEST(ConfigTest, MistakeIsRefusedWithItsLineAndARemedy) {
        ":2: tenants.b.socket_directory: '/x' belongs to tenant a too"},
       {"tenants.a.socket_directory = '~/x'", "write the path out"},
       {R"("\u001b[2J" = 1)", R"(:1: \x1b[2J: unknown key)"},
+      {"# a\rhost_budget = 1", ":1: a line ends in CR alone"},
       {"\xff\xfeh", ":1: this is UTF-16"},
       {std::string(300, '.'), ":1: the line has over 200 dots"}};
   for (const auto& [text, words] : cases) {

@@ -11,6 +11,8 @@
 //   nvidia-memory-N-* An allocation on it. Locked while anyone holds it.
 //   context-PID       That process has made a context.
 //   imex              If there, fabric handles work. Grows with each import.
+//   errors-N          Pairs of 64-bit numbers: an NVML event's type and data.
+//   no-nvml           If there, NVML does not start.
 //   faults            Two 64-bit numbers: the calls so far that could have
 //                     failed, and the one that shall.
 namespace gpumemd::fake {

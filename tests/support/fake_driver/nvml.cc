@@ -1,5 +1,10 @@
 // libnvidia-ml, as far as gpumemd calls it.
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
 #include <array>
+#include <cstdint>
 
 #include "tests/support/fake_driver/machine.h"
 
@@ -7,16 +12,38 @@ namespace gpumemd::fake {
 namespace {
 
 constexpr int kSuccess = 0;
+constexpr int kNotSupported = 3;
 constexpr int kNotFound = 6;
+constexpr int kTimeout = 10;
 
 // A device's handle points at its number.
 constexpr std::array<unsigned, kGpuCount> kDevices = {0, 1};
+
+// It follows one GPU.
+struct EventSet {
+  int file = -1;
+  uint64_t types = 0;
+};
+
+struct EventData {
+  const unsigned* device;
+  uint64_t type;
+  uint64_t data;
+};
+
+bool IsAbsent() { return access(PathOf("no-nvml").c_str(), F_OK) == 0; }
 
 }  // namespace
 
 extern "C" {
 
-int nvmlInitWithFlags(unsigned) { return kSuccess; }
+const char* nvmlErrorString(int result) {
+  return result == kNotSupported ? "Not Supported" : "Not Found";
+}
+
+int nvmlInitWithFlags(unsigned) {
+  return IsAbsent() ? kNotSupported : kSuccess;
+}
 
 int nvmlDeviceGetHandleByUUID(const char* uuid, const unsigned** device) {
   for (int gpu = 0; gpu < kGpuCount; ++gpu) {
@@ -30,6 +57,47 @@ int nvmlDeviceGetHandleByUUID(const char* uuid, const unsigned** device) {
 int nvmlDeviceGetMinorNumber(const unsigned* device, unsigned* minor) {
   *minor = *device;
   return kSuccess;
+}
+
+int nvmlDeviceGetIndex(const unsigned* device, unsigned* index) {
+  *index = *device;
+  return kSuccess;
+}
+
+int nvmlDeviceGetSupportedEventTypes(const unsigned*, uint64_t* types) {
+  *types = 0xF;
+  return kSuccess;
+}
+
+int nvmlEventSetCreate(EventSet** set) {
+  static EventSet only;
+  *set = &only;
+  return kSuccess;
+}
+
+int nvmlDeviceRegisterEvents(const unsigned* device, uint64_t types,
+                             EventSet* set) {
+  const std::string number = std::to_string(*device);
+  // As the real one, it holds the GPU open from here on.
+  flock(open(PathOf("nvidia" + number).c_str(), O_RDONLY | O_CLOEXEC), LOCK_SH);
+  set->types = types;
+  set->file = open(PathOf("errors-" + number).c_str(),
+                   O_RDONLY | O_CREAT | O_CLOEXEC, 0666);
+  return lseek(set->file, 0, SEEK_END) < 0 ? kNotFound : kSuccess;
+}
+
+int nvmlEventSetWait_v2(EventSet* set, EventData* event, unsigned timeout_ms) {
+  constexpr unsigned kStepMs = 25;
+  for (unsigned waited = 0; waited < timeout_ms; waited += kStepMs) {
+    std::array<uint64_t, 2> record{};
+    while (read(set->file, record.data(), sizeof(record)) == sizeof(record)) {
+      if ((record[0] & set->types) == 0) continue;
+      *event = {.type = record[0], .data = record[1]};
+      return kSuccess;
+    }
+    usleep(kStepMs * 1000);
+  }
+  return kTimeout;
 }
 
 }  // extern "C"
