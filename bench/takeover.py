@@ -1,11 +1,13 @@
 """From the SIGKILL of a GPT-2 (124M) trainer to the start of its successor's first step."""
 
 import contextlib
+import logging
 import random
 import statistics
 import subprocess
 import sys
 import time
+from subprocess import PIPE
 
 from harness import Bench, private_daemon
 from training import random_rows
@@ -15,10 +17,11 @@ from gpumemd.optimizers import FusedAdam
 
 
 def train(bench: Bench) -> None:
-    """Prints a line when it is ready, and the time as each of its first two steps starts."""
+    """Gets ready, awaits a line, and prints the time as each of its first two steps starts."""
     model, rows = bench.model("124M"), random_rows(bench.device)
     optimizer = FusedAdam(model.parameter_groups(), lr=1e-4, max_grad_norm=1.0)
     print("ready", flush=True)
+    input()
     run = gpumemd.resume("bench", model, optimizer, standby=True)
     first = run.step
     while True:
@@ -34,7 +37,7 @@ class Trainer:
     def __init__(self, bench: Bench, stack: contextlib.ExitStack) -> None:
         command = [sys.executable, __file__, bench.device]
         self.process = stack.enter_context(
-            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+            subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True)
         )
         stack.callback(self.process.kill)
 
@@ -42,8 +45,13 @@ class Trainer:
         assert self.process.stdout is not None
         line = self.process.stdout.readline()
         if not line:
-            sys.exit(f"a trainer failed; see why with: python {__file__} DEVICE")
+            sys.exit("a trainer failed")
         return line
+
+    def start(self) -> "Trainer":
+        self.read()
+        print(file=self.process.stdin, flush=True)
+        return self
 
     def kill(self) -> float:
         time.sleep(random.uniform(0.5, 0.6))
@@ -58,20 +66,16 @@ class Trainer:
 
 def measure(bench: Bench) -> None:
     with private_daemon(), contextlib.ExitStack() as stack:
-        writer = Trainer(bench, stack)
-        writer.read()
-        writer.first_step(0)
+        writer, *standbys = [Trainer(bench, stack) for _ in range(6)]
+        writer.start().first_step(0)
         hot = []
-        for _ in range(5):
-            standby = Trainer(bench, stack)
-            standby.read()
+        for standby in standbys:
+            standby.start()
             time.sleep(0.5)
             hot.append(standby.first_step(writer.kill()))
             writer = standby
         killed = writer.kill()
-        cold = Trainer(bench, stack)
-        cold.read()
-        restart = cold.first_step(killed)
+        restart = Trainer(bench, stack).start().first_step(killed)
     starts, ends = zip(*hot, strict=True)
     spread = f"({min(starts):.0f} to {max(starts):.0f})"
     bench.report("kill to a standby's first step starting", statistics.median(starts), "ms", spread)
@@ -81,4 +85,5 @@ def measure(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
+    logging.getLogger("gpumemd").setLevel(logging.ERROR)
     train(Bench(sys.argv[1]))

@@ -226,9 +226,7 @@ class Node:
         return (self.root / "log").read_text()
 
     def actor(self, *commands, prefix=(), **environment):
-        actor = Actor(
-            [*prefix, self.bin_dir / "node_actor"], self.environment | environment
-        )
+        actor = Actor([*prefix, self.bin_dir / "node_actor"], self.environment | environment)
         self._actors.append(actor)
         for command in commands:
             actor(command)

@@ -96,9 +96,7 @@ def test_forked_child_holds_neither_our_descriptors_nor_the_lease(node):
     def sockets(pid):
         return sum(target.startswith("socket:") for target in open_files(pid))
 
-    assert any("nvidia" in target for target in open_files(writer.pid)) == (
-        node.kind != "host"
-    )
+    assert any("nvidia" in target for target in open_files(writer.pid)) == (node.kind != "host")
     eventually(lambda: not any("nvidia" in target for target in open_files(child)))
     eventually(lambda: sockets(child) == sockets(writer.pid) - 2)
     writer.kill()

@@ -147,9 +147,7 @@ def test_segments_are_capped_below_the_descriptor_limit(host_node):
 def test_daemon_survives_its_gpu_agent(gpu_node):
     writer = gpu_node.opener()
     writer.write("w", 1)
-    agents = subprocess.check_output(
-        ["pgrep", "-P", str(gpu_node.daemon.pid), "-f", "role agent"]
-    )
+    agents = subprocess.check_output(["pgrep", "-P", str(gpu_node.daemon.pid), "-f", "role agent"])
     for agent in agents.split():
         kill_and_wait(int(agent))
     writer.write("x", 2)

@@ -15,9 +15,9 @@ from gpumemd.optimizers import FusedAdam
 NAME = "kill-job"
 ACCUMULATION = 2
 PRUNE_AT = 3
-# In elements. A killed process's GPU queue drains for tens of milliseconds before the driver stops
+# In elements. A killed process's GPU queue drains for about 100 ms before the driver stops
 # it, so the 8 commits that it can hold must take longer than that.
-LONG_UPDATE = {"cpu": 1 << 22, "cuda": 1 << 30}
+LONG_UPDATE = {"cpu": 1 << 22, "cuda": 1 << 31}
 
 
 class Noisy(Dataset):
@@ -92,7 +92,9 @@ class Job:
 
     def resume(self, **options):
         extra = {"scheduler": self.scheduler, "scaler": self.scaler, "counts": self.counts}
-        return gpumemd.resume(NAME, self.model, self.optimizers, extra, initialize=initialize, **options)
+        return gpumemd.resume(
+            NAME, self.model, self.optimizers, extra, initialize=initialize, **options
+        )
 
     def backward(self, batch, step):
         x, y = (part.to(self.device, non_blocking=True) for part in batch)

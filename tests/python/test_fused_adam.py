@@ -95,8 +95,8 @@ def test_each_parameter_counts_its_own_steps(device):
     assert [a.item(), b.item()] == pytest.approx([0.7, 0.9])
 
 
-def test_a_step_in_two_parts_updates_each_parameter_once(device):
-    parameters = [torch.ones(size, device=device) for size in [1 << 21] + [3] * 8]
+def test_a_step_in_parts_updates_each_parameter_once(device):
+    parameters = [torch.ones(size, device=device) for size in [1 << 21] * 2 + [3] * 7]
     groups = [{"params": parameters[:5]}, {"params": parameters[5:], "lr": 0.2}]
     optimizer = FusedAdam(groups, lr=0.1)
     for max_grad_norm in (None, math.inf, None):
@@ -105,7 +105,7 @@ def test_a_step_in_two_parts_updates_each_parameter_once(device):
             p.grad = torch.ones_like(p)
         optimizer.step()
     assert [p.unique().item() for p in parameters] == pytest.approx([0.7] * 5 + [0.4] * 4)
-    assert len(optimizer._plans) == (2 if device == "cuda" else 1)
+    assert len(optimizer._plans) == (3 if device == "cuda" else 1)
 
 
 def test_without_bias_correction(device):

@@ -33,6 +33,8 @@ def victim(pipe, device, workers):
     pipe.send("ready")
     pipe.recv()
     run = job.resume()
+    if device == "cuda":
+        torch.cuda._sleep(60_000_000)  # About 30 ms, for the host to get ahead.
     pipe.send((run.step, run.repaired))
     job.train(run, FOREVER)
 
@@ -77,7 +79,7 @@ def test_kills_at_random_instants(daemon, device, kills, workers):
     assert [step for step, _ in found] == sorted(step for step, _ in found)
     assert steps > 0
     if workers == 0:
-        assert repairs > 0
+        assert repairs >= (kills // 10 if device == "cuda" else 1)
 
 
 def self_destruct(pipe, device, where, how):
@@ -114,7 +116,9 @@ def test_a_crash_loses_only_the_steps_in_flight(daemon, device, where, how):
     if how == "cuda fault" and device == "cpu":
         pytest.skip("the host has no CUDA faults")
     with Process(self_destruct, device, where, how) as process:
-        assert process.wait() == (-signal.SIGSEGV if how == "segfault" else 1)
+        # After a CUDA fault, PyTorch may abort as it frees a tensor.
+        ends = {"segfault": [-signal.SIGSEGV], "cuda fault": [1, -signal.SIGABRT], "exception": [1]}
+        assert process.wait() in ends[how]
     # On a GPU, the commits that were still queued go with the process.
     assert check_against_unbroken(device) in ([5] if device == "cpu" else range(6))
 

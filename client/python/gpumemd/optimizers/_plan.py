@@ -1,5 +1,6 @@
 """Ties an optimizer's tensors to the native step."""
 
+import bisect
 import ctypes
 import itertools
 import operator
@@ -17,8 +18,8 @@ State = dict[str, torch.Tensor]
 
 STATE_KEYS = ("exp_avg", "exp_avg_sq", "step")
 _TRAINABLE = (torch.float32, torch.float16, torch.bfloat16)
-# What an H100 updates in the microsecond or so that the host takes to check one parameter.
-_ELEMENTS_PER_CHECK = 1 << 17
+# What an H100 updates in the 2 microseconds that the host takes to check one parameter.
+_ELEMENTS_PER_CHECK = 1 << 18
 
 # Mapped over lists, these keep a step's checks out of the interpreter.
 gradient_of = operator.attrgetter("grad")
@@ -189,15 +190,19 @@ class Plan:
         )
 
 
-def head_size(groups: Sequence[Mapping[str, Any]]) -> int:
-    """How many leading parameters keep a GPU busy while the host checks all the others."""
+def early_cuts(groups: Sequence[Mapping[str, Any]]) -> list[int]:
+    """Where to cut the first group, so that its start keeps a GPU busy while the rest is checked.
+
+    There are two cuts at most. The first, at half that work, starts the GPU sooner still.
+    """
     leading = groups[0]["params"]
     count = sum(len(group["params"]) for group in groups)
     if not leading or not leading[0].is_cuda or len(set(map(id, leading))) != len(leading):
-        return 0
-    totals = itertools.accumulate(parameter.numel() for parameter in leading[: count // 4])
+        return []
+    totals = list(itertools.accumulate(parameter.numel() for parameter in leading[: count // 4]))
     enough = count * _ELEMENTS_PER_CHECK
-    return next((size for size, total in enumerate(totals, start=1) if total >= enough), 0)
+    cuts = {bisect.bisect_left(totals, work) + 1 for work in (enough // 2, enough)}
+    return sorted(cut for cut in cuts if cut <= len(totals))
 
 
 def _check_device(device: torch.device, first: torch.device, what: str) -> None:

@@ -59,7 +59,7 @@ class FusedAdam(torch.optim.Optimizer):
 
     def _reset(self) -> None:
         self._plans: dict[int, Plan | None] = {}
-        self._head_size: int | None = None
+        self._cuts: list[int] | None = None
         self._stage: Stage | None = None  # Set under gpumemd.resume.
         self._report: torch.Tensor | None = None
 
@@ -202,15 +202,14 @@ class FusedAdam(torch.optim.Optimizer):
                 yield plan
 
     def _parts(self) -> Iterator[list[dict[str, Any]]]:
-        """The groups, in two parts where no norm joins them: the first gets the GPU started."""
-        if self._head_size is None:
-            self._head_size = _plan.head_size(self.param_groups)
-        if self.max_grad_norm or not self._head_size:
-            yield self.param_groups
-            return
-        leading = self.param_groups[0]["params"]
-        yield [{"params": leading[: self._head_size]}]
-        yield [{"params": leading[self._head_size :]}, *self.param_groups[1:]]
+        """The groups, in parts where no norm joins them: the first gets the GPU started."""
+        if self._cuts is None:
+            self._cuts = _plan.early_cuts(self.param_groups)
+        leading, start = self.param_groups[0]["params"], 0
+        for cut in [] if self.max_grad_norm else self._cuts:
+            yield [{"params": leading[start:cut]}]
+            start = cut
+        yield [{"params": leading[start:]}, *self.param_groups[1:]]
 
     def _options(self) -> Iterator[tuple[float, ...]]:
         for group in self.param_groups:
