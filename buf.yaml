@@ -10,6 +10,7 @@ lint:
     - RPC_RESPONSE_STANDARD_NAME
   ignore:
     - proto/google
+    - proto/grpc
 breaking:
   use:
     - FILE

@@ -3,6 +3,7 @@ pkg_check_modules(SYSTEMD REQUIRED IMPORTED_TARGET libsystemd)
 pkg_check_modules(TOML REQUIRED IMPORTED_TARGET tomlplusplus)
 pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET prometheus-cpp-pull)
 find_package(CLI11 CONFIG REQUIRED)
+find_package(OpenSSL REQUIRED)
 find_package(SQLite3 REQUIRED)
 find_package(spdlog CONFIG REQUIRED)
 find_library(GPUMEMD_GRPC_REFLECTION grpc++_reflection REQUIRED
@@ -15,6 +16,7 @@ gpumemd_proto_library(gpumemd_daemon_proto ROOT ${PROJECT_SOURCE_DIR}
 target_link_libraries(gpumemd_daemon_proto PUBLIC gpumemd_admin_proto)
 
 gpumemd_proto_library(gpumemd_service_proto ROOT ${PROJECT_SOURCE_DIR}/proto
+  MESSAGES grpc/health/v1/health
   SERVICES gpumemd/v1/admin_service gpumemd/v1/memory_service)
 target_link_libraries(gpumemd_service_proto
   PUBLIC gpumemd_admin_proto PkgConfig::GRPC)
@@ -46,9 +48,9 @@ target_link_libraries(gpumemd_node PUBLIC gpumemd_daemon_proto gpumemd_config
 add_executable(gpumemd
   directory_lock.cc main.cc serve.cc
   service/control_session.cc service/front_door.cc service/grpc_server.cc
-  service/metrics_server.cc)
+  service/metrics_server.cc service/tls_files.cc)
 target_link_libraries(gpumemd PRIVATE gpumemd_node gpumemd_service_proto
-  ${GPUMEMD_GRPC_REFLECTION} CLI11::CLI11 PkgConfig::PROMETHEUS
+  ${GPUMEMD_GRPC_REFLECTION} CLI11::CLI11 OpenSSL::SSL PkgConfig::PROMETHEUS
   PkgConfig::SYSTEMD)
 
 add_subdirectory(ctl)

@@ -13,6 +13,7 @@
 #include "daemon/helper_process.h"
 #include "daemon/node/doctor.h"
 #include "daemon/serve.h"
+#include "daemon/service/tls_files.h"
 #include "daemon/store/keeper.h"
 #include "platform/directory.h"
 #include "platform/errors.h"
@@ -64,7 +65,6 @@ absl::Status RunHelper(const Flags& flags) {
 
 absl::StatusOr<Config> ConfigOf(const Flags& flags, bool reload = false) {
   if (flags.config.empty()) return Config();
-  // Paths in it start from its directory, and must mean the same to clients.
   std::error_code ignored;
   // As while an editor writes it. Taking that would lift every quota.
   if (reload && std::filesystem::file_size(flags.config, ignored) == 0) {
@@ -72,7 +72,10 @@ absl::StatusOr<Config> ConfigOf(const Flags& flags, bool reload = false) {
         Quote(flags.config) +
         " is empty; for the defaults, leave a comment in it");
   }
-  return LoadConfig(std::filesystem::absolute(flags.config, ignored));
+  ASSIGN_OR_RETURN(Config config, LoadConfig(std::filesystem::absolute(
+                                      flags.config, ignored)));
+  if (config.admin_tcp) RETURN_IF_ERROR(CheckTlsFiles(*config.admin_tcp));
+  return config;
 }
 
 absl::Status CheckConfig(const Flags& flags) {

@@ -41,7 +41,7 @@ install_build_packages() {
     ccache cmake g++ ninja-build pkg-config
     libabsl-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
     libcli11-dev libdlpack-dev libgloo-dev libspdlog-dev libsqlite3-dev libsystemd-dev
-    libtomlplusplus-dev nlohmann-json3-dev prometheus-cpp-dev zlib1g-dev
+    libssl-dev libtomlplusplus-dev nlohmann-json3-dev prometheus-cpp-dev zlib1g-dev
   )
   if [[ $1 == ON ]]; then packages+=(libbenchmark-dev libgmock-dev libgtest-dev); fi
   install_packages "${packages[@]}"

@@ -35,7 +35,7 @@ std::string FormatAge(absl::Duration age);
 // What follows the first slash of a device's or a tenant's resource name.
 std::string IdOf(const std::string& name);
 
-// As grpcurl -emit-defaults has it, on one line.
+// In protobuf's JSON, with the fields that are zero, on one line.
 std::string ToJson(const google::protobuf::Message& message);
 
 template <typename Messages>

@@ -8,6 +8,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
 #include "daemon/ctl/admin_client.h"
 #include "daemon/ctl/display.h"
 #include "platform/directory.h"
@@ -26,6 +27,26 @@ constexpr absl::Duration kPatience = absl::Minutes(3);
 absl::StatusOr<v1::Node> RunningNode(const std::string& directory) {
   ASSIGN_OR_RETURN(const AdminClient client, AdminClient::Connect(directory));
   return client.Call<v1::Node>(v1::GetNodeRequest());
+}
+
+bool HasDaemon(const std::string& directory) {
+  const UniqueFd file(
+      open((directory + kLockFile).c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW));
+  flock lock{.l_type = F_WRLCK, .l_whence = SEEK_SET};
+  return fcntl(file.get(), F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+}
+
+// Waits for a daemon that has the directory but does not serve yet, or any
+// more.
+absl::StatusOr<v1::Node> SettledNode(const std::string& directory) {
+  const absl::Time deadline = absl::Now() + kPatience;
+  for (;; absl::SleepFor(absl::Milliseconds(10))) {
+    absl::StatusOr<v1::Node> node = RunningNode(directory);
+    if (!absl::IsUnavailable(node.status()) || !HasDaemon(directory) ||
+        absl::Now() > deadline) {
+      return node;
+    }
+  }
 }
 
 absl::Status Launch(const UpOptions& options) {
@@ -69,7 +90,7 @@ absl::Status Launch(const UpOptions& options) {
 
 absl::Status Up(const UpOptions& options) {
   absl::Status launched;
-  const bool running = RunningNode(options.directory).ok();
+  const bool running = SettledNode(options.directory).ok();
   if (running && !options.take_over && !options.config.empty()) {
     return absl::AlreadyExistsError(absl::StrFormat(
         "gpumemd already runs in %s; add --takeover to replace it with one "
@@ -78,8 +99,10 @@ absl::Status Up(const UpOptions& options) {
   }
   if (!running || options.take_over) launched = Launch(options);
   // Another `up` may have won the race, which is as good.
-  const absl::StatusOr<v1::Node> node = RunningNode(options.directory);
-  if (!node.ok() || options.take_over) RETURN_IF_ERROR(launched);
+  const absl::StatusOr<v1::Node> node = SettledNode(options.directory);
+  if (!node.ok() || options.take_over || !options.config.empty()) {
+    RETURN_IF_ERROR(launched);
+  }
   RETURN_IF_ERROR(node.status());
   std::string text =
       absl::StrFormat("gpumemd %s in %s (process %d)\n",
@@ -94,7 +117,7 @@ absl::Status Up(const UpOptions& options) {
 }
 
 absl::Status Down(const std::string& directory, bool force, bool json) {
-  if (absl::IsUnavailable(RunningNode(directory).status())) {
+  if (absl::IsUnavailable(SettledNode(directory).status())) {
     // Pools may be parked, and only a daemon can say which.
     if (access((directory + kKeeperSocket).c_str(), F_OK) != 0) {
       Report(json, google::protobuf::Empty(),

@@ -11,6 +11,7 @@
 #include "google/rpc/error_model.pb.h"
 #include "gpumemd/v1/admin_service.grpc.pb.h"
 #include "gpumemd/v1/memory_service.grpc.pb.h"
+#include "grpc/health/v1/health.pb.h"
 #include "platform/errors.h"
 #include "platform/files.h"
 #include "platform/status_macros.h"
@@ -141,7 +142,8 @@ class Server final : public GrpcServer {
 // Call before making a ServerBuilder.
 void EnableStandardServices() {
   grpc::EnableDefaultHealthCheckService(true);
-  // Naming it keeps the linker from dropping its library.
+  // Naming these keeps the linker from dropping them.
+  grpc::health::v1::HealthCheckRequest::descriptor();
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
 }
 

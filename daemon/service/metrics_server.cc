@@ -1,5 +1,6 @@
 #include "daemon/service/metrics_server.h"
 
+#include <netinet/in.h>
 #include <prometheus/collectable.h>
 #include <prometheus/exposer.h>
 #include <prometheus/metric_family.h>
@@ -9,6 +10,7 @@
 
 #include "absl/strings/str_format.h"
 #include "daemon/ledger/quota.h"
+#include "platform/files.h"
 
 namespace gpumemd {
 namespace {
@@ -146,13 +148,35 @@ class NodeMetrics final : public prometheus::Collectable {
   Node& node_;
 };
 
+// Ends this process's TCP sockets on `port`, and leaves them to their owner.
+void HangUpOn(int port) {
+  for (const std::string& name : ListDirectory("/proc/self/fd")) {
+    const int socket = std::stoi(name);
+    // IPv4's address has its family and port in the same places.
+    sockaddr_in6 address{};
+    socklen_t size = sizeof(address);
+    if (getsockname(socket, reinterpret_cast<sockaddr*>(&address), &size) ==
+            0 &&
+        (address.sin6_family == AF_INET || address.sin6_family == AF_INET6) &&
+        ntohs(address.sin6_port) == port) {
+      shutdown(socket, SHUT_RDWR);
+    }
+  }
+}
+
 struct Server {
   Server(Node& node, const std::string& address)
       : metrics(std::make_shared<NodeMetrics>(node)),
-        // A caller that stalls holds a thread, and the daemon's exit, so long.
+        // A caller that stalls holds a thread for so long.
         exposer({"listening_ports", address, "num_threads", "4",
                  "request_timeout_ms", "3000"}) {
     exposer.RegisterCollectable(metrics);
+  }
+
+  // Its threads would otherwise look up only every two seconds, while the next
+  // daemon waits.
+  ~Server() {
+    for (const int port : exposer.GetListeningPorts()) HangUpOn(port);
   }
 
   const std::shared_ptr<NodeMetrics> metrics;

@@ -1,0 +1,15 @@
+#ifndef GPUMEMD_DAEMON_SERVICE_TLS_FILES_H_
+#define GPUMEMD_DAEMON_SERVICE_TLS_FILES_H_
+
+#include "absl/status/status.h"
+#include "daemon/config.h"
+
+namespace gpumemd {
+
+// That the three files can be used, or which cannot. gRPC would find out only
+// when the daemon that was taken over from has gone.
+absl::Status CheckTlsFiles(const AdminTcpConfig& tcp);
+
+}  // namespace gpumemd
+
+#endif  // GPUMEMD_DAEMON_SERVICE_TLS_FILES_H_
