@@ -47,8 +47,9 @@ target_link_libraries(gpumemd_node PUBLIC gpumemd_daemon_proto gpumemd_config
 
 add_executable(gpumemd
   directory_lock.cc main.cc serve.cc
-  service/control_session.cc service/front_door.cc service/grpc_server.cc
-  service/metrics_server.cc service/tls_files.cc)
+  service/control_session.cc service/error_queue_guard.cc
+  service/front_door.cc service/grpc_server.cc service/metrics_server.cc
+  service/tls_files.cc)
 target_link_libraries(gpumemd PRIVATE gpumemd_node gpumemd_service_proto
   ${GPUMEMD_GRPC_REFLECTION} CLI11::CLI11 OpenSSL::SSL PkgConfig::PROMETHEUS
   PkgConfig::SYSTEMD)

@@ -219,6 +219,8 @@ class GpuBackend final : public Backend {
       if (stopping_) return;
       restock_ = false;
       lock.unlock();
+      // The driver has one lock. Whoever took the spare maps it first.
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));
       const bool added = AddSpare();
       lock.lock();
       restock_ = restock_ || added;
