@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -53,6 +54,13 @@ inline Stream AsStream(void* stream) { return static_cast<Stream>(stream); }
 
 absl::StatusOr<std::vector<TensorSpec>> ToSpecs(
     const gpumemd_tensor_spec* specs, uint64_t count);
+
+// `what` is as "the wait".
+inline absl::StatusOr<absl::Duration> ToDuration(const std::string& what,
+                                                 double seconds) {
+  if (seconds >= 0) return absl::Seconds(seconds);
+  return absl::InvalidArgumentError(what + " must be 0 seconds or more");
+}
 
 // Empty for a null callback.
 std::function<bool(std::string_view)> ToWaitCallback(

@@ -10,6 +10,7 @@ using gpumemd::Device;
 using gpumemd::Tensor;
 using gpumemd::capi::AsStream;
 using gpumemd::capi::Guard;
+using gpumemd::capi::ToDuration;
 
 namespace {
 
@@ -27,23 +28,41 @@ absl::Status HandOut(std::span<const Tensor> found, gpumemd_tensor** tensors) {
 
 absl::StatusOr<gpumemd::PoolOptions> ToOptions(
     const gpumemd_pool_options& options) {
-  constexpr uint32_t kKnown =
-      GPUMEMD_POOL_DURABLE | GPUMEMD_POOL_READ_ONLY | GPUMEMD_POOL_ADOPT;
+  constexpr uint32_t kKnown = GPUMEMD_POOL_DURABLE | GPUMEMD_POOL_READ_ONLY |
+                              GPUMEMD_POOL_ADOPT | GPUMEMD_POOL_STAGED |
+                              GPUMEMD_POOL_SHARED;
   if ((options.flags & ~kKnown) != 0) {
     return absl::InvalidArgumentError(
         "this library does not know one of the pool's flags; upgrade it");
   }
-  if (!(options.wait_seconds >= 0)) {
-    return absl::InvalidArgumentError("the wait must be 0 seconds or more");
-  }
-  return gpumemd::PoolOptions{
+  ASSIGN_OR_RETURN(const absl::Duration wait,
+                   ToDuration("the wait", options.wait_seconds));
+  ASSIGN_OR_RETURN(const absl::Duration ttl,
+                   ToDuration("the time-to-live", options.ttl_seconds));
+  gpumemd::PoolOptions converted{
       .durable = (options.flags & GPUMEMD_POOL_DURABLE) != 0,
       .read_only = (options.flags & GPUMEMD_POOL_READ_ONLY) != 0,
       .adopt = (options.flags & GPUMEMD_POOL_ADOPT) != 0,
-      .wait = absl::Seconds(options.wait_seconds),
+      .wait = wait,
       .on_wait = gpumemd::capi::ToWaitCallback(options.on_wait,
                                                options.on_wait_context),
+      .ttl = ttl == absl::ZeroDuration() ? absl::InfiniteDuration() : ttl,
+      .staged = (options.flags & GPUMEMD_POOL_STAGED) != 0,
+      .owner = options.owner != nullptr ? options.owner : "",
   };
+  REQUIRE_ARRAY(options.shared_with, options.shared_with_count);
+  for (const char* tenant :
+       std::span(options.shared_with, options.shared_with_count)) {
+    REQUIRE(tenant);
+    converted.shared_with.emplace_back(tenant);
+  }
+  REQUIRE_ARRAY(options.labels, options.label_count);
+  for (uint64_t i = 0; i < 2 * options.label_count; i += 2) {
+    REQUIRE(options.labels[i]);
+    REQUIRE(options.labels[i + 1]);
+    converted.labels[options.labels[i]] = options.labels[i + 1];
+  }
+  return converted;
 }
 
 }  // namespace
@@ -98,8 +117,11 @@ int gpumemd_pool_open(gpumemd_client* client, const char* name,
     ASSIGN_OR_RETURN(
         const auto converted,
         ToOptions(options != nullptr ? *options : gpumemd_pool_options{}));
+    const bool shared =
+        options != nullptr && (options->flags & GPUMEMD_POOL_SHARED) != 0;
     ASSIGN_OR_RETURN(auto opened,
-                     client->client.OpenPool(name, parsed, converted));
+                     shared ? client->client.OpenShared(name, parsed, converted)
+                            : client->client.OpenPool(name, parsed, converted));
     *pool = new gpumemd_pool{std::move(opened)};
     return absl::OkStatus();
   });

@@ -56,7 +56,8 @@ void Catalog::Layout::MoveTo(Place place) {
 
 absl::Status Catalog::Add(const v1::TensorTable& tensors, bool read_only) {
   if (by_name_.empty()) by_name_.reserve(tensors.ranks_size());
-  return ForEachRow(tensors, [&](const TensorRow& row) { Add(row, read_only); });
+  return ForEachRow(tensors,
+                    [&](const TensorRow& row) { Add(row, read_only); });
 }
 
 void Catalog::Add(const TensorRow& row, bool read_only) {
@@ -66,6 +67,7 @@ void Catalog::Add(const TensorRow& row, bool read_only) {
                 static_cast<DType>(row.dtype),
                 {row.shape.begin(), row.shape.end()},
                 {row.strides.begin(), row.strides.end()}};
+  entry.pool = pool_;
   entry.device = device_;
   entry.read_only = read_only;
   entry.segment = row.segment;

@@ -39,8 +39,8 @@ class Catalog {
     void MoveTo(Place place);
   };
 
-  Catalog(Device device, const SegmentTable& segments)
-      : device_(device), segments_(segments) {}
+  Catalog(Pool::Impl* pool, Device device, const SegmentTable& segments)
+      : pool_(pool), device_(device), segments_(segments) {}
 
   // Adds those that are new. Their segments must be in the table.
   absl::Status Add(const v1::TensorTable& tensors, bool read_only);
@@ -67,6 +67,7 @@ class Catalog {
 
   void Add(const TensorRow& row, bool read_only);
 
+  Pool::Impl* const pool_;
   const Device device_;
   const SegmentTable& segments_;
   std::deque<Entry> entries_;

@@ -145,20 +145,12 @@ absl::StatusOr<Pool> Client::OpenPool(std::string_view name, Device device,
   return Pool(std::move(pool));
 }
 
-absl::StatusOr<Pool> Client::OpenShared(
-    std::string_view name, Device device,
-    const std::function<absl::Status(Pool& pool)>& load,
-    const PoolOptions& options) {
+absl::StatusOr<Pool> Client::OpenShared(std::string_view name, Device device,
+                                        const PoolOptions& options) {
   ASSIGN_OR_RETURN(
-      const std::shared_ptr<Pool::Impl> impl,
+      std::shared_ptr<Pool::Impl> pool,
       Open(*impl_, name, device, v1::ACCESS_READ_OR_LOAD, options));
-  Pool pool(impl);
-  // Threads that share the lease load one at a time.
-  const std::lock_guard loading(impl->load_mutex());
-  if (pool.read_only()) return pool;
-  RETURN_IF_ERROR(load(pool));
-  RETURN_IF_ERROR(impl->Publish(/*stop_writing=*/true));
-  return pool;
+  return Pool(std::move(pool));
 }
 
 }  // namespace gpumemd

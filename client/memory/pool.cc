@@ -35,7 +35,7 @@ Pool::Impl::Impl(Connection& connection, LocalDevice& device, Terms terms)
       segments_(connection, device, terms_.lease, !terms_.writer, terms_.adopt),
       allocator_(segments_,
                  [&device](Stream stream) { return device.Mark(stream); }),
-      catalog_(terms_.device, segments_) {}
+      catalog_(this, terms_.device, segments_) {}
 
 absl::Status Pool::Impl::Attach(const v1::Contents& contents) {
   ASSIGN_OR_RETURN(const Lock lock, Acquire());
@@ -148,6 +148,12 @@ absl::Status Pool::Impl::Create(Catalog::Layout layout) {
 
 Pool::Pool(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
 
+std::optional<Pool> Pool::Of(const Tensor& tensor) {
+  auto* impl = static_cast<Impl*>(tensor.mapped_->pool);
+  if (impl == nullptr) return std::nullopt;
+  return Pool({tensor.mapped_, impl});
+}
+
 const std::string& Pool::name() const { return impl_->terms_.name; }
 Device Pool::device() const { return impl_->terms_.device; }
 bool Pool::read_only() const { return !impl_->writer_; }
@@ -235,6 +241,10 @@ AllocatorStats Pool::Stats() const {
 }
 
 absl::Status Pool::Publish() { return impl_->Publish(/*stop_writing=*/false); }
+
+absl::Status Pool::FinishLoading() {
+  return impl_->Publish(/*stop_writing=*/true);
+}
 
 absl::StatusOr<uint64_t> Pool::WaitForVersion(uint64_t version,
                                               absl::Duration timeout) {

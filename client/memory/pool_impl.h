@@ -32,8 +32,6 @@ class Pool::Impl {
 
   // Maps what OpenPool returned, and wakes the lease if it sleeps.
   absl::Status Attach(const v1::Contents& contents);
-  absl::Status Publish(bool stop_writing);
-  std::mutex& load_mutex() { return load_mutex_; }
 
  private:
   friend class Pool;
@@ -43,6 +41,7 @@ class Pool::Impl {
   absl::StatusOr<Lock> Acquire();
   // That this process may add memory to the pool now.
   absl::Status CheckWritable() const;
+  absl::Status Publish(bool stop_writing);
 
   // These need `mutex_`.
   absl::Status Absorb(const v1::Contents& contents);
@@ -62,7 +61,6 @@ class Pool::Impl {
   SegmentTable segments_;
   CachingAllocator allocator_;
 
-  std::mutex load_mutex_;
   std::mutex mutex_;
   Catalog catalog_;
   uint64_t cursor_ = 0;

@@ -1,6 +1,5 @@
 // What changes the memory behind a pool's addresses.
-#include <algorithm>
-
+#include "absl/time/clock.h"
 #include "client/memory/pool_impl.h"
 #include "gpumemd/pool.h"
 #include "platform/errors.h"
@@ -71,7 +70,7 @@ absl::StatusOr<TransferStats> Pool::Wake() {
 
 bool Pool::asleep() const { return impl_->asleep_; }
 
-absl::Status Pool::SafePoint(const std::function<bool()>& keep_waiting) {
+absl::Status Pool::SafePoint(absl::Duration timeout) {
   Impl& pool = *impl_;
   RETURN_IF_ERROR(pool.connection_.CheckOwn());
   const uint64_t nudges = pool.connection_.PollNudges();
@@ -82,14 +81,15 @@ absl::Status Pool::SafePoint(const std::function<bool()>& keep_waiting) {
   }
   v1::ResumeLeaseRequest request;
   request.set_lease(pool.terms_.lease);
+  const absl::Time deadline = absl::Now() + timeout;
   while (pool.asleep_) {
     // Without the lock, so that another thread can call Wake.
     v1::ResumeLeaseResponse response;
     RETURN_IF_ERROR(pool.connection_.Call(request, response));
     if (response.resumed()) return Wake().status();
-    if (keep_waiting && !keep_waiting()) {
-      return absl::CancelledError("gave up waiting for pool " + Quote(name()) +
-                                  " to wake; it is still asleep");
+    if (absl::Now() >= deadline) {
+      return absl::DeadlineExceededError(
+          "pool " + Quote(name()) + " is still asleep; wait on, or wake it");
     }
   }
   return absl::OkStatus();

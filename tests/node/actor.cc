@@ -1,15 +1,12 @@
 // A client that tests drive: one command a line on standard input, and for
 // each a line "ok RESULT" or "error CODE MESSAGE", after any "note TEXT".
-#include <fcntl.h>
 #include <grp.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include <algorithm>
 #include <csignal>
-#include <functional>
 #include <iostream>
-#include <map>
 #include <optional>
 
 #include "absl/strings/str_format.h"
@@ -57,8 +54,6 @@ Result Done(const absl::Status& status) {
   RETURN_IF_ERROR(status);
   return "";
 }
-
-bool InputWaits() { return AwaitReadable(STDIN_FILENO, absl::ZeroDuration()); }
 
 PoolOptions OptionsOf(const Command& command) {
   PoolOptions options{
@@ -132,20 +127,18 @@ class Actor {
                        client.OpenPool(command[1], device, OptionsOf(command)));
       return "";
     }
-    std::string role = "mapped";
-    const auto load = [&](Pool& pool) {
-      role = "loaded";
-      const int64_t value = std::stoll(command.Option("value"));
-      RETURN_IF_ERROR(CreateFilled(pool, "a", value));
-      if (command.Has("stall")) {
-        Say("note loading");
-        AwaitReadable(STDIN_FILENO, absl::InfiniteDuration());
-      }
-      return CreateFilled(pool, "b", value);
-    };
-    ASSIGN_OR_RETURN(
-        pool_, client.OpenShared(command[1], device, load, OptionsOf(command)));
-    return role;
+    ASSIGN_OR_RETURN(pool_,
+                     client.OpenShared(command[1], device, OptionsOf(command)));
+    if (pool_->read_only()) return "mapped";
+    const int64_t value = std::stoll(command.Option("value"));
+    RETURN_IF_ERROR(CreateFilled(*pool_, "a", value));
+    if (command.Has("stall")) {
+      Say("note loading");
+      AwaitReadable(STDIN_FILENO, absl::InfiniteDuration());
+    }
+    RETURN_IF_ERROR(CreateFilled(*pool_, "b", value));
+    RETURN_IF_ERROR(pool_->FinishLoading());
+    return "loaded";
   }
 
   static Result Become(uid_t user) {
@@ -238,7 +231,7 @@ class Actor {
     // Passes safe points until the next command comes.
     if (verb == "work") {
       while (!AwaitReadable(STDIN_FILENO, absl::Milliseconds(2))) {
-        RETURN_IF_ERROR(pool.SafePoint([] { return !InputWaits(); }));
+        RETURN_IF_ERROR(pool.SafePoint());
       }
       return "";
     }
@@ -250,7 +243,7 @@ class Actor {
   std::shared_ptr<void> observing_;
 };
 
-// Unbuffered, so that InputWaits sees the next line.
+// Unbuffered, so that polling sees the next line.
 bool ReadLine(std::string& line) {
   line.clear();
   for (char next = 0; read(STDIN_FILENO, &next, 1) == 1; line += next) {

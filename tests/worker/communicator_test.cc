@@ -70,6 +70,25 @@ TEST_P(CommunicatorTest, RegistersAdoptedMemoryAndWorksAlone) {
                     absl::StatusCode::kInvalidArgument, "cannot sum bool"));
 }
 
+TEST_P(CommunicatorTest, WorksOnARegisteredTensorAfterItsPoolHasSlept) {
+  Pool pool = Must(client().OpenPool("own", device(), {.adopt = true}));
+  const Tensor tensor =
+      Must(pool.GetOrCreateTensor({"x", DType::kFloat32, {2}}));
+  Write<float>(tensor.data(), {1, 2});
+  {
+    Communicator group = Must(Communicator::Create(device(), {}));
+    Must(group.Register(tensor));
+    Must(pool.Sleep());
+    Must(pool.Wake());
+    EXPECT_EQ(tensor.imported(), device().is_host());
+    Must(group.AllReduce(tensor.data(), 2, DType::kFloat32));
+    Must(group.Synchronize());
+    Must(pool.Sleep());
+  }
+  Must(pool.Wake());
+  EXPECT_THAT(Read<float>(tensor.data(), 2), ElementsAre(1, 2));
+}
+
 TEST_P(CommunicatorTest, RefusesToRegisterImportedMemoryOnlyOnAGpu) {
   Communicator group = Must(Communicator::Create(device(), {}));
   Pool pool = Must(client().OpenPool("granted", device()));

@@ -75,14 +75,13 @@ class Client {
   absl::StatusOr<Pool> OpenPool(std::string_view name, Device device,
                                 const PoolOptions& options = {});
 
-  // Opens a published pool for reading. If it is unpublished and has no writer,
-  // this process first calls `load` to fill it, and publishes it. The others
-  // wait for as long as `options.wait` says, and if the loader fails or dies,
-  // one of them takes over.
-  absl::StatusOr<Pool> OpenShared(
-      std::string_view name, Device device,
-      const std::function<absl::Status(Pool& pool)>& load,
-      const PoolOptions& options = {.wait = absl::InfiniteDuration()});
+  // Opens a published pool for reading. The first process to find it
+  // unpublished gets a staged writer's lease instead, and should fill it and
+  // call Pool::FinishLoading. The others wait for as long as `options.wait`
+  // says, and if that lease ends first, one of them takes over.
+  absl::StatusOr<Pool> OpenShared(std::string_view name, Device device,
+                                  const PoolOptions& options = {
+                                      .wait = absl::InfiniteDuration()});
 
  private:
   explicit Client(std::shared_ptr<Impl> impl);

@@ -49,7 +49,8 @@ class Communicator {
 
   // Lets NCCL move the tensor without staging copies where the hardware allows,
   // and keeps it mapped for as long as the communicator lives. Gloo needs no
-  // registration. Registering a tensor twice does no harm.
+  // registration. Registering a tensor twice does no harm. It is registered
+  // anew when its pool wakes.
   //
   //   FAILED_PRECONDITION  It is imported GPU memory, for which NCCL would
   //                        report success and do nothing.

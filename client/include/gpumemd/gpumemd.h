@@ -64,6 +64,8 @@ enum {
   GPUMEMD_POOL_DURABLE = 1,
   GPUMEMD_POOL_READ_ONLY = 2,
   GPUMEMD_POOL_ADOPT = 4,
+  GPUMEMD_POOL_STAGED = 8,
+  GPUMEMD_POOL_SHARED = 16,  // As Client::OpenShared.
 };
 
 typedef struct {
@@ -71,7 +73,19 @@ typedef struct {
   double wait_seconds;
   gpumemd_wait_callback on_wait;  // Optional.
   void* on_wait_context;
+  double ttl_seconds;  // 0 for none.
+  const char* owner;   // Optional.
+  const char* const* shared_with;
+  uint64_t shared_with_count;
+  const char* const* labels;  // Key, value, key, value...
+  uint64_t label_count;       // In pairs.
 } gpumemd_pool_options;
+
+typedef struct {
+  uint64_t bytes;
+  double copy_seconds;
+  double total_seconds;
+} gpumemd_transfer_stats;
 
 // A null directory means the default.
 int gpumemd_connect(const char* directory, gpumemd_client** client);
@@ -85,6 +99,19 @@ void gpumemd_pool_release(gpumemd_pool* pool);
 int gpumemd_pool_delete(gpumemd_pool* pool);
 // The CUDA ordinal, or -1 for the host.
 int gpumemd_pool_gpu(gpumemd_pool* pool, int32_t* gpu);
+int gpumemd_pool_read_only(gpumemd_pool* pool, int32_t* read_only);
+
+int gpumemd_pool_publish(gpumemd_pool* pool);
+int gpumemd_pool_finish_loading(gpumemd_pool* pool);
+int gpumemd_pool_wait_for_version(gpumemd_pool* pool, uint64_t version,
+                                  double timeout_seconds, uint64_t* reached);
+
+// `stats` may be null.
+int gpumemd_pool_sleep(gpumemd_pool* pool, int32_t discard,
+                       double timeout_seconds, gpumemd_transfer_stats* stats);
+int gpumemd_pool_wake(gpumemd_pool* pool, gpumemd_transfer_stats* stats);
+int gpumemd_pool_asleep(gpumemd_pool* pool, int32_t* asleep);
+int gpumemd_pool_safe_point(gpumemd_pool* pool, double timeout_seconds);
 
 // Both fill `tensors` with `count` handles, or with none.
 int gpumemd_pool_get_or_create_tensors(gpumemd_pool* pool,

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -59,6 +60,9 @@ class Pool {
   class Impl;
   explicit Pool(std::shared_ptr<Impl> impl);
 
+  // The pool that gave out `tensor`, if one did.
+  static std::optional<Pool> Of(const Tensor& tensor);
+
   const std::string& name() const;
   Device device() const;
   bool read_only() const;
@@ -96,6 +100,8 @@ class Pool {
   // Waits for this process's GPU work, then shows readers all staged tensors at
   // once, and raises the pool's version by one.
   absl::Status Publish();
+  // Publishes, and turns this lease into a reader's.
+  absl::Status FinishLoading();
   // Returns the pool's version once that is at least `version`; its tensors are
   // then mapped. DEADLINE_EXCEEDED past `timeout`.
   absl::StatusOr<uint64_t> WaitForVersion(uint64_t version,
@@ -112,10 +118,10 @@ class Pool {
   absl::StatusOr<TransferStats> Wake();
   bool asleep() const;
   // Call this where no thread needs the pool. If someone has asked for its
-  // sleep, it consents, and returns once the pool is awake again, or CANCELLED
-  // and asleep once `keep_waiting`, asked each second, says no. Otherwise it
+  // sleep, it consents, and returns once the pool is awake again; or, still
+  // asleep, with DEADLINE_EXCEEDED up to a second after `timeout`. Otherwise it
   // costs one system call.
-  absl::Status SafePoint(const std::function<bool()>& keep_waiting = nullptr);
+  absl::Status SafePoint(absl::Duration timeout = absl::InfiniteDuration());
 
   // Copies each imported GPU segment into one that this process allocates, at
   // the same addresses, so that NCCL can share it with peers. Needs room for

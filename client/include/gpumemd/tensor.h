@@ -64,6 +64,7 @@ class Tensor {
     uint64_t bytes = 0;
     bool read_only = false;
     bool imported = false;
+    void* pool = nullptr;  // For Pool::Of.
   };
 
   explicit Tensor(std::shared_ptr<const Mapped> mapped)
@@ -80,6 +81,8 @@ class Tensor {
   bool imported() const { return mapped_->imported; }
 
  private:
+  friend class Pool;
+
   std::shared_ptr<const Mapped> mapped_;
 };
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpumemd._native import library
 from gpumemd.errors import Error, InvalidArgumentError, RunFinishedError
-from gpumemd.pool import Pool, open_pool
+from gpumemd.pool import Pool, open_pool, open_shared
 from gpumemd.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ __all__ = [
     "RunFinishedError",
     "Tensor",
     "open_pool",
+    "open_shared",
     "optimizers",
     "resume",
 ]

@@ -13,7 +13,7 @@ from ctypes import (
 )
 from typing import Any
 
-POOL_DURABLE, POOL_READ_ONLY, POOL_ADOPT = 1, 2, 4
+POOL_DURABLE, POOL_READ_ONLY, POOL_ADOPT, POOL_STAGED, POOL_SHARED = 1, 2, 4, 8, 16
 RUN_FRESH, RUN_STANDBY = 1, 2
 
 WaitCallback = CFUNCTYPE(c_int, c_char_p, c_void_p)
@@ -46,6 +46,12 @@ class PoolOptions(Structure):
         ("wait_seconds", c_double),
         ("on_wait", WaitCallback),
         ("on_wait_context", c_void_p),
+        ("ttl_seconds", c_double),
+        ("owner", c_char_p),
+        ("shared_with", c_void_p),
+        ("shared_with_count", c_uint64),
+        ("labels", c_void_p),
+        ("label_count", c_uint64),
     )
 
 
@@ -125,6 +131,14 @@ FALLIBLE: dict[str, list[Any]] = {
     "pool_open": [_P, _S, _S, _P, _P],
     "pool_delete": [_P],
     "pool_gpu": [_P, _P],
+    "pool_read_only": [_P, _P],
+    "pool_publish": [_P],
+    "pool_finish_loading": [_P],
+    "pool_wait_for_version": [_P, _N, c_double, _P],
+    "pool_sleep": [_P, c_int32, c_double, _P],
+    "pool_wake": [_P, _P],
+    "pool_asleep": [_P, _P],
+    "pool_safe_point": [_P, c_double],
     "pool_get_or_create_tensors": [_P, _P, _N, _P],
     "pool_find_tensors": [_P, _P, _N, _P],
     "pool_list_tensors": [_P, _N, _P, _P],

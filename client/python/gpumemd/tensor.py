@@ -48,6 +48,12 @@ class TensorHandles:
         library.gpumemd_tensors_export(self, self.count, exported)
         return list(exported)
 
+    def export_one(self, index: int) -> int:
+        exported = _P()
+        handle = _P(self._as_parameter_[index])
+        library.gpumemd_tensors_export(ctypes.byref(handle), 1, ctypes.byref(exported))
+        return exported.value or 0
+
     def to_torch(self) -> list[Any]:
         """Each tensor has a storage of its own, so saving one saves no other."""
         from torch.utils.dlpack import from_dlpack  # noqa: PLC0415
@@ -70,9 +76,9 @@ class Tensor:
     NumPy, CuPy, JAX and others take it through DLPack or their array interface.
     """
 
-    def __init__(self, handles: TensorHandles) -> None:
-        self._handles = handles
-        self._info = info = handles.describe(0)
+    def __init__(self, handles: TensorHandles, index: int) -> None:
+        self._handles, self._index = handles, index
+        self._info = info = handles.describe(index)
         numbers = ctypes.c_int64 * info.spec.rank
         self.name: str = info.spec.name.decode()
         self.dtype: str = library.gpumemd_dtype_name(info.spec.dtype).decode()
@@ -90,7 +96,8 @@ class Tensor:
     def __dlpack__(self, *, copy: bool | None = None, dl_device: Any = None, **_: Any) -> Any:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a gpumemd.Tensor is only shared, never copied; copy the result")
-        return _new_capsule(self._handles.export()[0], _CAPSULE_NAME, _release_if_unused)
+        exported = self._handles.export_one(self._index)
+        return _new_capsule(exported, _CAPSULE_NAME, _release_if_unused)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (_DLPACK_CPU, 0) if self._info.gpu < 0 else (_DLPACK_CUDA, self._info.gpu)
@@ -127,6 +134,8 @@ def _has_torch() -> bool:
     return importlib.util.find_spec("torch") is not None
 
 
-def wrap(handles: TensorHandles) -> Any:
-    """The one tensor of `handles`, as a torch tensor where PyTorch is installed."""
-    return handles.to_torch()[0] if _has_torch() else Tensor(handles)
+def wrap(handles: TensorHandles) -> list[Any]:
+    """As torch tensors where PyTorch is installed."""
+    if _has_torch():
+        return handles.to_torch()
+    return [Tensor(handles, index) for index in range(handles.count)]

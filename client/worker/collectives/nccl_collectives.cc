@@ -13,6 +13,7 @@
 #include "absl/time/clock.h"
 #include "client/worker/collectives/collectives.h"
 #include "client/worker/collectives/file_store.h"
+#include "gpumemd/pool.h"
 #include "kernels/cuda/runtime.h"
 #include "platform/nccl_library.h"
 #include "platform/status_macros.h"
@@ -95,9 +96,7 @@ class NcclCollectives final : public Collectives {
       }).IgnoreError();
     }
     if (comm_ == nullptr) return;
-    for (const auto& [address, registered] : registered_) {
-      api_.deregister_buffer(comm_, registered.handle);
-    }
+    for (auto& [address, registered] : registered_) Withdraw(registered);
     api_.abort(comm_);
   }
 
@@ -129,12 +128,9 @@ class NcclCollectives final : public Collectives {
           "the tensor in this process, in a pool opened with `adopt`");
     }
     if (registered_.contains(tensor.data())) return absl::OkStatus();
-    const DeviceScope scope(ordinal_);
-    void* handle = nullptr;
-    RETURN_IF_ERROR(Settle(
-        api_.register_buffer(comm_, tensor.data(), tensor.bytes(), &handle),
-        "register a buffer"));
-    registered_.emplace(tensor.data(), Registered{tensor, handle});
+    Registered fresh{tensor};
+    RETURN_IF_ERROR(Enrol(fresh));
+    Follow(registered_.emplace(tensor.data(), std::move(fresh)).first->second);
     return absl::OkStatus();
   }
 
@@ -163,8 +159,49 @@ class NcclCollectives final : public Collectives {
  private:
   struct Registered {
     Tensor tensor;
-    void* handle;
+    // Null while its pool sleeps, or has woken as imported memory.
+    void* handle = nullptr;
+    std::shared_ptr<void> following;
   };
+
+  absl::Status Enrol(Registered& registered) {
+    const DeviceScope scope(ordinal_);
+    const Tensor& tensor = registered.tensor;
+    return Settle(api_.register_buffer(comm_, tensor.data(), tensor.bytes(),
+                                       &registered.handle),
+                  "register a buffer");
+  }
+
+  void Withdraw(Registered& registered) {
+    void* handle = std::exchange(registered.handle, nullptr);
+    if (handle == nullptr || comm_ == nullptr) return;
+    const DeviceScope scope(ordinal_);
+    api_.deregister_buffer(comm_, handle);
+  }
+
+  // Redoes the registration when other memory comes to lie at its address, as
+  // after a sleep: a stale one hangs. A failure shows in the next collective.
+  void Follow(Registered& registered) {
+    std::optional<Pool> pool = Pool::Of(registered.tensor);
+    if (!pool) return;
+    const auto holds = [&registered](const SegmentView& segment) {
+      return reinterpret_cast<uintptr_t>(registered.tensor.data()) -
+                 reinterpret_cast<uintptr_t>(segment.data) <
+             segment.bytes;
+    };
+    registered.following = pool->Observe(
+        {.after_map =
+             [this, holds, &registered](const SegmentView& segment) {
+               if (holds(segment) && !segment.imported && failure_.ok() &&
+                   registered.handle == nullptr) {
+                 failure_.Update(Enrol(registered));
+               }
+             },
+         .before_unmap =
+             [this, holds, &registered](const SegmentView& segment) {
+               if (holds(segment)) Withdraw(registered);
+             }});
+  }
 
   static absl::Status ShareId(const CommunicatorOptions& options,
                               ncclUniqueId& id) {
