@@ -7,6 +7,7 @@ import logging
 from pathlib import Path
 
 import attach
+import node_service
 import step
 import takeover
 import torch
@@ -19,6 +20,8 @@ SECTIONS = {
     "attach": attach.measure,
     "training": training.measure,
     "takeover": takeover.measure,
+    "node": node_service.measure,
+    "chaos": node_service.measure_chaos,
 }
 
 

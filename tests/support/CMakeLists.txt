@@ -1,5 +1,6 @@
 add_library(gpumemd_test_support STATIC test_daemon.cc)
-target_link_libraries(gpumemd_test_support PUBLIC gpumemd_platform)
+target_link_libraries(gpumemd_test_support PUBLIC gpumemd_platform
+  PRIVATE gpumemd_proto)
 add_dependencies(gpumemd_test_support gpumemd gpumemctl)
 
 if(GPUMEMD_HAS_CUDA)

@@ -12,6 +12,7 @@
 #include "platform/files.h"
 #include "platform/socket.h"
 #include "platform/status_macros.h"
+#include "proto/rpc_channel.h"
 
 namespace gpumemd {
 
@@ -52,7 +53,15 @@ std::string TestDaemon::log() const {
   return ReadFile(directory_ + kLogFile).value_or("");
 }
 
-absl::Status TestDaemon::Start() {
+absl::Status TestDaemon::Admin(const google::protobuf::Message& request,
+                               google::protobuf::Message& response) const {
+  ASSIGN_OR_RETURN(UniqueFd socket,
+                   ConnectTo(directory_ + kAdminSocket, SOCK_STREAM));
+  return RpcChannel(std::move(socket), "gpumemd.v1.AdminService")
+      .Call(request, response, absl::Minutes(2));
+}
+
+absl::Status TestDaemon::Start(absl::Duration timeout) {
   const UniqueFd log_file(open((directory_ + kLogFile).c_str(),
                                O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC,
                                0600));
@@ -71,8 +80,10 @@ absl::Status TestDaemon::Start() {
   }
   ASSIGN_OR_RETURN(Child daemon, Child::Spawn(spawn));
   ready.second.Reset();
-  if (!ReceivePacket(ready.first.get(), absl::Minutes(2)).ok()) {
-    return absl::InternalError("the daemon did not start: " + log());
+  if (const absl::Status status =
+          ReceivePacket(ready.first.get(), timeout).status();
+      !status.ok()) {
+    return WithContext(status, log() + "the daemon did not start");
   }
   daemon_.emplace(std::move(daemon));
   return absl::OkStatus();

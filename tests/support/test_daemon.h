@@ -10,6 +10,10 @@
 #include "absl/status/status.h"
 #include "platform/process.h"
 
+namespace google::protobuf {
+class Message;
+}  // namespace google::protobuf
+
 namespace gpumemd {
 
 // The real daemon, from beside the running program, in a directory of its own.
@@ -32,10 +36,15 @@ class TestDaemon {
   pid_t pid() const { return daemon_->pid(); }
   std::string log() const;
 
+  // Calls the method of AdminService that takes `request`.
+  absl::Status Admin(const google::protobuf::Message& request,
+                     google::protobuf::Message& response) const;
+
   // Sends SIGKILL, and waits until it has died. The keeper lives on.
   void Kill() { daemon_.reset(); }
   // Returns once a new daemon serves. It takes over from one that runs.
-  absl::Status Start();
+  // DEADLINE_EXCEEDED if it has not in time; it is then killed.
+  absl::Status Start(absl::Duration timeout = absl::Minutes(2));
 
  private:
   const Options options_;
