@@ -1,5 +1,6 @@
-gpumemd_test(memory_test SOURCES pool_test.cc
-  LIBRARIES gpumemd_memory gpumemd_test_support)
+gpumemd_test(memory_test
+  SOURCES allocator_test.cc pool_test.cc protocol_test.cc
+  LIBRARIES gpumemd_memory gpumemd_admin_proto gpumemd_test_support)
 
 # The client that the Python tests drive.
 add_executable(node_actor actor.cc)
@@ -7,3 +8,18 @@ target_link_libraries(node_actor PRIVATE gpumemd_memory gpumemd_platform)
 add_dependencies(node_actor gpumemd_test_support)
 
 gpumemd_test(config_test SOURCES config_test.cc LIBRARIES gpumemd_config)
+
+gpumemd_test(ledger_test
+  SOURCES ledger_model_test.cc node_rig.cc store_fault_test.cc
+  LIBRARIES gpumemd_node)
+
+# sanitize.sh links these with libFuzzer. Any other build only compiles them.
+foreach(fuzzer config_fuzz wire_fuzz)
+  if(CMAKE_CXX_FLAGS MATCHES "fuzzer-no-link")
+    add_executable(${fuzzer} fuzz/${fuzzer}.cc)
+    target_link_options(${fuzzer} PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(${fuzzer} OBJECT fuzz/${fuzzer}.cc)
+  endif()
+  target_link_libraries(${fuzzer} PRIVATE gpumemd_node)
+endforeach()

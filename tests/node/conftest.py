@@ -1,4 +1,5 @@
 import functools
+import os
 import pathlib
 import subprocess
 import tempfile
@@ -14,6 +15,8 @@ def _sees_gpu(bin_dir):
 
 
 def _started_node(bin_dir, kind):
+    # sanitize.sh has builds of its own.
+    bin_dir = pathlib.Path(os.environ.get("GPUMEMD_NODE_BIN", bin_dir))
     if kind == "fake" and not (bin_dir / "fake_driver").exists():
         pytest.skip("the fake driver needs a build with CUDA's headers")
     if kind == "gpu" and not _sees_gpu(bin_dir):

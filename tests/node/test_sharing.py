@@ -74,5 +74,5 @@ def test_reader_cannot_change_the_pool(host_node):
         with pytest.raises(RefusedError, match="PERMISSION_DENIED"):
             reader(command)
     reader.send("fill a 2")
-    assert reader.process.wait() in (-signal.SIGSEGV, 1, 66)  # As sanitizers end.
+    assert reader.process.wait() == -signal.SIGSEGV
     assert host_node.opener(options="read_only")("read a") == "1"
