@@ -103,8 +103,8 @@ class Daemon {
     ASSIGN_OR_RETURN(admin_server_,
                      GrpcServer::Start(*admin_api_, config.admin_tcp));
     door_ = std::make_unique<FrontDoor>(
-        FrontDoor::Parts{*node_, *clients_, *memory_server_, *admin_server_,
-                         [this] { return HandOver(); }},
+        FrontDoor::Parts{*node_, *clients_, *memory_api_, *memory_server_,
+                         *admin_server_, [this] { return HandOver(); }},
         *sockets_);
     RETURN_IF_ERROR(door_->Configure(config));
     node_->events().Add(

@@ -6,4 +6,6 @@ target_include_directories(gpumemd_memory PUBLIC
   ${PROJECT_SOURCE_DIR}/client/include)
 target_link_libraries(gpumemd_memory
   PUBLIC absl::status absl::statusor absl::time
-  PRIVATE gpumemd_proto absl::flat_hash_map)
+  PRIVATE gpumemd_proto absl::flat_hash_map absl::node_hash_map)
+# Lets calls within a file be inlined, which the cached allocation needs.
+target_compile_options(gpumemd_memory PRIVATE -fno-semantic-interposition)

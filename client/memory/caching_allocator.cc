@@ -20,6 +20,13 @@ uint64_t SegmentSizeFor(uint64_t bytes) {
   return bytes < 10 * kMiB ? 20 * kMiB : bytes;
 }
 
+absl::Status NotInUse(const void* data) {
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "%p is not a block in use from this pool; pass what Allocate returned, "
+      "and free it once",
+      data));
+}
+
 }  // namespace
 
 absl::StatusOr<void*> CachingAllocator::Allocate(uint64_t bytes,
@@ -35,6 +42,8 @@ absl::StatusOr<void*> CachingAllocator::Allocate(uint64_t bytes,
   if (const auto whole = whole_.find(std::pair(stream, bytes));
       whole != whole_.end() && whole->second != nullptr) {
     block = std::exchange(whole->second, whole->second->next_whole);
+    block->first_whole = &whole->second;
+    block->epoch = epoch_;
   } else {
     ASSIGN_OR_RETURN(block, Carve(bytes, stream));
   }
@@ -45,7 +54,8 @@ absl::StatusOr<void*> CachingAllocator::Allocate(uint64_t bytes,
 
 absl::Status CachingAllocator::Free(void* data) {
   const std::lock_guard lock(mutex_);
-  ASSIGN_OR_RETURN(Block* const block, FindInUse(data));
+  Block* const block = FindInUse(data);
+  if (block == nullptr) return NotInUse(data);
   stats_.allocated_bytes -= block->bytes;
   if (block->other_streams.empty()) {
     KeepWhole(*block);
@@ -62,7 +72,8 @@ absl::Status CachingAllocator::Free(void* data) {
 
 absl::Status CachingAllocator::RecordStream(void* data, Stream stream) {
   const std::lock_guard lock(mutex_);
-  ASSIGN_OR_RETURN(Block* const block, FindInUse(data));
+  Block* const block = FindInUse(data);
+  if (block == nullptr) return NotInUse(data);
   if (stream != block->stream &&
       std::ranges::count(block->other_streams, stream) == 0) {
     block->other_streams.push_back(stream);
@@ -80,16 +91,11 @@ AllocatorStats CachingAllocator::Stats() const {
   return stats_;
 }
 
-absl::StatusOr<CachingAllocator::Block*> CachingAllocator::FindInUse(
-    void* data) {
+CachingAllocator::Block* CachingAllocator::FindInUse(void* data) {
   const auto found = blocks_.find(data);
-  if (found == blocks_.end() || found->second->state != State::kInUse) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "%p is not a block in use from this pool; pass what Allocate "
-        "returned, and free it once",
-        data));
-  }
-  return found->second.get();
+  return found != blocks_.end() && found->second->state == State::kInUse
+             ? found->second.get()
+             : nullptr;
 }
 
 absl::StatusOr<CachingAllocator::Block*> CachingAllocator::Carve(
@@ -140,7 +146,9 @@ absl::StatusOr<CachingAllocator::Block*> CachingAllocator::AddSegment(
 
 void CachingAllocator::KeepWhole(Block& block) {
   block.state = State::kWhole;
-  block.next_whole = std::exchange(whole_[{block.stream, block.bytes}], &block);
+  Block*& first = block.epoch == epoch_ ? *block.first_whole
+                                        : whole_[{block.stream, block.bytes}];
+  block.next_whole = std::exchange(first, &block);
 }
 
 void CachingAllocator::MergeIdleBlocks() {
@@ -155,6 +163,7 @@ void CachingAllocator::MergeIdleBlocks() {
     }
   }
   whole_.clear();
+  ++epoch_;
 }
 
 void CachingAllocator::Merge(Block* block) {

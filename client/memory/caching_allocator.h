@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/node_hash_map.h"
 #include "absl/status/statusor.h"
 #include "gpumemd/pool.h"
 #include "platform/local_device.h"
@@ -68,6 +69,9 @@ class CachingAllocator {
     Block* after = nullptr;
     // The next whole block of its stream and size.
     Block* next_whole = nullptr;
+    // While in use: its entry in `whole_`, if `epoch` is still current.
+    Block** first_whole = nullptr;
+    uint64_t epoch = 0;
     std::vector<Stream> other_streams;
     std::vector<std::unique_ptr<StreamMark>> marks;
   };
@@ -78,7 +82,7 @@ class CachingAllocator {
   }
 
   // These need `mutex_`.
-  absl::StatusOr<Block*> FindInUse(void* data);
+  Block* FindInUse(void* data);
   absl::StatusOr<Block*> Carve(uint64_t bytes, Stream stream);
   absl::StatusOr<Block*> AddSegment(uint64_t bytes, Stream stream, bool small);
   void KeepWhole(Block& block);
@@ -91,7 +95,9 @@ class CachingAllocator {
   mutable std::mutex mutex_;
   AllocatorStats stats_;
   absl::flat_hash_map<void*, std::unique_ptr<Block>> blocks_;
-  absl::flat_hash_map<std::pair<Stream, uint64_t>, Block*> whole_;
+  absl::node_hash_map<std::pair<Stream, uint64_t>, Block*> whole_;
+  // Rises when `whole_` is cleared.
+  uint64_t epoch_ = 1;
   std::set<FreeKey> free_;
   std::vector<Block*> waiting_;
 };

@@ -9,6 +9,11 @@
 
 namespace gpumemd {
 
+std::string NewRequestId() {
+  static std::atomic<uint64_t> last = 0;
+  return std::to_string(++last);
+}
+
 absl::Status Connection::Attempt(absl::FunctionRef<absl::Status(Link&)> work,
                                  absl::Duration patience) {
   RETURN_IF_ERROR(CheckOwn());

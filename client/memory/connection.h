@@ -16,6 +16,9 @@ namespace gpumemd {
 // The reason of the UNAVAILABLE that says no daemon runs, or is expected to.
 inline constexpr char kNoDaemon[] = "NO_DAEMON";
 
+// Unique within this process, and so within a lease.
+std::string NewRequestId();
+
 // This process's way to the daemon in one directory, through its restarts.
 // Thread-safe.
 class Connection {

@@ -130,7 +130,7 @@ absl::Status Pool::Impl::Create(Catalog::Layout layout) {
     }
   }
   layout.request.set_lease(terms_.lease);
-  layout.request.set_request_id(RandomToken());
+  layout.request.set_request_id(NewRequestId());
   v1::CreateTensorsResponse response;
   if (status.ok()) status = connection_.Call(layout.request, response);
   if (!status.ok()) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "gpumemd/v1/memory_service.pb.h"
-#include "platform/text.h"
 #include "proto/limits.h"
 
 namespace gpumemd {
@@ -134,33 +133,45 @@ absl::Status SegmentTable::MapFetched(std::span<const uint64_t> ids) {
   v1::ControlRequest request;
   request.mutable_fetch()->set_lease(lease_);
   request.mutable_fetch()->mutable_segments()->Add(ids.begin(), ids.end());
+  ASSIGN_OR_RETURN(const Received<v1::ControlReply> reply,
+                   Exchange(request, ids.size()));
+  for (size_t i = 0; i < ids.size(); ++i) {
+    RETURN_IF_ERROR(Map(entries_.at(ids[i]), reply.descriptors[i]));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status SegmentTable::Map(Entry& entry, const UniqueFd& descriptor) {
+  if (entry.mapped) return absl::OkStatus();
+  RETURN_IF_ERROR(entry.region->Map(descriptor.get(), read_only_));
+  MarkMapped(entry, /*imported=*/true);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Received<v1::ControlReply>> SegmentTable::Exchange(
+    const v1::ControlRequest& request, size_t segments) {
   Received<v1::ControlReply> reply;
   RETURN_IF_ERROR(connection_.Attempt([&](Link& link) {
     ASSIGN_OR_RETURN(reply, link.Exchange(request));
     return absl::OkStatus();
   }));
-  if (reply.descriptors.size() != ids.size()) {
+  if (reply.descriptors.size() != segments) {
     return absl::InternalError("the daemon sent the wrong number of segments");
   }
-  for (size_t i = 0; i < ids.size(); ++i) {
-    Entry& entry = entries_.at(ids[i]);
-    if (entry.mapped) continue;
-    RETURN_IF_ERROR(entry.region->Map(reply.descriptors[i].get(), read_only_));
-    MarkMapped(entry, /*imported=*/true);
-  }
-  return absl::OkStatus();
+  return reply;
 }
 
 absl::StatusOr<uint64_t> SegmentTable::CreateGranted(uint64_t bytes) {
-  v1::CreateSegmentRequest request;
-  request.set_lease(lease_);
-  request.set_size_bytes(bytes);
-  request.set_request_id(RandomToken());
-  v1::CreateSegmentResponse response;
-  RETURN_IF_ERROR(connection_.Call(request, response));
-  const uint64_t id = response.segment().id();
-  absl::Status status = Add(response.segment());
-  if (status.ok()) status = MapMissing();
+  v1::ControlRequest request;
+  request.mutable_grant()->set_lease(lease_);
+  request.mutable_grant()->set_size_bytes(bytes);
+  request.mutable_grant()->set_request_id(NewRequestId());
+  ASSIGN_OR_RETURN(const Received<v1::ControlReply> reply,
+                   Exchange(request, 1));
+  const uint64_t id = reply.message.segment().id();
+  absl::Status status = Add(reply.message.segment());
+  if (status.ok()) status = Map(entries_.at(id), reply.descriptors[0]);
+  std::erase(unmapped_, id);
   if (status.ok()) return id;
   Release(id).IgnoreError();
   return status;
@@ -181,7 +192,7 @@ absl::StatusOr<uint64_t> SegmentTable::HandOver(
   v1::CreateSegmentRequest request;
   request.set_lease(lease_);
   request.set_size_bytes(memory.region->bytes());
-  request.set_request_id(RandomToken());
+  request.set_request_id(NewRequestId());
   request.set_replaces(replaces);
   v1::CreateSegmentResponse response;
   RETURN_IF_ERROR(connection_.Attempt([&](Link& link) {

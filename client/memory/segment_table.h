@@ -67,6 +67,10 @@ class SegmentTable final : public SegmentSource {
   absl::Status Add(const v1::Segment& segment);
   absl::Status MapMissing();
   absl::Status MapFetched(std::span<const uint64_t> ids);
+  absl::Status Map(Entry& entry, const UniqueFd& descriptor);
+  // For a reply with the descriptors of that many segments.
+  absl::StatusOr<Received<v1::ControlReply>> Exchange(
+      const v1::ControlRequest& request, size_t segments);
   absl::StatusOr<uint64_t> CreateGranted(uint64_t bytes);
   absl::StatusOr<uint64_t> CreateAdopted(uint64_t bytes);
   absl::StatusOr<uint64_t> HandOver(const LocalDevice::Allocation& memory,

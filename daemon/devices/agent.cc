@@ -78,6 +78,9 @@ class Agent {
     }
   }
 
+  // Unmapping takes time that the daemon need not wait for.
+  void AfterReply() { spent_.reset(); }
+
   void Release(const std::string& fabric_handle) {
     exported_.erase(fabric_handle);
   }
@@ -115,12 +118,13 @@ class Agent {
     ASSIGN_OR_RETURN(LocalDevice::Allocation memory, gpu_->Allocate(bytes));
     reply.set_bytes(memory.region->bytes());
     result = std::move(memory.descriptor);
+    spent_ = std::move(memory.region);
     if (!try_fabric_) return absl::OkStatus();
-    const absl::StatusOr<std::string> handle = memory.region->ExportFabric();
+    const absl::StatusOr<std::string> handle = spent_->ExportFabric();
     try_fabric_ = handle.ok();
     if (handle.ok()) {
       reply.set_fabric_handle(*handle);
-      exported_[*handle] = std::move(memory.region);
+      exported_[*handle] = std::move(spent_);
     }
     return absl::OkStatus();
   }
@@ -144,6 +148,7 @@ class Agent {
 
   LocalDevice* gpu_ = nullptr;
   bool try_fabric_ = true;
+  std::unique_ptr<Region> spent_;
   std::map<std::string, std::unique_ptr<Region>> exported_;
   std::vector<std::unique_ptr<Region>> pinned_;
 };
@@ -170,6 +175,7 @@ void RunAgent(int socket) {
              .ok()) {
       return;
     }
+    agent.AfterReply();
   }
 }
 

@@ -15,7 +15,6 @@ constexpr int kSuccess = 0;
 constexpr int kTimeout = 10;
 constexpr int kFunctionNotFound = 13;
 constexpr int kGpuIsLost = 15;
-constexpr unsigned kInitWithoutAttaching = 2;
 constexpr uint64_t kDoubleBitEccEvent = 0x2;
 constexpr uint64_t kXidEvent = 0x8;
 
@@ -50,7 +49,7 @@ absl::Status Check(int result, const char* action) {
 }
 
 absl::StatusOr<void*> OpenDevice(const std::string& uuid) {
-  static const int started = Call("nvmlInitWithFlags", kInitWithoutAttaching);
+  static const int started = Call("nvmlInitWithFlags", 0U);
   RETURN_IF_ERROR(Check(started, "start"));
   void* device = nullptr;
   RETURN_IF_ERROR(

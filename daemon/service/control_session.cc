@@ -37,18 +37,19 @@ ControlSession::~ControlSession() {
   clients_.Disconnect(process_);
 }
 
-bool ControlSession::OnReadable() {
+bool ControlSession::ServeOne() {
   const int socket = socket_->get();
   absl::StatusOr<Received<ControlRequest>> received =
-      ReceiveMessage<ControlRequest>(socket, absl::ZeroDuration());
-  if (absl::IsDeadlineExceeded(received.status())) return true;
+      ReceiveMessage<ControlRequest>(socket, absl::InfiniteDuration());
   // Descriptors in flight count against our limit, so none may pile up.
   if (absl::IsUnavailable(received.status()) || UnreadBytes(socket) > 6144) {
     return false;
   }
   Answer answer;
   absl::Status status = received.status();
-  if (status.ok()) {
+  if (status.ok() && received->message.has_grant()) {
+    status = Grant(received->message.grant(), answer);
+  } else if (status.ok()) {
     const Node::Lock lock = node_.Acquire();
     status = Handle(*received, answer);
   }
@@ -111,12 +112,25 @@ absl::Status ControlSession::Hello(const ControlRequest::Hello& hello,
                    clients_.Connect(*caller_.tenant, caller_.credentials, hello,
                                     std::move(pidfd), nudge));
   process_ = process->id;
-  reply.set_token(process->record->token());
+  token_ = process->record->token();
+  reply.set_token(token_);
   for (const auto& [device, backend] : node_.backends()) {
     const std::string file = backend->device_file();
     if (!file.empty()) (*reply.mutable_device_files())[device] = file;
   }
   return absl::OkStatus();
+}
+
+absl::Status ControlSession::Grant(const v1::CreateSegmentRequest& request,
+                                   Answer& answer) {
+  v1::CreateSegmentResponse response;
+  RETURN_IF_ERROR(api_.Call(token_, request, response));
+  *answer.reply.mutable_segment() = response.segment();
+  ControlRequest::Fetch fetch;
+  fetch.set_lease(request.lease());
+  fetch.add_segments(response.segment().id());
+  const Node::Lock lock = node_.Acquire();
+  return Fetch(fetch, answer);
 }
 
 absl::Status ControlSession::Fetch(const ControlRequest::Fetch& fetch,

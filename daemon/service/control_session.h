@@ -9,14 +9,14 @@
 #include <vector>
 
 #include "daemon/node/clients.h"
+#include "daemon/node/memory_api.h"
 #include "daemon/node/node.h"
 #include "gpumemd/v1/control.pb.h"
 #include "proto/packets.h"
 
 namespace gpumemd {
 
-// One connection to fd.sock. It never blocks on its client. Call it, and
-// destroy it, without the node's lock.
+// One connection to fd.sock. Call it, and destroy it, without the node's lock.
 class ControlSession {
  public:
   struct Caller {
@@ -27,17 +27,18 @@ class ControlSession {
     std::function<absl::Status()> hand_over;
   };
 
-  ControlSession(Node& node, Clients& clients, std::shared_ptr<UniqueFd> socket,
-                 Caller caller)
+  ControlSession(Node& node, Clients& clients, MemoryApi& api,
+                 std::shared_ptr<UniqueFd> socket, Caller caller)
       : node_(node),
         clients_(clients),
+        api_(api),
         socket_(std::move(socket)),
         caller_(std::move(caller)) {}
   ControlSession(const ControlSession&) = delete;
   ~ControlSession();
 
-  // Answers one request. Returns false when the connection should close.
-  bool OnReadable();
+  // Waits for a request and answers it. False when the connection should close.
+  bool ServeOne();
 
  private:
   struct Answer {
@@ -48,13 +49,16 @@ class ControlSession {
   absl::Status Handle(Received<v1::ControlRequest>& received, Answer& answer);
   absl::Status Hello(const v1::ControlRequest::Hello& hello, UniqueFd pidfd,
                      v1::ControlReply& reply);
+  absl::Status Grant(const v1::CreateSegmentRequest& request, Answer& answer);
   absl::Status Fetch(const v1::ControlRequest::Fetch& fetch, Answer& answer);
 
   Node& node_;
   Clients& clients_;
+  MemoryApi& api_;
   const std::shared_ptr<UniqueFd> socket_;
   const Caller caller_;
   Id process_ = 0;
+  std::string token_;
 };
 
 }  // namespace gpumemd

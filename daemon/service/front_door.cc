@@ -15,6 +15,17 @@
 
 namespace gpumemd {
 
+FrontDoor::~FrontDoor() {
+  std::unique_lock lock(mutex_);
+  std::erase_if(connections_, [](const auto& entry) {
+    return !entry.second.thread.joinable();
+  });
+  // Replies may still leave.
+  for (const auto& [id, connection] : connections_)
+    shutdown(connection.socket->get(), SHUT_RD);
+  closed_.wait(lock, [&] { return connections_.empty(); });
+}
+
 absl::Status FrontDoor::Configure(const Config& config) {
   const std::string& own = parts_.node.directory();
   const std::string admin = own + kAdminSocket;
@@ -127,16 +138,15 @@ absl::Status FrontDoor::Admit(const Entrance& entrance, UniqueFd& socket) {
   }
   connection.socket =
       std::make_shared<UniqueFd>(fcntl(socket.get(), F_DUPFD_CLOEXEC, 0));
-  const bool control = entrance.kind == Kind::kControl;
+  if (!connection.socket->valid()) return ErrnoError("accept a connection");
   const uint64_t id = ++last_connection_;
-  ASSIGN_OR_RETURN(
-      connection.watch,
-      loop_.Add(connection.socket->get(), control ? EPOLLIN : EPOLLRDHUP,
-                [this, id] { OnConnectionEvent(id); }));
-  if (control) {
-    connection.session = std::make_unique<ControlSession>(
-        parts_.node, parts_.clients, connection.socket, std::move(caller));
+  if (entrance.kind == Kind::kControl) {
+    ASSIGN_OR_RETURN(connection.thread,
+                     StartSession(id, connection.socket, std::move(caller)));
   } else {
+    ASSIGN_OR_RETURN(connection.watch,
+                     loop_.Add(connection.socket->get(), EPOLLRDHUP,
+                               [this, id] { OnClosed(id); }));
     parts_.memory_server.Serve(std::move(socket));
   }
   ++counts_[connection.account];
@@ -144,14 +154,35 @@ absl::Status FrontDoor::Admit(const Entrance& entrance, UniqueFd& socket) {
   return absl::OkStatus();
 }
 
-void FrontDoor::OnConnectionEvent(uint64_t id) {
+absl::StatusOr<std::jthread> FrontDoor::StartSession(
+    uint64_t id, std::shared_ptr<UniqueFd> socket,
+    ControlSession::Caller caller) {
+  try {
+    return std::jthread(
+        [this, id, socket = std::move(socket), caller = std::move(caller)] {
+          {
+            ControlSession session(parts_.node, parts_.clients,
+                                   parts_.memory_api, socket, caller);
+            while (session.ServeOne()) {
+            }
+          }
+          OnClosed(id);
+        });
+  } catch (const std::system_error&) {
+    return absl::ResourceExhaustedError(
+        "the daemon can start no more threads; raise its limit on tasks");
+  }
+}
+
+void FrontDoor::OnClosed(uint64_t id) {
   const std::lock_guard lock(mutex_);
   const auto found = connections_.find(id);
   if (found == connections_.end()) return;
   Connection& connection = found->second;
-  if (connection.session != nullptr && connection.session->OnReadable()) return;
   --counts_[connection.account];
+  last_ended_ = std::move(connection.thread);
   connections_.erase(found);
+  closed_.notify_all();
 }
 
 }  // namespace gpumemd

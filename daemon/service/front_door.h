@@ -1,11 +1,13 @@
 #ifndef GPUMEMD_DAEMON_SERVICE_FRONT_DOOR_H_
 #define GPUMEMD_DAEMON_SERVICE_FRONT_DOOR_H_
 
+#include <condition_variable>
 #include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <string>
+#include <thread>
 
 #include "absl/status/statusor.h"
 #include "daemon/event_loop.h"
@@ -23,6 +25,7 @@ class FrontDoor {
   struct Parts {
     Node& node;
     Clients& clients;
+    MemoryApi& memory_api;
     GrpcServer& memory_server;
     GrpcServer& admin_server;
     // Called under the node's lock when a new daemon asks to take over.
@@ -32,6 +35,8 @@ class FrontDoor {
   // `loop` must stop before this is destroyed.
   FrontDoor(Parts parts, EventLoop& loop)
       : parts_(std::move(parts)), loop_(loop) {}
+  // Waits for the requests in progress, so stop the node first.
+  ~FrontDoor();
 
   // Opens the sockets that `config` calls for, and closes the others.
   absl::Status Configure(const Config& config);
@@ -52,8 +57,9 @@ class FrontDoor {
   struct Connection {
     std::pair<std::string, Kind> account;
     std::shared_ptr<UniqueFd> socket;
-    // Null for gRPC's, whose end we only watch for.
-    std::unique_ptr<ControlSession> session;
+    // One to fd.sock has a thread, so that no client waits for another. Of
+    // gRPC's we only watch for the end.
+    std::jthread thread;
     EventLoop::Watch watch;
   };
 
@@ -61,7 +67,10 @@ class FrontDoor {
                     const std::string& tenant);
   void OnCaller(const std::string& path);
   absl::Status Admit(const Entrance& entrance, UniqueFd& socket);
-  void OnConnectionEvent(uint64_t id);
+  absl::StatusOr<std::jthread> StartSession(uint64_t id,
+                                            std::shared_ptr<UniqueFd> socket,
+                                            ControlSession::Caller caller);
+  void OnClosed(uint64_t id);
 
   const Parts parts_;
   EventLoop& loop_;
@@ -71,6 +80,9 @@ class FrontDoor {
   uint64_t last_connection_ = 0;
   std::map<uint64_t, Connection> connections_;
   std::map<std::pair<std::string, Kind>, uint64_t> counts_;
+  std::condition_variable closed_;
+  // No thread can join itself, so each leaves that to the next to end.
+  std::jthread last_ended_;
 };
 
 }  // namespace gpumemd

@@ -33,7 +33,7 @@ class DescriptorStore {
 
   // What an earlier daemon parked, by key. It stays parked. Call this first.
   virtual absl::StatusOr<std::map<uint64_t, UniqueFd>> Retrieve() = 0;
-  // These return once the holder has the descriptors, or has closed them.
+  // These return once the descriptors would outlive us, or have been closed.
   virtual absl::Status Park(const std::map<uint64_t, int>& descriptors) = 0;
   virtual absl::Status Unpark(std::span<const uint64_t> keys) = 0;
   // Ends a holder that has failed, and starts an empty one.

@@ -57,7 +57,8 @@ class KeeperStore final : public DescriptorStore {
         request.add_keys(next->first);
         batch.push_back(next->second);
       }
-      RETURN_IF_ERROR(Ask(request, batch).status());
+      // The keeper reads its socket to the end, even after our death.
+      RETURN_IF_ERROR(Tell(request, batch));
     }
     return absl::OkStatus();
   }
@@ -101,6 +102,7 @@ class KeeperStore final : public DescriptorStore {
     if (pidfd_.valid()) AwaitReadable(pidfd_.get(), kPatience);
     pidfd_.Reset();
     pid_ = 0;
+    reply_due_ = false;
     child_.reset();
     unlink(socket_path().c_str());
   }
@@ -108,10 +110,22 @@ class KeeperStore final : public DescriptorStore {
  private:
   std::string socket_path() const { return directory_ + kKeeperSocket; }
 
-  absl::StatusOr<Received<Reply>> Ask(const Request& request,
-                                      std::span<const int> descriptors = {}) {
+  // Leaves the reply for the next call to read.
+  absl::Status Tell(const Request& request,
+                    std::span<const int> descriptors = {}) {
     if (!socket_.valid()) return absl::UnavailableError("no keeper runs");
-    RETURN_IF_ERROR(SendMessage(socket_.get(), request, descriptors));
+    if (reply_due_) RETURN_IF_ERROR(Hear().status());
+    reply_due_ = true;
+    return SendMessage(socket_.get(), request, descriptors);
+  }
+
+  absl::StatusOr<Received<Reply>> Ask(const Request& request) {
+    RETURN_IF_ERROR(Tell(request));
+    return Hear();
+  }
+
+  absl::StatusOr<Received<Reply>> Hear() {
+    reply_due_ = false;
     absl::StatusOr<Received<Reply>> reply =
         ReceiveMessage<Reply>(socket_.get(), kPatience);
     if (!reply.ok()) {
@@ -157,6 +171,7 @@ class KeeperStore final : public DescriptorStore {
 
   const std::string directory_;
   UniqueFd socket_;
+  bool reply_due_ = false;
   UniqueFd pidfd_;
   pid_t pid_ = 0;
   uint64_t capacity_ = 0;
