@@ -17,6 +17,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 TIDY = "clang-tidy-19"
+# What nvcc has for every type, and clang 19 for few.
+CACHE_HINTS = """
+template <class T> __device__ T __ldcs(const T*);
+template <class T> __device__ T __ldcg(const T*);
+template <class T> __device__ void __stcs(T*, T);
+template <class T> __device__ void __stcg(T*, T);
+"""
 
 
 def sources() -> list[Path]:
@@ -32,6 +39,7 @@ def clang_flags(source: Path, command: str, stubs: Path) -> list[str]:
     flags += [f"-isystem{path}" for flag, path in itertools.pairwise(words) if flag == "-isystem"]
     if source.suffix == ".cu":
         toolkit = Path(next(word for word in words if word.endswith("nvcc"))).resolve().parents[1]
+        flags += [f"-include{stubs}/cache_hints.h"]
         flags += ["-xcuda", "--cuda-host-only", "-nocudalib", f"--cuda-path={toolkit}"]
         flags += [
             f"-isystem{toolkit}/include/cccl",
@@ -84,6 +92,7 @@ def main() -> int:
         stubs = Path(folder)
         for name in ("texture_fetch_functions.h", "curand_mtgp32_kernel.h"):
             (stubs / name).touch()
+        (stubs / "cache_hints.h").write_text(CACHE_HINTS)
         results = list(pool.map(check, [Path(a).resolve() for a in sys.argv[2:]] or sources()))
     print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")
     return 0 if all(results) else 1

@@ -16,7 +16,7 @@ namespace {
 
 // All the handles or, if memory runs out, none.
 absl::Status HandOut(std::span<const Tensor> found, gpumemd_tensor** tensors) {
-  REQUIRE_ARRAY(tensors, found.size());
+  if (!found.empty()) REQUIRE(tensors);
   std::vector<std::unique_ptr<gpumemd_tensor>> handles;
   handles.reserve(found.size());
   for (const Tensor& tensor : found) {

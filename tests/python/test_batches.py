@@ -32,6 +32,27 @@ class Stream(IterableDataset):
         return (Augmented()[index] for index in torch.randperm(10).tolist())
 
 
+class OwnShuffle:
+    def __init__(self, generator):
+        self.generator = generator
+
+    def __len__(self):
+        return 10
+
+    def __iter__(self):
+        indices = list(range(10))
+        self.generator.shuffle(indices)
+        return iter(indices)
+
+
+class ProgressBar:
+    def __init__(self, iterable):
+        self.iterable = iterable
+
+    def __iter__(self):
+        yield from self.iterable
+
+
 def seeded():
     return torch.Generator().manual_seed(5)
 
@@ -41,6 +62,11 @@ LOADERS = {
     "shuffled": lambda: DataLoader(Augmented(), 2, shuffle=True),
     "unbatched": lambda: DataLoader(Augmented(), None, shuffle=True),
     "own generator": lambda: DataLoader(Augmented(), 2, shuffle=True, generator=seeded()),
+    "python generator": lambda: DataLoader(Augmented(), 2, sampler=OwnShuffle(random.Random(1))),
+    "numpy generator": lambda: DataLoader(
+        Augmented(), 2, sampler=OwnShuffle(numpy.random.default_rng(1))
+    ),
+    "wrapped": lambda: ProgressBar(LOADERS["own generator"]()),
     "workers": lambda: DataLoader(Augmented(), 2, shuffle=True, num_workers=2),
     "persistent": lambda: DataLoader(
         Augmented(), 2, shuffle=True, num_workers=3, persistent_workers=True
@@ -135,6 +161,15 @@ def test_phases_with_their_own_loaders_keep_their_places(daemon, commits):
         yield from run.batches("VWXYZ", steps=8)
 
     assert "".join(interrupted(program, commits)) == "abcaVWXY"
+
+
+def test_a_sampler_whose_order_cannot_be_repeated_is_reported(daemon, caplog):
+    for steps, order in enumerate([[0, 1, 2, 3], [0, 1, 2, 3], [3, 2, 1, 0]], start=1):
+        assert "another order" not in caplog.text
+        with start() as run:
+            for _ in run.batches(DataLoader(Augmented(), sampler=order), steps):
+                run.commit()
+    assert "another order" in caplog.text
 
 
 def test_a_changed_loader_is_refused(daemon):

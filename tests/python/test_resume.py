@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import logging
+import subprocess
 
 import pytest
 import torch
@@ -255,6 +256,11 @@ def test_a_staged_gradient_may_not_change(job):
         (lambda m, o, r: (m.requires_grad_(), backward(m), o.step()), "'0.bias' was frozen"),
         (lambda m, o, r: (untie(m, o), r.commit()), "replaced its parameter '2.weight'"),
         (lambda m, o, r: (setattr(m[1], "running_var", None), r.commit()), "'1.running_var'"),
+        (lambda m, o, r: o.step(), "no parameter has a gradient"),
+        (lambda m, o, r: (backward(m), o.step(), o.last_grad_norm), r"call run.commit\(\)"),
+        (lambda m, o, r: [(r.commit(), r.commit()) for _ in r.batches("ab")], "once a batch"),
+        (lambda m, o, r: (next(r.batches("ab")), backward(m), r.batches("ab")), "run.abort"),
+        (lambda m, o, r: gpumemd.resume("x", *build(), [1]), "map names"),
         (lambda m, o, r: (r.close(), o.step()), "run is closed"),
         (lambda m, o, r: (r.close(), r.commit()), "is closed"),
         (lambda m, o, r: gpumemd.resume("job", *build()), "live writer"),
@@ -285,8 +291,108 @@ def test_state_that_changes_after_the_commit_is_an_error(daemon):
     scaler.update()
     run.commit()
     scheduler.step()
-    with pytest.raises(gpumemd.Error, match=r"stepped after run.commit"):
+    with pytest.raises(gpumemd.Error, match=r"changed after run.commit"):
         next(batches)
+
+
+def test_an_average_or_a_draw_after_the_commit_is_noticed(daemon, caplog):
+    model, optimizer = build()
+    average = torch.optim.swa_utils.AveragedModel(model)
+    run = gpumemd.resume("job", model, optimizer, {"average": average})
+    actions = [int, lambda: torch.rand(1), lambda: average.update_parameters(model)]
+    with pytest.raises(gpumemd.Error, match=r"extra\['average'\] was changed after"):
+        for late in run.batches(actions):
+            assert ("random numbers were drawn" in caplog.text) == (run.step == 2)
+            run.commit()
+            late()
+
+
+def test_ctrl_c_just_after_the_commit_repeats_no_step(job, monkeypatch):
+    model, optimizer, run = job
+    commit = gpumemd._native.library.gpumemd_run_commit
+
+    def interrupted(*arguments):
+        commit(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(gpumemd._native.library, "gpumemd_run_commit", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        train(model, optimizer, run, 1)
+    run.close()
+    assert run.step == gpumemd.resume("job", *build()).step == 1
+
+
+@pytest.mark.parametrize("end", ["close", "abort"])
+def test_an_ended_run_no_longer_touches_its_pool(daemon, bin_dir, device, end):
+    model, optimizer = build(device)
+    run = gpumemd.resume("job", model, optimizer)
+    optimizer.prune(model[0].weight)
+    run.commit()
+    train(model, optimizer, run, 2)
+    expected = snapshot(model, optimizer)
+    if end == "abort":
+        model[0].weight.grad = torch.ones_like(model[0].weight)
+        optimizer.step()
+    getattr(run, end)()
+    assert_same(snapshot(model, optimizer), expected)
+    # Another process can take the lease.
+    subprocess.run([bin_dir / "attach_bench", "job", device], input=b"", check=True)
+    model.load_state_dict(build(device)[0].state_dict())
+    assert gpumemd.resume("job", model, optimizer).step == 3
+    assert_same(snapshot(model, optimizer), expected)
+
+
+def test_a_checkpoint_starts_a_job_and_yields_to_its_pool(daemon):
+    def start(checkpoint, length=20):
+        model, optimizer = build()
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, length)
+        if checkpoint:
+            optimizer.load_state_dict(checkpoint[1])
+            scheduler.load_state_dict(checkpoint[2])
+        first_step = checkpoint[0] if checkpoint else 0
+        run = gpumemd.resume("job", model, optimizer, {"lr": scheduler}, first_step=first_step)
+        with run:
+            found = run.step
+            for _ in range(3):
+                backward(model)
+                optimizer.step()
+                scheduler.step()
+                run.commit()
+            return found, copy.deepcopy((run.step, optimizer.state_dict(), scheduler.state_dict()))
+
+    _, checkpoint = start(None)
+    assert [start(checkpoint)[0] for _ in range(2)] == [3, 6]
+    with pytest.raises(gpumemd.Error, match=r"total_steps of extra.* was 20.0 and is now 50"):
+        start(None, length=50)
+    gpumemd.open_pool("job", "host", durable=True).delete()
+    assert [start(checkpoint)[0] for _ in range(2)] == [3, 6]
+
+
+def test_buffers_that_trade_places_keep_their_values(daemon):
+    model, optimizer = build()
+    model.register_buffer("current", torch.zeros(1))
+    model.register_buffer("previous", torch.zeros(1))
+    run = gpumemd.resume("job", model, optimizer)
+    for _ in range(3):
+        model.previous, model.current = model.current, model.current + 1
+        run.commit()
+    assert (model.current.item(), model.previous.item()) == (3, 2)
+
+
+def test_a_meta_lstm_works_once_all_its_buffers_are_filled(daemon):
+    def start(initialize):
+        with torch.device("meta"):
+            model = nn.LSTM(2, 2)
+            model.register_buffer("table", torch.ones(2), persistent=False)
+        optimizer = FusedAdam(model.parameters())
+        gpumemd.resume("job", model, optimizer, initialize=initialize, device="cpu")
+        return model
+
+    with pytest.raises(gpumemd.Error, match="left buffer 'table' empty"):
+        start(nn.LSTM.reset_parameters)
+    model = start(lambda m: (m.reset_parameters(), m.table.fill_(1)))
+    model(torch.ones(3, 2))[0].sum().backward()
+    assert model.weight_ih_l0.grad.any()
 
 
 def test_a_scaler_must_be_in_extra(job):
@@ -304,7 +410,7 @@ def test_extra_has_a_stated_limit_and_a_refused_commit_can_be_repeated(daemon, d
         backward(model)
         optimizer.step()
         extra["notes"]["text"] = bytes(16 << 20)
-        with pytest.raises(ValueError, match="the limit is 16777216"):
+        with pytest.raises(ValueError, match=r"the limit is 16777216.*largest is extra\['notes'\]"):
             run.commit()
         extra["notes"]["text"] = b"x" * (15 << 20)
         run.commit()

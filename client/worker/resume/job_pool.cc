@@ -64,8 +64,8 @@ absl::StatusOr<JobPool> JobPool::Open(Client& client, std::string_view name,
     if (stands_by) {
       job.DeleteIfEmpty();
       return absl::AlreadyExistsError(
-          "it finished while this standby waited, so there is nothing to take "
-          "over");
+          "its writer finished it, or failed before its first step, so there "
+          "is nothing for this standby to take over");
     }
   }
   if (options.fresh) RETURN_IF_ERROR(job.Reset());

@@ -41,7 +41,7 @@ class Run::Impl {
                        " bytes, and the limit is ", kMaxStateBytes,
                        "; keep large tensors as buffers"));
     }
-    const absl::Status status = transactor->Commit(sequence + 1, state, stream);
+    absl::Status status = transactor->Commit(sequence + 1, state, stream);
     if (!status.ok()) {
       unusable = absl::FailedPreconditionError(
           absl::StrCat("an earlier commit failed (", status.message(),

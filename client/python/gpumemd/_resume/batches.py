@@ -23,9 +23,11 @@ class _Position:
     steps: int | None = None
     loader: dict[str, Any] | None = None
     # The global generators and the loader's own, as the epoch began.
-    start: tuple[dict[str, Any], list[bytes]] | None = None
+    start: tuple[dict[str, Any], list[Any]] | None = None
+    # A checksum of the epoch's first indices, where they can be seen.
+    order: int | None = None
     # The loader's own generators at the commit.
-    generators: list[bytes] = field(default_factory=list)
+    generators: list[Any] = field(default_factory=list)
     # Each worker's generators after the last whole round of batches.
     worker_states: dict[int, bytes] = field(default_factory=dict)
     workers: int = 0
@@ -40,6 +42,8 @@ class Batches:
         self._iterator: Iterator[Stamped] | None = None
         self._round: dict[int, bytes] = {}
         self._workers_lost = False
+        # Whether a loop was left with a batch in hand.
+        self.abandoned = False
 
     @property
     def epoch(self) -> int:
@@ -117,6 +121,7 @@ class Batches:
             self._end_epoch(source)
             return None
         position.consumed += 1
+        position.order = source.order()
         self._note(stamped)
         if source.workers and position.consumed % source.workers == 0:
             position.worker_states.update(self._round)
@@ -140,7 +145,7 @@ class Batches:
         source.set_epoch(position.epoch)
         now = generators.capture(_CPU), source.capture_generators()
 
-        def rewind(states: tuple[dict[str, Any], list[bytes]]) -> None:
+        def rewind(states: tuple[dict[str, Any], list[Any]]) -> None:
             generators.restore(states[0], _CPU)
             source.restore_generators(states[1])
 
@@ -172,4 +177,9 @@ class Batches:
                     f"{position.consumed}; restore the data, or pass fresh=True to start over"
                 )
             self._note(stamped)
+        if source.order() != position.order:
+            _log.warning(
+                "the sampler has another order than before, so this epoch may repeat or miss "
+                "samples; have it shuffle from its epoch or a generator, and keep no other state"
+            )
         return iterator

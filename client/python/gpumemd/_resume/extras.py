@@ -1,6 +1,8 @@
 """The small objects whose state each commit records."""
 
+import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,13 +56,25 @@ class Extras:
     def has_scaler(self) -> bool:
         return bool(self._scalers)
 
-    def settings(self) -> list[tuple[str, str]]:
-        return [
-            (f"extra[{name!r}]", f"a {type(item).__name__}") for name, item in self._objects.items()
-        ]
+    def settings(self) -> list[tuple[str, object]]:
+        """Each object's kind, and the numbers that each scheduler was built with."""
+        settings: list[tuple[str, object]] = []
+        for name, item in self._objects.items():
+            settings.append((f"extra[{name!r}]", f"a {type(item).__name__}"))
+            if name in self.schedulers:
+                for key in inspect.signature(type(item)).parameters:
+                    value = vars(item).get(key)
+                    if key != "last_epoch" and isinstance(value, int | float):
+                        settings.append((f"{key} of extra[{name!r}]", value))
+        return settings
 
-    def scheduler_steps(self) -> dict[str, Any]:
-        return {name: getattr(item, "last_epoch", None) for name, item in self.schedulers.items()}
+    def marks(self) -> dict[str, Any]:
+        """Cheap signs of change, for the kinds of object that have one."""
+        marks = {name: getattr(item, "last_epoch", None) for name, item in self.schedulers.items()}
+        for name, item in self._objects.items():
+            if isinstance(item, torch.nn.Module):
+                marks[name] = [parameter._version for parameter in item.parameters()]
+        return marks
 
     def check_commit(self) -> None:
         if any(scaler._per_optimizer_states for scaler in self._scalers):
@@ -75,11 +89,8 @@ class Extras:
 
 
 def _access(name: str, item: Any) -> _Access:
-    if isinstance(item, torch.Generator):
-        return (
-            lambda: generators.to_bytes(item.get_state()),
-            lambda state: item.set_state(generators.from_bytes(state)),
-        )
+    if generators.is_generator(item):
+        return partial(generators.get_state, item), partial(generators.set_state, item)
     if isinstance(item, torch.optim.Optimizer):
         raise InvalidArgumentError(
             f"extra[{name!r}] is an optimizer, whose step no commit would cover; pass a "
@@ -95,6 +106,6 @@ def _access(name: str, item: Any) -> _Access:
 
         return lambda: item, replace
     raise InvalidArgumentError(
-        f"extra[{name!r}] is a {type(item).__name__}; give a dict, a torch.Generator, or an "
+        f"extra[{name!r}] is a {type(item).__name__}; give a dict, a random generator, or an "
         "object with state_dict and load_state_dict"
     )

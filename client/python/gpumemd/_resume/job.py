@@ -2,7 +2,6 @@
 
 import ctypes
 import numbers
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,11 +18,6 @@ from gpumemd.pool import Pool
 
 _GROUP_SETTINGS = ("lr", "betas", "eps", "weight_decay", "bias_correction")
 _OPTIMIZER_SETTINGS = ("adam_w_mode", "max_grad_norm")
-
-# What each optimizer's hyperparameters were when this process first gave it to resume.
-_first_settings: weakref.WeakKeyDictionary[FusedAdam, list[tuple[str, str]]] = (
-    weakref.WeakKeyDictionary()
-)
 
 
 class Job:
@@ -95,9 +89,11 @@ class Job:
     def _settings(self) -> list[tuple[str, str]]:
         settings = [*self.tensors.ties, *self.extras.settings()]
         for number, optimizer in enumerate(self.optimizers):
-            first = _first_settings.get(optimizer) or _hyperparameters(optimizer)
-            settings += [(f"{what} of optimizer {number}", value) for what, value in first]
-        return settings
+            settings += [
+                (f"{what} of optimizer {number}", value)
+                for what, value in _hyperparameters(optimizer)
+            ]
+        return [(what, _show(value)) for what, value in settings]
 
     def attach(
         self, run: Handle, pool: Pool, first_time: bool, on_step: Callable[[bool], None]
@@ -106,7 +102,6 @@ class Job:
         self.tensors.move_into(pool._find(self.tensors.pool_names()).to_torch(), copy=first_time)
         stages = []
         for number, optimizer in enumerate(self.optimizers):
-            _first_settings.setdefault(optimizer, _hyperparameters(optimizer))
             handle = Handle("adam", library.gpumemd_run_optimizer, run, number)
             members = [parameter for parameter, _ in self._members[number]]
             self._move_state(number, handle, pool, first_time)
@@ -141,6 +136,15 @@ class Job:
             if parameter.grad is not None:
                 gradient = pool.tensor(f"gradients/{name}")
                 parameter.grad = gradient.copy_(parameter.grad) if first_time else None
+
+    def detach(self) -> None:
+        """Gives the model and the optimizers copies of all that they have in the pool."""
+        self.tensors.move_out()
+        for optimizer, members in zip(self.optimizers, self._members, strict=True):
+            for parameter, _ in members:
+                parameter.grad = None
+                state = optimizer.state[parameter]
+                state.update({key: tensor.clone() for key, tensor in state.items()})
 
     def capture_optimizers(self) -> list[dict[str, Any]]:
         return [
@@ -178,18 +182,22 @@ def _choose_device(requested: Any, tensors: JobTensors) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
-def _hyperparameters(optimizer: FusedAdam) -> list[tuple[str, str]]:
-    settings = [(key, _show(getattr(optimizer, key))) for key in _OPTIMIZER_SETTINGS]
+def _hyperparameters(optimizer: FusedAdam) -> list[tuple[str, object]]:
+    """Those that it was built with, whatever a scheduler or a checkpoint has done since."""
+    first = optimizer._first_options
+    settings: list[tuple[str, object]] = [(key, first[0][key]) for key in _OPTIMIZER_SETTINGS]
     settings.append(("the number of groups", str(len(optimizer.param_groups))))
-    for number, group in enumerate(optimizer.param_groups):
-        # A scheduler keeps the learning rate that it was given as initial_lr.
-        values = {**group, "lr": group.get("initial_lr", group["lr"])}
-        settings += [(f"{key} of group {number}", _show(values[key])) for key in _GROUP_SETTINGS]
+    for number, (options, group) in enumerate(zip(first, optimizer.param_groups, strict=False)):
+        settings += [(f"{key} of group {number}", options[key]) for key in _GROUP_SETTINGS]
+        if "max_lr" in group:  # Where OneCycleLR keeps its own.
+            settings.append((f"max_lr of group {number}", group["max_lr"]))
     return settings
 
 
 def _show(value: Any) -> str:
     """The same text for the same number, whatever its type."""
+    if isinstance(value, str):
+        return value
     if isinstance(value, tuple | list):
         return f"({', '.join(map(_show, value))})"
     is_number = isinstance(value, numbers.Real | torch.Tensor) and not isinstance(value, bool)

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -52,9 +53,16 @@ class _Indices:
     def __init__(self, sampler: Any) -> None:
         self._sampler = sampler
         self.window: tuple[int, int | None] = (0, None)
+        self.order: int | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        return itertools.islice(self._sampler, *self.window)
+        return itertools.islice(self._noting_order(iter(self._sampler)), *self.window)
+
+    def _noting_order(self, indices: Iterator[Any]) -> Iterator[Any]:
+        for first in indices:
+            self.order = zlib.crc32(repr(first).encode())
+            yield first
+            yield from indices
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -69,16 +77,15 @@ class Source:
 
     def __init__(self, loader: Iterable[Any]) -> None:
         self.loader = loader
-        parts: list[Any] = [
-            loader,
-            *(getattr(loader, name, None) for name in ("sampler", "batch_sampler")),
-        ]
-        parts += [getattr(parts[-1], "sampler", None), getattr(loader, "dataset", None)]
-        found = (getattr(part, "generator", None) for part in parts)
-        self._generators = list(
-            {id(g): g for g in found if isinstance(g, torch.Generator)}.values()
-        )
-        self._samplers = [part for part in parts[1:-1] if hasattr(part, "set_epoch")]
+        # Progress bars keep what they wrap as `iterable`.
+        inner = getattr(loader, "iterable", loader)
+        batch_sampler = getattr(inner, "batch_sampler", None)
+        samplers = [getattr(inner, "sampler", None), batch_sampler]
+        samplers.append(getattr(batch_sampler, "sampler", None))
+        self._samplers: list[Any] = [part for part in samplers if hasattr(part, "set_epoch")]
+        parts = [inner, *samplers, getattr(inner, "dataset", None)]
+        values = (value for part in parts for value in getattr(part, "__dict__", {}).values())
+        self._generators = list({id(v): v for v in values if generators.is_generator(v)}.values())
 
     def describe(self) -> dict[str, Any]:
         """What must stay the same for a position to mean the same."""
@@ -93,12 +100,16 @@ class Source:
             "number of generators": len(self._generators),
         }
 
-    def capture_generators(self) -> list[bytes]:
-        return [generators.to_bytes(generator.get_state()) for generator in self._generators]
+    def capture_generators(self) -> list[Any]:
+        return list(map(generators.get_state, self._generators))
 
-    def restore_generators(self, states: list[bytes]) -> None:
+    def restore_generators(self, states: list[Any]) -> None:
         for generator, state in zip(self._generators, states, strict=True):
-            generator.set_state(generators.from_bytes(state))
+            generators.set_state(generator, state)
+
+    def order(self) -> int | None:
+        """A checksum of the epoch's first indices, where they can be seen."""
+        return None
 
     def set_epoch(self, epoch: int) -> None:
         for sampler in self._samplers:
@@ -130,6 +141,9 @@ class _IndexedSource(Source):
         vars(self._twin).update({sampler: self._indices, "_iterator": None})
         if self.workers:
             self._twin.collate_fn = _Stamp(loader.collate_fn)
+
+    def order(self) -> int | None:
+        return self._indices.order
 
     def skippable(self, consumed: int) -> int:
         if self.workers:

@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import functools
+import operator
 import os
 import pickle
 import sys
@@ -17,6 +18,7 @@ from gpumemd._native import Handle, library
 from gpumemd._resume import generators
 from gpumemd._resume.batches import Batches
 from gpumemd._resume.job import Job
+from gpumemd._resume.late_changes import LateChanges
 from gpumemd._resume.loader import Source
 from gpumemd._resume.stage import Stage
 from gpumemd.errors import Error, InvalidArgumentError, RunFinishedError
@@ -42,6 +44,7 @@ def resume(
     standby: bool = False,
     device: object = None,
     initialize: Callable[[Any], object] | None = None,
+    first_step: int = 0,
 ) -> "Run":
     """Keeps a job's state in the durable pool `name`, and goes on from its last whole step.
 
@@ -61,9 +64,16 @@ def resume(
             current GPU if there is one.
         initialize: Called with the model, once it is in the pool, when the job is new. A meta
             model needs it.
+        first_step: The `step` of a new job, for one that starts from a checkpoint.
     """
     if not isinstance(model, torch.nn.Module):
         raise InvalidArgumentError("the model must be a Module; wrap several in a ModuleDict")
+    if not isinstance(extra, Mapping | None):
+        raise InvalidArgumentError(
+            'extra must map names to objects, as in {"scheduler": scheduler}'
+        )
+    if operator.index(first_step) < 0:
+        raise InvalidArgumentError(f"first_step is {first_step}; it must be 0 or more")
     optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
     job = Job(model, optimizers, extra or {}, device)
     _pickle(job.extras.capture())  # Fails before a pool exists.
@@ -73,7 +83,8 @@ def resume(
         if standby and error.code == "ALREADY_EXISTS":
             raise RunFinishedError(str(error)) from None
         raise
-    return Run(name, job, handle, functools.partial(initialize, model) if initialize else None)
+    fill = functools.partial(initialize, model) if initialize else None
+    return Run(name, job, handle, fill, first_step)
 
 
 class Run:
@@ -88,7 +99,12 @@ class Run:
     """
 
     def __init__(
-        self, name: str, job: Job, handle: Handle, initialize: Callable[[], object] | None
+        self,
+        name: str,
+        job: Job,
+        handle: Handle,
+        initialize: Callable[[], object] | None,
+        first_step: int,
     ) -> None:
         self.name = name
         self._job = job
@@ -96,12 +112,13 @@ class Run:
         self._process = os.getpid()
         self._batches = Batches()
         self._stages: list[Stage] = []
-        self._scheduler_steps: dict[str, Any] | None = None
-        self._warn_of_late_scheduler = True
+        self._late = LateChanges(job.extras, job.device)
+        self._first_step = operator.index(first_step)
+        # The step at which `batches` gave the batch that the loop has in hand.
+        self._batch_step: int | None = None
         self.pool = Pool(Handle("pool", library.gpumemd_run_pool, handle), name)
-        found = _abi.RunInfo()
-        library.gpumemd_run_describe(handle, ctypes.byref(found))
-        self._step: int = found.step
+        found = self._describe()
+        self._commits: int = found.step
         self.resumed = bool(found.resumed)
         self.repaired = bool(found.repaired)
         self.deaths: int = found.deaths
@@ -113,28 +130,26 @@ class Run:
         except BaseException:
             if not self.resumed:
                 self.pool.delete()
-            self._release()
+            self._release(leave_pool=False)
             raise
         job.tensors.note_versions()
         _open_runs.add(self)
 
     def _begin(self, initialize: Callable[[], object] | None) -> None:
         job = self._job
-        blank = next((entry for entry in job.tensors.entries() if entry.tensor.is_meta), None)
-        if blank is not None and initialize is None:
+        blank = [entry for entry in job.tensors.entries() if entry.tensor.is_meta]
+        if blank and initialize is None:
             raise Error(
-                f"job {self.name!r} has no state, and {blank.name!r} is on the meta device; pass "
-                "`initialize`, a function that fills in the model"
+                f"job {self.name!r} has no state, and {blank[0].name!r} is on the meta device; "
+                "pass `initialize`, a function that fills in the model"
             )
         self._stages = job.attach(self._handle, self.pool, True, self._on_step)
         if initialize is not None:
-            with torch.no_grad():
-                initialize()
-            job.tensors.check_in_place()
+            job.tensors.fill(initialize, blank)
         self._record(library.gpumemd_run_begin)
         if job.device.type == "cuda":
             torch.cuda.empty_cache()  # The memory that the model has left.
-        _log.info(f"started {self.name!r} at step 0 on {self.pool.device}")
+        _log.info(f"started {self.name!r} at step {self.step} on {self.pool.device}")
 
     def _take_over(self, found: _abi.RunInfo) -> None:
         job = self._job
@@ -146,6 +161,7 @@ class Run:
             )
         state = pickle.loads(stored.removeprefix(_STATE_FORMAT))
         self._stages = job.attach(self._handle, self.pool, False, self._on_step)
+        self._first_step = state["first_step"]
         job.extras.restore(state["extra"])
         job.restore_optimizers(state["optimizers"])
         self._batches.restore(state["batches"])
@@ -168,12 +184,12 @@ class Run:
         if error is None:
             self.close()
         else:
-            self._release()
+            self.abort()
 
     @property
     def step(self) -> int:
-        """The next step to do, which is the number of commits so far."""
-        return self._step
+        """The next step to do. Each commit adds one."""
+        return self._first_step + self._commits
 
     @property
     def epoch(self) -> int:
@@ -188,12 +204,23 @@ class Run:
             raise Error(f"run {self.name!r} belongs to the parent of this forked process")
         return self._open_handle
 
+    def _describe(self) -> _abi.RunInfo:
+        info = _abi.RunInfo()
+        library.gpumemd_run_describe(self._handle, ctypes.byref(info))
+        return info
+
     def commit(self) -> None:
         """Carries out the staged updates and records all other state, as one transaction.
 
         Call it last in the loop's body. On a GPU it returns once the work is queued.
         """
         job = self._job
+        self._catch_up()
+        if self._batch_step not in (None, self.step):
+            raise Error(
+                "this batch has been committed, and a successor would start at the next; commit "
+                "once a batch, and choose what to train by run.step"
+            )
         if not any(stage.pending for stage in self._stages) and any(
             stage.has_gradients() for stage in self._stages
         ):
@@ -205,26 +232,40 @@ class Run:
             stage.check_commit()
         job.extras.check_commit()
         job.tensors.check_in_place()
-        self._record(library.gpumemd_run_commit)
-        job.tensors.warn_of_outside_writes()
-        self._step += 1
+        try:
+            self._record(library.gpumemd_run_commit)
+        finally:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        """Follows the native run, which may have committed just before a KeyboardInterrupt."""
+        commits = self._describe().step
+        if commits == self._commits:
+            return
+        self._job.tensors.warn_of_outside_writes()
         for stage in self._stages:
             stage.after_commit()
-        job.tensors.note_versions()
+        self._job.tensors.note_versions()
+        self._commits = commits
 
     def _record(self, commit: Callable[..., None]) -> None:
         job = self._job
         job.tensors.collect_buffers()
-        state = _STATE_FORMAT + _pickle(
-            {
-                "extra": job.extras.capture(),
-                "optimizers": job.capture_optimizers(),
-                "batches": self._batches.capture(),
-                "generators": generators.capture(job.device),
-            }
-        )
-        commit(self._handle, state, len(state), _torch.current_stream(job.device))
-        self._scheduler_steps = job.extras.scheduler_steps()
+        parts = {
+            "first_step": self._first_step,
+            "extra": job.extras.capture(),
+            "optimizers": job.capture_optimizers(),
+            "batches": self._batches.capture(),
+            "generators": (generator_states := generators.capture(job.device)),
+        }
+        state = _STATE_FORMAT + _pickle(parts)
+        try:
+            commit(self._handle, state, len(state), _torch.current_stream(job.device))
+        except InvalidArgumentError as error:
+            sizes = {name: len(_pickle(part)) for name, part in job.extras.capture().items()}
+            largest = max(sizes, key=sizes.__getitem__, default=None)
+            raise InvalidArgumentError(f"{error}. The largest is extra[{largest!r}]") from None
+        self._late.note_commit(generator_states)
 
     def batches(self, loader: Iterable[_Batch], steps: int | None = None) -> Iterator[_Batch]:
         """The loader's batches, from the first that no commit has consumed.
@@ -235,68 +276,83 @@ class Run:
         done = steps is not None and self.step >= steps
         if done and not self._batches.awaits(steps):
             return iter(())
-        self._warn_of_late_scheduler = False  # The loop below can tell for sure.
+        if self._batches.abandoned and any(s.pending or s.has_gradients() for s in self._stages):
+            raise Error(
+                "the last loop was left in the middle of a step; call run.abort() and "
+                "gpumemd.resume to go back to the last commit"
+            )
+        self._late.guess = False
         return self._iterate(self._batches.select(loader, steps), steps)
 
     def _iterate(self, source: Source, steps: int | None) -> Iterator[Any]:
-        while steps is None or self.step < steps:
-            if self._open_handle is None:
-                return
+        while self._open_handle is not None and (steps is None or self.step < steps):
             stamped = self._batches.next(source)
             if stamped is None:
                 if steps is None:
                     return
                 continue
-            before = self.step
-            yield stamped.batch
+            self._batch_step = before = self.step
+            self._batches.abandoned = True
+            try:
+                yield stamped.batch
+            finally:
+                self._batch_step = None
+            self._batches.abandoned = False
             for stage in self._stages:
                 stage.require_committed("the next batch")
-            if self.step != before and (late := self._late_scheduler()):
-                raise Error(
-                    f"extra[{late!r}] was stepped after run.commit(), so a successor would miss "
-                    "that; commit last in the loop's body"
-                )
-
-    def _late_scheduler(self) -> str | None:
-        """One that has stepped since the last commit."""
-        now = self._job.extras.scheduler_steps()
-        return next((k for k, v in (self._scheduler_steps or {}).items() if now[k] != v), None)
+            if self.step != before:
+                self._late.check_end_of_body()
 
     def _on_step(self, scaled: bool) -> None:
         if scaled and not self._job.extras.has_scaler:
             raise Error("a successor would lose the loss scale; put the GradScaler in `extra`")
-        first = not any(stage.stepped for stage in self._stages)
-        if first and self._warn_of_late_scheduler and (late := self._late_scheduler()):
-            self._warn_of_late_scheduler = False
-            _log.warning(
-                f"extra[{late!r}] was stepped between a commit and the next optimizer.step(). "
-                "If that is after run.commit() in the loop's body, a successor will miss it"
-            )
+        if not any(stage.stepped for stage in self._stages):
+            self._late.check_first_step()
 
     def close(self) -> None:
-        """Waits for the queued commits and ends the run. The pool stays for a successor."""
+        """Waits for the queued commits and ends the run. The pool stays for a successor.
+
+        The model and the optimizers get copies of their tensors, so that nothing done to them
+        later reaches the job.
+        """
         if self._open_handle is not None:
-            self._end(library.gpumemd_run_close, "run.close()")
+            self._end(library.gpumemd_run_close, "run.close(), or use run.abort()")
+            self._release(leave_pool=True)
+
+    def abort(self) -> None:
+        """Like `close`, but drops whatever is not committed, and counts as a death."""
+        if self._open_handle is not None:
+            self._release(leave_pool=True)
 
     def finish(self) -> None:
         """Ends the job and deletes its pool. The model and optimizers keep their values."""
         self._end(library.gpumemd_run_finish, "run.finish()")
+        self._release(leave_pool=False)
         for optimizer in self._job.optimizers:
             optimizer._stage = None
 
     def _end(self, end: Callable[..., None], action: str) -> None:
+        self._catch_up()
         for stage in self._stages:
             stage.require_committed(action)
         end(self._handle, _torch.current_stream(self._job.device))
-        self._release()
 
-    def _release(self) -> None:
+    def _release(self, leave_pool: bool) -> None:
         for stage in self._stages:
             stage.release()
         self._open_handle = None
         self.pool.close()
         self._batches.stop_workers()
         _open_runs.discard(self)
+        if not leave_pool:
+            return
+        try:
+            self._job.detach()
+        except RuntimeError as error:  # The GPU is full, or has faulted.
+            _log.warning(
+                f"cannot copy the model out of job {self.name!r} ({error}), so writing to it "
+                "still changes the job"
+            )
 
 
 @atexit.register
@@ -306,9 +362,11 @@ def _close_open_runs() -> None:
     for run in list(_open_runs):
         if run._process == os.getpid():
             try:
-                (run._release if crashed else run.close)()
+                if not crashed:
+                    run._end(library.gpumemd_run_close, "the program ends")
             except Error as error:
                 _log.warning(f"job {run.name!r} stays at its last commit: {error}")
+            run._release(leave_pool=False)
 
 
 def _pickle(state: object) -> bytes:

@@ -75,8 +75,13 @@ class Stage:
                 return f"{self._names[id(parameter)]!r} was moved out of the pool"
         return "the optimizer's parameters or state were replaced"
 
-    def check_step(self, scaled: bool) -> None:
+    def check_step(self, gradients: Sequence[torch.Tensor | None], scaled: bool) -> None:
         self.require_committed("the next optimizer.step()")
+        if gradients and all(gradient is None for gradient in gradients):
+            raise Error(
+                "no parameter has a gradient. Each step takes them, so where you refill the same "
+                "tensors, as a CUDA graph does, assign them to `grad` again; or leave out this step"
+            )
         for parameter, leftover in self._leftovers:
             if parameter.grad is not None and parameter.grad is leftover():
                 raise Error(
@@ -132,7 +137,7 @@ class Stage:
         """The run has ended: the optimizer may now be changed, but not stepped."""
         self.released = True
         self._discard()
-        self._plan.drop_handle()
+        self._plan.drop_memory()
         self._on_step = lambda _: None
 
     def _discard(self) -> None:

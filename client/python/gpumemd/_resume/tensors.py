@@ -1,6 +1,7 @@
 """A job's weights and buffers, and how they come to live in its pool."""
 
-from collections.abc import Iterable, MutableMapping
+import weakref
+from collections.abc import Callable, Iterable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -108,6 +109,9 @@ class JobTensors:
 
     def move_into(self, homes: Iterable[torch.Tensor], copy: bool) -> None:
         """Makes each tensor a view of its home. It stays the same Python object."""
+        recurrent = [m for m in self.modules.values() if isinstance(m, torch.nn.RNNBase)]
+        for module in recurrent:
+            module._flat_weight_refs = []  # swap_tensors refuses a tensor with weak references.
         for entry, home in zip(self.entries(), homes, strict=True):
             tensor = entry.tensor
             if tensor.is_meta:
@@ -118,8 +122,34 @@ class JobTensors:
             if copy:
                 home.copy_(tensor.detach())
             tensor.data = home
+        for module in recurrent:
+            module._flat_weight_refs = [
+                w if w is None else weakref.ref(w) for w in module._flat_weights
+            ]
         self._homes = [entry.tensor.data_ptr() for entry in self.buffers.values()]
         self._buffer_homes = [entry.tensor.detach() for entry in self.buffers.values()]
+
+    def move_out(self) -> None:
+        for entry in self.entries():
+            current = [holder.get(key) for holder, key in entry.places]
+            for tensor in {id(t): t for t in [entry.tensor, *current] if t is not None}.values():
+                tensor.data = tensor.detach().clone()
+        self._homes, self._buffer_homes = [], []
+
+    def fill(self, initialize: Callable[[], object], blank: Iterable[Entry]) -> None:
+        """Runs `initialize`, which must not overlook the buffers that no state_dict has."""
+        hidden = [(entry, version_of(entry.tensor)) for entry in blank if not entry.persistent]
+        with torch.no_grad():
+            initialize()
+        self.check_in_place()
+        self.collect_buffers()
+        for entry, version in hidden:
+            tensor = entry.tensor
+            if version_of(tensor) == version and tensor.numel() and not tensor.any():
+                raise Error(
+                    f"`initialize` left buffer {entry.name!r} empty, and no state_dict holds it; "
+                    "fill it there, or build its module outside the meta device"
+                )
 
     def check_in_place(self) -> None:
         """Refuses weights that the model has replaced since they were moved."""
@@ -134,6 +164,7 @@ class JobTensors:
 
     def collect_buffers(self) -> None:
         """Brings back the buffers that were assigned to, as in `self.count = self.count + 1`."""
+        strays = []
         for entry, address, home in zip(
             self.buffers.values(), self._homes, self._buffer_homes, strict=True
         ):
@@ -143,14 +174,16 @@ class JobTensors:
                     if current.data_ptr() == address:
                         continue
                     if current.dtype == home.dtype:
-                        home.copy_(current.detach())
-                        holder[key] = home.detach()
+                        # Copied first, since it may be another buffer's home.
+                        strays.append((holder, key, home, current.detach().clone()))
                         continue
                 if entry.persistent:
                     raise _changed_buffer(entry.name)
         for name, (holder, key) in self._empty_buffers:
             if holder.get(key) is not None:
                 raise _changed_buffer(name)
+        for holder, key, home, value in strays:
+            holder[key] = home.copy_(value).detach()
 
     def note_versions(self) -> None:
         self._versions = [version_of(entry.tensor) for entry in self.weights.values()]

@@ -181,8 +181,10 @@ class Plan:
             self._handle, ctypes.byref(step_input), _torch.current_stream(self.device)
         )
 
-    def drop_handle(self) -> None:
+    def drop_memory(self) -> None:
+        """Lets go of what would keep a pool's lease."""
         self._handle = None
+        self.masks = {}
 
     def prune(self, parameter: torch.Tensor, stride: int) -> None:
         library.gpumemd_adam_prune(

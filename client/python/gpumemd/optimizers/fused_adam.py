@@ -1,5 +1,6 @@
 """Adam and AdamW in one pass over the state."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,7 @@ from gpumemd.optimizers._plan import Plan
 if TYPE_CHECKING:
     from gpumemd._resume.stage import Stage
 
-_SETTINGS = ("adam_w_mode", "set_grad_none", "max_grad_norm")
+_SETTINGS = ("adam_w_mode", "set_grad_none", "max_grad_norm", "_first_options")
 
 
 class FusedAdam(torch.optim.Optimizer):
@@ -46,6 +47,8 @@ class FusedAdam(torch.optim.Optimizer):
         self.adam_w_mode = adam_w_mode
         self.set_grad_none = set_grad_none
         self.max_grad_norm = max_grad_norm
+        # Each group's options as it was added, by which gpumemd.resume knows the job.
+        self._first_options: list[dict[str, Any]] = []
         self._reset()
         defaults = {
             "lr": lr,
@@ -73,12 +76,17 @@ class FusedAdam(torch.optim.Optimizer):
     @property
     def last_grad_norm(self) -> torch.Tensor:
         """The last step's norm before clipping, on the device; NaN without `max_grad_norm`."""
-        return torch.tensor(math.nan) if self._report is None else self._report[0].clone()
+        return self._last_report()[0].clone()
 
     @property
     def last_step_skipped(self) -> torch.Tensor:
         """Whether the last step was skipped for an overflow, on the device."""
-        return torch.tensor(False) if self._report is None else self._report[1] != 0
+        return self._last_report()[1] != 0
+
+    def _last_report(self) -> torch.Tensor:
+        if self._stage is not None:
+            self._stage.require_committed("asking how the step went")
+        return torch.tensor([math.nan, 0]) if self._report is None else self._report
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the weights.
@@ -100,7 +108,7 @@ class FusedAdam(torch.optim.Optimizer):
         scalars = [self._amp_scalar(name, plan.device) for name in ("grad_scale", "found_inf")]
         gradients = plan.gradients()
         if self._stage is not None:
-            self._stage.check_step(scaled=scalars[1] is not None)
+            self._stage.check_step(gradients, scaled=scalars[1] is not None)
         plan.step(self._options(), gradients, self.max_grad_norm or 0, [*scalars, self._report])
         if self._stage is not None:
             self._stage.hold_step(gradients, scalars)
@@ -144,6 +152,9 @@ class FusedAdam(torch.optim.Optimizer):
         self._refuse_under_resume("add_param_group")
         _check_group({**self.defaults, **param_group})
         super().add_param_group(param_group)
+        own = {"adam_w_mode": self.adam_w_mode, "max_grad_norm": self.max_grad_norm}
+        options = {key: self.param_groups[-1][key] for key in self.defaults}
+        self._first_options.append(copy.deepcopy(options | own))
 
     def state_dict(self) -> dict[str, Any]:
         """In the form of torch.optim.AdamW's, which can load it."""
