@@ -72,8 +72,7 @@ absl::StatusOr<Config> ConfigOf(const Flags& flags, bool reload = false) {
         Quote(flags.config) +
         " is empty; for the defaults, leave a comment in it");
   }
-  ASSIGN_OR_RETURN(Config config, LoadConfig(std::filesystem::absolute(
-                                      flags.config, ignored)));
+  ASSIGN_OR_RETURN(Config config, LoadConfig(flags.config));
   if (config.admin_tcp) RETURN_IF_ERROR(CheckTlsFiles(*config.admin_tcp));
   return config;
 }
@@ -95,6 +94,7 @@ absl::Status Run(const Flags& flags) {
       {.directory = directory,
        .load_config =
            [&] { return ConfigOf(flags, std::exchange(loaded, true)); },
+       .config_path = flags.config,
        .take_over = flags.take_over,
        .on_ready =
            [&] {
@@ -124,6 +124,9 @@ int Main(int argc, char** argv) {
       ->check(CLI::IsMember({"agent", "doctor", "keeper", "watch"}))
       ->group("");
   CLI11_PARSE(app, argc, argv);
+  if (std::error_code ignored; !flags.config.empty()) {
+    flags.config = std::filesystem::absolute(flags.config, ignored);
+  }
 
   const absl::Status status = Run(flags);
   if (status.ok()) return 0;

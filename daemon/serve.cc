@@ -18,6 +18,7 @@
 #include "platform/errors.h"
 #include "platform/process.h"
 #include "platform/status_macros.h"
+#include "platform/text.h"
 
 namespace gpumemd {
 namespace {
@@ -201,6 +202,11 @@ absl::Status Serve(const ServeOptions& options) {
 
   Daemon daemon(std::move(node));
   RETURN_IF_ERROR(daemon.Start(config));
+  if (const std::string& path = options.config_path;
+      ftruncate(lock.get(), 0) != 0 ||
+      pwrite(lock.get(), path.data(), path.size(), 0) != std::ssize(path)) {
+    return ErrnoError("write " + Quote(options.directory + kLockFile));
+  }
   sd_notify(0, "READY=1");
   options.on_ready();
 

@@ -13,6 +13,9 @@ struct ServeOptions {
   std::string directory;
   // Called at the start and on each SIGHUP.
   std::function<absl::StatusOr<Config>()> load_config;
+  // Where that comes from, if from a file. It is left in the lock file, so that
+  // gpumemctl can start a successor with the same.
+  std::string config_path;
   bool take_over = false;
   // Called once the sockets serve.
   std::function<void()> on_ready;

@@ -49,6 +49,13 @@ absl::StatusOr<v1::Node> SettledNode(const std::string& directory) {
   }
 }
 
+// That of the daemon which runs, or which has left its sockets to a successor.
+// Without it, a restart would lift every quota and admit every user.
+std::string InheritedConfig(const std::string& directory) {
+  if (access((directory + kControlSocket).c_str(), F_OK) != 0) return "";
+  return ReadFile(directory + kLockFile).value_or("");
+}
+
 absl::Status Launch(const UpOptions& options) {
   std::error_code ignored;
   std::filesystem::create_directories(options.directory, ignored);
@@ -97,7 +104,16 @@ absl::Status Up(const UpOptions& options) {
         "that has this configuration",
         Quote(options.directory)));
   }
-  if (!running || options.take_over) launched = Launch(options);
+  if (!running || options.take_over) {
+    UpOptions successor = options;
+    if (options.config.empty())
+      successor.config = InheritedConfig(options.directory);
+    if (successor.config != options.config) {
+      absl::FPrintF(stderr, "gpumemctl: using the last daemon's --config %s\n",
+                    Quote(successor.config));
+    }
+    launched = Launch(successor);
+  }
   // Another `up` may have won the race, which is as good.
   const absl::StatusOr<v1::Node> node = SettledNode(options.directory);
   if (!node.ok() || options.take_over || !options.config.empty()) {
@@ -124,7 +140,10 @@ absl::Status Down(const std::string& directory, bool force, bool json) {
              "no gpumemd runs in " + Printable(directory) + "\n");
       return absl::OkStatus();
     }
-    RETURN_IF_ERROR(Launch({directory}));
+    // Freeing them must not depend on a file that may be gone or wrong.
+    RETURN_IF_ERROR(
+        Launch({.directory = directory,
+                .config = force ? "" : InheritedConfig(directory)}));
   }
   ASSIGN_OR_RETURN(const AdminClient client, AdminClient::Connect(directory));
   v1::ShutdownRequest request;

@@ -11,7 +11,7 @@ struct UpOptions {
   std::string directory;
   // Replaces a daemon that runs; otherwise that one is left as it is.
   bool take_over = false;
-  // The path of its TOML file; empty for the defaults.
+  // The path of its TOML file; if empty, that of the daemon which it succeeds.
   std::string config;
   bool json = false;
 };

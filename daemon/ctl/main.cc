@@ -102,7 +102,9 @@ class CommandLine {
           up_.json = arguments_.json;
           return Up(up_);
         });
-    up.add_option("--config", up_.config, "Its TOML file")->type_name("FILE");
+    up.add_option("--config", up_.config,
+                  "Its TOML file, if not that of the daemon it succeeds")
+        ->type_name("FILE");
     up.add_flag("--takeover", up_.take_over,
                 "Replace a running daemon, keeping its pools");
     Add("down", "Stop the daemon and free its memory",

@@ -47,6 +47,29 @@ def test_up_takes_a_relative_path(host_node):
     assert host_quota(host_node) == 4 * MIB
 
 
+def test_successor_keeps_the_configuration_until_down(host_node):
+    host_node.start(OLD)
+    host_node.ctl("create", "p")
+    host_node.kill()
+    assert "config.toml" in run(host_node, "gpumemctl", "up").stderr
+    assert host_quota(host_node) == 4 * MIB
+    host_node.ctl("up", "--takeover")
+    assert host_quota(host_node) == 4 * MIB
+    host_node.stop()
+    host_node.ctl("up")
+    assert host_quota(host_node) > 4 * MIB
+
+
+def test_parked_pools_can_be_freed_without_their_configuration(host_node):
+    host_node.start(OLD)
+    host_node.opener("p", "durable").write("w", 1)
+    host_node.kill()
+    (host_node.root / "config.toml").unlink()
+    with refused("config.toml"):
+        host_node.ctl("up")
+    assert "has stopped" in host_node.ctl("down", "--force")
+
+
 def test_reload_applies_to_a_connected_client(host_node):
     host_node.start(OLD)
     writer = host_node.opener()
