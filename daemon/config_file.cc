@@ -30,7 +30,7 @@ constexpr std::array kLogLevels = {"debug", "info", "warning", "error"};
 // "host", kAnyGpu or a UUID, as the policy spells them.
 absl::StatusOr<std::string> ReadDevice(const std::string& text,
                                        const Value& place) {
-  const std::string lower = absl::AsciiStrToLower(text);
+  std::string lower = absl::AsciiStrToLower(text);
   if (lower == kHostDevice || lower == kAnyGpu) return lower;
   constexpr std::string_view kShape =
       "gpu-xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx";
@@ -98,8 +98,9 @@ absl::Status ReadTenants(const Value& tables, Config& config) {
     const auto claim = [&](const Value& place, const std::string& what) {
       const std::string& owner = owners.emplace(what, name).first->second;
       if (owner == name) return absl::OkStatus();
-      return place.Error(what + " belongs to tenant " + owner +
-                         " too; remove it from one of them");
+      return place.Error(absl::StrFormat(
+          "%s belongs to tenant %s too; remove it from one of them", what,
+          owner));
     };
     TenantConfig& tenant = config.tenants[name];
     tenant.policy = config.defaults;

@@ -52,8 +52,9 @@ class ConfigValue {
                     absl::StatusOr<Result> (ConfigValue::*read)() const) const {
     if (!present()) return absl::OkStatus();
     absl::StatusOr<Result> result = (this->*read)();
-    if (result.ok()) target = *std::move(result);
-    return result.status();
+    if (!result.ok()) return result.status();
+    target = *std::move(result);
+    return absl::OkStatus();
   }
 
  private:

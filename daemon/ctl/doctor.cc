@@ -56,7 +56,13 @@ absl::StatusOr<Diagnosis> Diagnose(const std::string& directory) {
   check.set_finding(error.substr(0, split));
   if (split != std::string::npos) check.set_remedy(error.substr(split + 2));
   ASSIGN_OR_RETURN(const Diagnosis rest, DiagnoseWithoutDaemon(directory));
-  diagnosis.MergeFrom(rest);
+  for (const Diagnosis::Check& other : rest.checks()) {
+    // Another user's daemon has the directory, and rightly keeps us out.
+    if (absl::IsPermissionDenied(client.status()) &&
+        other.name() == "permissions")
+      continue;
+    *diagnosis.add_checks() = other;
+  }
   return diagnosis;
 }
 

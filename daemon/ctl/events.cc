@@ -31,7 +31,7 @@ absl::Status Events(const Arguments& arguments) {
   request.set_stop_at_end(!arguments.follow);
   v1::Event event;
   uint64_t last = 0;
-  const absl::Status status = client.channel().Stream(request, event, [&] {
+  absl::Status status = client.channel().Stream(request, event, [&] {
     if (last != 0 && event.sequence() > last + 1) {
       absl::FPrintF(stderr, "gpumemctl: fell behind, and missed %d event(s)\n",
                     event.sequence() - last - 1);

@@ -33,9 +33,10 @@ std::vector<std::string> Complaints(std::span<const Examined> gpus,
   std::vector<std::string> lines;
   lines.reserve(grouped.size());
   for (const auto& [complaint, ids] : grouped) {
-    lines.push_back(ids.size() == gpus.size()
-                        ? complaint
-                        : absl::StrJoin(ids, ", ") + ": " + complaint);
+    lines.push_back(
+        ids.size() == gpus.size()
+            ? complaint
+            : absl::StrFormat("%s: %s", absl::StrJoin(ids, ", "), complaint));
   }
   return lines;
 }
@@ -99,10 +100,10 @@ void CheckSharing(std::span<const Examined> gpus, Findings& findings) {
                        : "descriptors are used instead: " + MessageOf(fabric);
   });
   const std::string channels = DriverFilePrefix() + "-caps-imex-channels";
+  const std::string hint =
+      access(channels.c_str(), F_OK) == 0 ? "" : "; there is no " + channels;
   for (const std::string& line : no_fabric) {
-    const bool has_channels = access(channels.c_str(), F_OK) == 0;
-    findings.Warn("fabric",
-                  line + (has_channels ? "" : "; there is no " + channels),
+    findings.Warn("fabric", line + hint,
                   "none is needed within one node; on NVLink that spans nodes, "
                   "run nvidia-imex and give daemon and clients one channel");
   }

@@ -1,7 +1,9 @@
 """The configuration file, through the daemon. config_test.cc has the parser's cases."""
 
+import copy
 import os
 import re
+import shutil
 import stat
 
 import pytest
@@ -94,6 +96,24 @@ def test_reload_changes_sockets_the_admin_group_and_the_log_level(host_node):
     reload(host_node, OLD)
     assert stat.S_IMODE(admin.stat().st_mode) == 0o600
     assert not list((host_node.root / "a").iterdir())
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to become another user")
+def test_only_the_admin_group_administers(host_node):
+    host_node.start(OLD)
+    # The build may lie where that user cannot enter.
+    outsider = copy.copy(host_node)
+    outsider.bin_dir = host_node.root
+    for program in ("gpumemd", "gpumemctl"):
+        shutil.copy(host_node.bin_dir / program, outsider.bin_dir)
+    become = ["setpriv", "--reuid=4242", "--regid=4242", "--groups=4343"]
+    for command in ("pools", "down"):
+        done = run(outsider, "gpumemctl", command, prefix=become)
+        assert (done.returncode, "join its admin group" in done.stderr) == (1, True)
+    found = run(outsider, "gpumemctl", "doctor", prefix=become).stdout
+    assert re.findall(r"FAILED +(\w+)", found) == ["daemon"]
+    reload(host_node, "admin.group = 4343")
+    assert run(outsider, "gpumemctl", "pools", prefix=become).stdout == "no pools\n"
 
 
 @pytest.mark.parametrize(
