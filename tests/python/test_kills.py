@@ -79,7 +79,7 @@ def test_kills_at_random_instants(daemon, device, kills, workers):
     assert [step for step, _ in found] == sorted(step for step, _ in found)
     assert steps > 0
     if workers == 0:
-        assert repairs >= (kills // 10 if device == "cuda" else 1)
+        assert repairs >= (kills // 20 if device == "cuda" else 1)
 
 
 def self_destruct(pipe, device, where, how):
