@@ -105,7 +105,7 @@ class Checker:
         return self.build / "tidy-passed" / key.hexdigest()
 
     def failures(self, files: list[Path]) -> int:
-        """A batch that fails is halved, so that only a file on its own is ever blamed."""
+        """A batch whose files clash after all is halved."""
         flags = dict.fromkeys(
             flag
             for source in files
@@ -122,11 +122,12 @@ class Checker:
                 if source in self.read_by:
                     self.stamp(source).touch()
             return 0
-        if len(files) == 1:
-            print(files[0], result.stdout.decode(), result.stderr.decode(), sep="\n", flush=True)
-            return 1
-        first = re.search(r".*error: .*", result.stdout.decode())
-        print(f"halving a batch of {len(files)}: {first and first[0]}", flush=True)
+        findings = result.stdout.decode()
+        clash = re.search(r".*\[clang-diagnostic-error\]", findings)
+        if len(files) == 1 or not clash:
+            print(findings, result.stderr.decode(), flush=True)
+            return max(1, sum(f"{source}:" in findings for source in files))
+        print(f"halving a batch of {len(files)}: {clash[0]}", flush=True)
         return self.failures(files[::2]) + self.failures(files[1::2])
 
 
