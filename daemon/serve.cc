@@ -36,8 +36,8 @@ sigset_t BlockSignals() {
 
 void FindDevices(Node::Parts& parts) {
   absl::StatusOr<std::vector<std::unique_ptr<Backend>>> gpus = NewGpuBackends();
-  if (gpus.ok()) parts.backends = *std::move(gpus);
   parts.no_gpu_reason = MessageOf(gpus.status());
+  if (gpus.ok()) parts.backends = *std::move(gpus);
   parts.backends.push_back(NewHostBackend());
 }
 

@@ -118,7 +118,7 @@ class Gpu final : public LocalDevice {
     }
     RETURN_IF_ERROR(driver_.Check(driver_.cuCtxPushCurrent(context_),
                                   "enter the CUDA context"));
-    const absl::Status status = work();
+    absl::Status status = work();
     CUcontext left = nullptr;
     driver_.cuCtxPopCurrent(&left);
     return status;

@@ -90,7 +90,7 @@ class Chaos {
               absl::StrFormat("a client failed, with seed %d", flags_.seed));
         }
       }
-      const absl::Status status = check();
+      absl::Status status = check();
       if (status.ok() || absl::Now() > deadline) return status;
     }
   }

@@ -104,12 +104,19 @@ absl::Status MeasureNewSegments(Device device, Rows& rows) {
   // Time for a spare to be replaced, and the same for all.
   constexpr absl::Duration kPause = absl::Milliseconds(30);
   ASSIGN_OR_RETURN(LocalDevice* const local, LocalDeviceOf(device));
-  absl::StatusOr<double> peer;
-  if (device.is_host()) {
-    absl::StatusOr<LocalDevice::Allocation> memory;
-    peer = Median(kRuns,
-                  [&] { return (memory = local->Allocate(kBytes)).status(); });
-  } else {
+  // The least that any daemon would have to do.
+  absl::StatusOr<LocalDevice::Allocation> memory;
+  ASSIGN_OR_RETURN(
+      const double exported,
+      Median(
+          kRuns, [&] { return (memory = local->Allocate(kBytes)).status(); },
+          [&] {
+            *memory = {};
+            absl::SleepFor(kPause);
+            return absl::OkStatus();
+          }));
+  absl::StatusOr<double> peer = exported;
+  if (!device.is_host()) {
     ASSIGN_OR_RETURN(void* nccl, NcclLibrary());
     const auto allocate =
         reinterpret_cast<int (*)(void**, size_t)>(dlsym(nccl, "ncclMemAlloc"));
@@ -130,6 +137,10 @@ absl::Status MeasureNewSegments(Device device, Rows& rows) {
         });
   }
   RETURN_IF_ERROR(peer.status());
+  if (!device.is_host()) {
+    rows.push_back(
+        {"ncclMemAlloc and export in process", exported * 1e6, "us"});
+  }
   for (const bool spare : {false, true}) {
     if (spare && device.is_host()) break;
     const TestDaemon daemon({.config = spare ? "spares = [\"400MiB\"]" : ""});

@@ -12,7 +12,7 @@ namespace gpumemd {
 namespace {
 
 absl::StatusOr<BenchFlags> ParseFlags(int argc, char** argv) {
-  const absl::Status usage = absl::InvalidArgumentError(
+  absl::Status usage = absl::InvalidArgumentError(
       "the flags are --device host|cuda:N, --json FILE, and for the chaos run "
       "--kills N and --seed N");
   BenchFlags flags;
@@ -54,7 +54,7 @@ absl::Status Report(const std::string& title, const BenchFlags& flags,
     json["rows"].push_back(entry);
   }
   if (!flags.json_path.empty() &&
-      !(std::ofstream(flags.json_path) << json.dump(2) << std::endl)) {
+      !(std::ofstream(flags.json_path) << json.dump(2) << '\n').flush()) {
     return absl::InternalError("cannot write " + flags.json_path);
   }
   return absl::OkStatus();

@@ -44,11 +44,11 @@ std::shared_ptr<Client::Impl> SharedClient(const ClientOptions& options) {
   std::erase_if(*clients, [](auto& entry) { return entry.second.expired(); });
   std::shared_ptr<Client::Impl> client = (*clients)[directory].lock();
   if (client != nullptr) return client;
-  client.reset(new Client::Impl(directory, options.reconnect_timeout),
-               [](Client::Impl* impl) {
-                 if (!impl->connection().inherited() && !IsExiting())
-                   delete impl;
-               });
+  client = std::shared_ptr<Client::Impl>(
+      new Client::Impl(directory, options.reconnect_timeout),
+      [](Client::Impl* impl) {
+        if (!impl->connection().inherited() && !IsExiting()) delete impl;
+      });
   (*clients)[directory] = client;
   return client;
 }

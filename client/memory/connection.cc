@@ -31,7 +31,7 @@ absl::Status Connection::Attempt(absl::FunctionRef<absl::Status(Link&)> work,
               Quote(directory_))),
           {kNoDaemon});
     }
-    const absl::Status status = link.ok() ? work(**link) : link.status();
+    absl::Status status = link.ok() ? work(**link) : link.status();
     if (!absl::IsUnavailable(status)) return status;
     if (absl::Now() >= deadline) {
       return absl::UnavailableError(absl::StrFormat(

@@ -24,7 +24,7 @@ absl::StatusOr<std::shared_ptr<Link>> Link::Open(
     std::atomic<uint64_t>& nudges) {
   ASSIGN_OR_RETURN(UniqueFd control,
                    ConnectTo(directory + kControlSocket, SOCK_SEQPACKET));
-  const auto link = std::make_shared<Link>(std::move(control), nudges);
+  auto link = std::make_shared<Link>(std::move(control), nudges);
   ASSIGN_OR_RETURN(const UniqueFd pidfd, OpenPidfd(getpid()));
   v1::ControlRequest request;
   request.mutable_hello()->set_token(old_token);
@@ -47,7 +47,7 @@ absl::StatusOr<std::shared_ptr<Link>> Link::Open(
 
 absl::Status Link::Call(const RpcChannel::Message& request,
                         RpcChannel::Message& response) {
-  const absl::Status status = channel_->Call(request, response, kCallPatience);
+  absl::Status status = channel_->Call(request, response, kCallPatience);
   // gRPC has many ways to say that the other end has gone.
   if (absl::IsCancelled(status) || absl::IsUnknown(status) ||
       absl::IsUnauthenticated(status) ||

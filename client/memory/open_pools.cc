@@ -111,7 +111,7 @@ absl::Status Client::Impl::FinishClose(uint64_t lease,
   v1::ClosePoolRequest request;
   request.set_lease(lease);
   v1::ClosePoolResponse response;
-  const absl::Status status = connection_.Attempt(
+  absl::Status status = connection_.Attempt(
       [&](Link& link) { return link.Call(request, response); }, patience);
   // A daemon that was shut down has no leases.
   if (!status.ok() && DetailOf(status).reason != kNoDaemon) return status;

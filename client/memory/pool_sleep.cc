@@ -99,7 +99,7 @@ absl::Status Pool::Rehome() {
   ASSIGN_OR_RETURN(const Impl::Lock lock, impl_->Acquire());
   RETURN_IF_ERROR(impl_->CheckWritable());
   if (device().is_host()) return absl::OkStatus();
-  const absl::Status status = impl_->segments_.Rehome();
+  absl::Status status = impl_->segments_.Rehome();
   impl_->catalog_.Refresh(/*read_only=*/false);
   return status;
 }

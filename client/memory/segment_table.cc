@@ -38,7 +38,7 @@ SegmentView SegmentTable::View(uint64_t id) const {
 
 absl::Status SegmentTable::UnmapAll() {
   const std::lock_guard lock(mutex_);
-  const absl::Status drained = device_.Synchronize();
+  absl::Status drained = device_.Synchronize();
   asleep_ = true;
   unmapped_.clear();
   for (auto& [id, entry] : entries_) {
@@ -50,7 +50,7 @@ absl::Status SegmentTable::UnmapAll() {
 
 absl::Status SegmentTable::MapAll() {
   std::unique_lock lock(mutex_);
-  const absl::Status status = MapMissing();
+  absl::Status status = MapMissing();
   asleep_ = !status.ok();
   lock.unlock();
   if (!status.ok()) UnmapAll().IgnoreError();

@@ -78,8 +78,8 @@ class Agent {
     }
   }
 
-  // Unmapping takes time that the daemon need not wait for.
-  void AfterReply() { spent_.reset(); }
+  // Ends our own hold on the last allocation.
+  void UnmapSpent() { spent_.reset(); }
 
   void Release(const std::string& fabric_handle) {
     exported_.erase(fabric_handle);
@@ -175,7 +175,12 @@ void RunAgent(int socket) {
              .ok()) {
       return;
     }
-    agent.AfterReply();
+    // The driver has one lock, and the client is about to map the memory.
+    if (result.valid()) {
+      result.Reset();
+      AwaitReadable(socket, absl::Milliseconds(2));
+    }
+    agent.UnmapSpent();
   }
 }
 

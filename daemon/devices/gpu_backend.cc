@@ -63,7 +63,7 @@ class GpuBackend final : public Backend {
 
   absl::Status CheckAdoptable(int descriptor, uint64_t bytes) override {
     const std::lock_guard lock(agent_mutex_);
-    const absl::Status status =
+    absl::Status status =
         Ask(Request::VERB_CHECK, bytes, {&descriptor, 1}).status();
     if (status.ok() || agent_ == nullptr || !agent_->usable()) return status;
     return absl::InvalidArgumentError(absl::StrFormat(

@@ -47,7 +47,7 @@ absl::Status AdminApi::Once(Node::Lock& lock, const std::string& request_id,
     }
     if (!node_.Wait(lock, absl::InfiniteFuture())) return node_.CheckRunning();
   }
-  const absl::Status status = handle();
+  absl::Status status = handle();
   node_.Notify();
   if (!status.ok()) {
     remembered_.erase(request_id);

@@ -155,7 +155,8 @@ absl::Status AdminApi::Handle(Node::Lock&,
   for (const Id batch : pool->batches) {
     if (IsHidden(node_.ledger(), *pool, batch)) break;
     for (const v1::Tensor& tensor : node_.ledger().batch(batch).tensors()) {
-      if (++place > start && page.next_token().empty() &&
+      ++place;
+      if (place > start && page.next_token().empty() &&
           page.Admit(Page::KeyOf(place))) {
         *response.add_tensors() = tensor;
       }

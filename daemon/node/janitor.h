@@ -19,7 +19,7 @@ class Janitor {
  private:
   void WatchKeeper();
   void WatchIdlePools();
-  void Tend(Node::Lock& lock, Id pool);
+  void Tend(Node::Lock& lock, Id id);
 
   Node& node_;
   Sleeper& sleeper_;

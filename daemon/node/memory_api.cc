@@ -62,8 +62,7 @@ absl::Status MemoryApi::Handle(Context& context,
     }
     const bool moving = sleeper_.IsMoving(opening.pool);
     if (opening.outcome == Outcome::kAsleep && !moving) {
-      const absl::Status woke =
-          sleeper_.Wake(context.lock, opening.pool).status();
+      absl::Status woke = sleeper_.Wake(context.lock, opening.pool).status();
       if (woke.ok() || absl::IsAborted(woke) ||
           (absl::IsResourceExhausted(woke) &&
            AwaitDying(context.lock, request.pool().device()))) {

@@ -38,7 +38,7 @@ class Sleeper {
   absl::StatusOr<v1::Transfer> AwaitConsent(Node::Lock& lock,
                                             const Request& request,
                                             absl::Time deadline);
-  absl::StatusOr<v1::Transfer> Move(Node::Lock& lock, Id pool,
+  absl::StatusOr<v1::Transfer> Move(Node::Lock& lock, Id pool_id,
                                     v1::PoolState state);
   // New memory on `location` with the pool's contents, by segment.
   absl::StatusOr<HeldMap> CopyTo(Node::Lock& lock, const PoolEntry& pool,

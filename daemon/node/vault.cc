@@ -1,6 +1,10 @@
 #include "daemon/node/vault.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
+#include <system_error>
+#include <thread>
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
@@ -28,6 +32,13 @@ std::map<uint64_t, int> NumbersOf(const HeldMap& descriptors) {
     numbers.emplace_hint(numbers.end(), key, held->descriptor.get());
   }
   return numbers;
+}
+
+bool IsSlowToClose(const Held& held) {
+  constexpr int64_t kManyBlocks = (int64_t{256} << 20) / 512;
+  struct stat file{};
+  return fstat(held.descriptor.get(), &file) == 0 &&
+         file.st_blocks >= kManyBlocks;
 }
 
 }  // namespace
@@ -170,6 +181,17 @@ void Vault::Apply(Change change) {
     released.insert(held_.extract(key));
   }
   Unpark(KeysOf(released));
+  // A GPU's memory must be free before the next caller asks for it. Nobody
+  // waits for the host's, whose pages take a second for every few gigabytes.
+  std::erase_if(released, [](const auto& entry) {
+    return !IsSlowToClose(*entry.second);
+  });
+  if (released.empty()) return;
+  try {
+    std::thread([slow = std::move(released)] {}).detach();
+  } catch (const std::system_error& error) {
+    Log(LogLevel::kWarning, "NO_THREAD", "", error.what());
+  }
 }
 
 void Vault::Announce(const Change& change) {

@@ -39,8 +39,7 @@ class SqliteStore final : public RecordStore {
     sqlite3_busy_timeout(database, 1000);
     ASSIGN_OR_RETURN(const Statement query, Prepare("PRAGMA user_version"));
     if (sqlite3_step(query.get()) != SQLITE_ROW) return Error();
-    const auto version =
-        static_cast<size_t>(sqlite3_column_int(query.get(), 0));
+    auto version = static_cast<size_t>(sqlite3_column_int(query.get(), 0));
     if (version > kMigrations.size()) {
       return absl::FailedPreconditionError(absl::StrFormat(
           "the ledger %s has format %d, and this gpumemd reads up to %d; run "
@@ -81,7 +80,7 @@ class SqliteStore final : public RecordStore {
   }
 
   absl::Status Write(const ledger::Change& change) override {
-    const absl::Status status = WriteAndCommit(change);
+    absl::Status status = WriteAndCommit(change);
     if (!status.ok()) Run("ROLLBACK").IgnoreError();
     return status;
   }
@@ -102,9 +101,9 @@ class SqliteStore final : public RecordStore {
 
   absl::Status RunFor(uint64_t id, const Statement& statement) {
     sqlite3_bind_int64(statement.get(), 1, static_cast<sqlite3_int64>(id));
-    const absl::Status status = sqlite3_step(statement.get()) == SQLITE_DONE
-                                    ? absl::OkStatus()
-                                    : Error();
+    absl::Status status = sqlite3_step(statement.get()) == SQLITE_DONE
+                              ? absl::OkStatus()
+                              : Error();
     sqlite3_reset(statement.get());
     return status;
   }

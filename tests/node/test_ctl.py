@@ -63,7 +63,7 @@ def test_usage_bars_show_the_share_of_the_limit(host_node):
 
 
 def test_top_prints_frames_to_a_pipe(host_node):
-    assert host_node.ctl("top").count("DEVICE") == 1
+    assert host_node.ctl("top").count("\nDEVICE ") == 1
     frames = host_node.ctl("top", "--json", "--count", "3", "--interval", "10ms").splitlines()
     assert [json.loads(frame)["node"]["poolCount"] for frame in frames] == [0, 0, 0]
     with refused("--interval must lie between"):

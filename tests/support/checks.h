@@ -13,11 +13,9 @@
 
 namespace gpumemd {
 
-inline const absl::Status& StatusIn(const absl::Status& status) {
-  return status;
-}
+inline absl::Status StatusIn(const absl::Status& status) { return status; }
 template <typename T>
-const absl::Status& StatusIn(const absl::StatusOr<T>& result) {
+absl::Status StatusIn(const absl::StatusOr<T>& result) {
   return result.status();
 }
 
@@ -32,7 +30,7 @@ testing::AssertionResult IsOk(const Result& result) {
 template <typename Result>
 testing::AssertionResult Fails(const Result& result, absl::StatusCode code,
                                const std::string& words) {
-  const absl::Status& status = StatusIn(result);
+  const absl::Status status = StatusIn(result);
   if (status.code() == code &&
       status.message().find(words) != absl::string_view::npos) {
     return testing::AssertionSuccess();
