@@ -9,3 +9,6 @@ set_target_properties(gpumemd_fake_cuda PROPERTIES
 add_library(gpumemd_fake_nvml MODULE nvml.cc)
 set_target_properties(gpumemd_fake_nvml PROPERTIES
   OUTPUT_NAME nvidia-ml SUFFIX .so.1)
+# NVML's handles are opaque: its caller and this fake each have their own type.
+target_compile_options(gpumemd_fake_nvml PRIVATE
+  $<$<CXX_COMPILER_ID:Clang>:-fno-sanitize=function>)
