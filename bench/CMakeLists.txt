@@ -1,10 +1,4 @@
-if(NOT GPUMEMD_TESTS)
-  return()
-endif()
-
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/node/CMakeLists.txt)
-  add_subdirectory(node)
-endif()
+add_subdirectory(node)
 
 if(GPUMEMD_WORKER)
   add_executable(attach_bench attach_bench.cc)

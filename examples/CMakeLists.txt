@@ -1,7 +1,3 @@
-if(NOT GPUMEMD_WORKER)
-  return()
-endif()
-
 add_executable(gpumemd-demo
   demo/cpu_model.cc demo/main.cc demo/supervisor.cc demo/text.cc
   demo/trainer.cc)

@@ -1,7 +1,3 @@
-if(NOT GPUMEMD_WORKER)
-  return()
-endif()
-
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(gpumemd_kernels STATIC cpu/cpu_kernels.cc cpu/tile_math.cc)

@@ -1,7 +1,3 @@
-if(NOT GPUMEMD_WORKER)
-  return()
-endif()
-
 find_path(GPUMEMD_DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
 
 # The one library that users link: the C++ API and the C ABI.

@@ -1,7 +1,3 @@
-if(NOT GPUMEMD_WORKER)
-  return()
-endif()
-
 find_package(Gloo CONFIG REQUIRED)
 find_package(ZLIB REQUIRED)
 

@@ -1,7 +1,3 @@
-if(NOT GPUMEMD_WORKER)
-  return()
-endif()
-
 gpumemd_test(worker_test
   SOURCES communicator_test.cc fused_adam_test.cc run_test.cc
   LIBRARIES gpumemd_worker gpumemd_test_support)
