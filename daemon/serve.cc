@@ -17,6 +17,7 @@
 #include "platform/directory.h"
 #include "platform/errors.h"
 #include "platform/process.h"
+#include "platform/socket.h"
 #include "platform/status_macros.h"
 #include "platform/text.h"
 
@@ -42,11 +43,19 @@ void FindDevices(Node::Parts& parts) {
 }
 
 absl::Status OpenStores(Node::Parts& parts) {
-  if (parts.parked == nullptr) parts.parked = NewKeeperStore(parts.directory);
+  // A keeper that runs has the pools, whatever systemd offers.
+  if (parts.parked == nullptr ||
+      ConnectTo(parts.directory + kKeeperSocket, SOCK_SEQPACKET).ok()) {
+    parts.parked = NewKeeperStore(parts.directory);
+  }
   ASSIGN_OR_RETURN(parts.retrieved, parts.parked->Retrieve());
   const std::string path = parts.directory + kLedgerFile;
   absl::StatusOr<std::unique_ptr<RecordStore>> records = OpenSqliteStore(path);
   // As after a power cut. With no memory left, it described nothing.
+  if (records.ok() && parts.retrieved.empty()) {
+    if (absl::Status read = (*records)->Load().status(); !read.ok())
+      records = std::move(read);
+  }
   if (absl::IsDataLoss(records.status()) && parts.retrieved.empty()) {
     Log(LogLevel::kError, "LEDGER_SET_ASIDE", "", MessageOf(records.status()));
     std::rename(path.c_str(), (path + ".damaged").c_str());
@@ -77,6 +86,7 @@ class Daemon {
     door_.reset();
     clients_.reset();
     if (clear) node_->vault().Clear();
+    if (!clear) node_->vault().MendStore().IgnoreError();
     Log(LogLevel::kInfo, "STOPPED", "",
         clear ? "no pool is left"
               : "the pools are kept for the next daemon; `gpumemctl down "

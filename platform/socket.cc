@@ -58,7 +58,8 @@ absl::StatusOr<UniqueFd> Listen(const std::string& path, int type,
   const std::string draft = path + ".new";
   unlink(draft.c_str());
   ASSIGN_OR_RETURN(UniqueFd fd, OpenSocket(draft, type, bind, "create"));
-  if (chmod(draft.c_str(), mode) != 0 || listen(fd.get(), SOMAXCONN) != 0 ||
+  if (fchmodat(AT_FDCWD, draft.c_str(), mode, AT_SYMLINK_NOFOLLOW) != 0 ||
+      listen(fd.get(), SOMAXCONN) != 0 ||
       rename(draft.c_str(), path.c_str()) != 0) {
     return ErrnoError("listen on " + Quote(path));
   }
@@ -122,6 +123,11 @@ absl::Status SendPacket(int socket, std::string_view bytes,
                 descriptors.size_bytes());
   }
   if (sendmsg(socket, &message, MSG_NOSIGNAL | MSG_DONTWAIT) < 0) {
+    if (errno == ETOOMANYREFS) {
+      return absl::ResourceExhaustedError(
+          "too many descriptors lie unread in this user's sockets; end the "
+          "client that does not read them, or raise `ulimit -n`");
+    }
     return absl::UnavailableError(ErrnoError("send to the peer").message());
   }
   return absl::OkStatus();

@@ -122,13 +122,14 @@ absl::Status AdminApi::Handle(Node::Lock& lock,
                               v1::Device& response) {
   const Ledger& ledger = node_.ledger();
   ASSIGN_OR_RETURN(const std::string device, FindGpu(request.name()));
-  ASSIGN_OR_RETURN(const absl::Time deadline,
-                   ConsentDeadline(request.timeout()));
+  RETURN_IF_ERROR(ConsentDeadline(request.timeout()).status());
   RETURN_IF_ERROR(node_.Commit(PlanDrain(ledger, device, true)));
   absl::Status first_failure;
   for (auto next = ledger.pools().begin(); next != ledger.pools().end();) {
     const Id id = next->first;
     if (next->second.device() == device) {
+      // Its own, as the copies before it take time.
+      const absl::Time deadline = *ConsentDeadline(request.timeout());
       const absl::Status slept =
           sleeper_.Sleep(lock, id, false, deadline).status();
       if (!absl::IsAborted(slept)) first_failure.Update(slept);

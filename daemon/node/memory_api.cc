@@ -248,7 +248,9 @@ bool MemoryApi::AwaitDying(Node::Lock& lock, const std::string& device) {
     const auto on_device = [&](Id lease) {
       return ledger.FindPool(ledger.lease(lease).pool())->device() == device;
     };
-    if (std::ranges::any_of(process.leases, on_device) &&
+    // An heir may live on for hours.
+    if (process.heirs.empty() &&
+        std::ranges::any_of(process.leases, on_device) &&
         !clients_.DescribeDying(id).empty()) {
       dying.push_back(id);
     }

@@ -3,6 +3,8 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <optional>
+#include <set>
 #include <system_error>
 #include <thread>
 
@@ -32,6 +34,23 @@ std::map<uint64_t, int> NumbersOf(const HeldMap& descriptors) {
     numbers.emplace_hint(numbers.end(), key, held->descriptor.get());
   }
   return numbers;
+}
+
+// The end of the pool's writer, if that explains the `missing` segments and
+// spares the pool: it has happened, and could not be written down.
+std::optional<Change> UnwrittenEnding(const Ledger& ledger,
+                                      const PoolEntry& pool,
+                                      std::set<Id> missing) {
+  const auto writer = std::ranges::find_if(
+      pool.leases, [&](Id id) { return ledger.lease(id).writer(); });
+  if (writer == pool.leases.end()) return std::nullopt;
+  Change ending = PlanEndLeases(ledger, {*writer}, absl::Now());
+  for (const Id id : ending.erase()) {
+    if (id == pool.id) return std::nullopt;
+    missing.erase(id);
+  }
+  if (!missing.empty()) return std::nullopt;
+  return ending;
 }
 
 bool IsSlowToClose(const Held& held) {
@@ -65,12 +84,17 @@ absl::StatusOr<std::vector<std::string>> Vault::Recover(
   std::vector<std::string> lost;
   Change losses;
   for (const auto& [id, pool] : ledger_.pools()) {
-    bool whole = true;
+    std::set<Id> missing;
     for (const Id segment : pool.segments) {
       const Id key = ledger_.segment(segment).descriptor_key();
-      if (key != 0 && !claim(key)) whole = false;
+      if (key != 0 && !claim(key)) missing.insert(segment);
     }
-    if (whole) continue;
+    if (missing.empty()) continue;
+    if (const std::optional<Change> ending =
+            UnwrittenEnding(ledger_, pool, missing)) {
+      losses.MergeFrom(*ending);
+      continue;
+    }
     lost.push_back(pool.name());
     events_.Add(LogLevel::kError, "POOL_LOST", pool.name(),
                 "its memory went with the daemon and its keeper");
@@ -116,6 +140,7 @@ void Vault::CommitFact(Change change) {
 }
 
 absl::Status Vault::MendStore() {
+  WriteBacklog().IgnoreError();
   const int keeper = store().pidfd;
   return needs_refill_ || (keeper >= 0 && HasEnded(keeper)) ? Refill()
                                                             : absl::OkStatus();
@@ -150,8 +175,10 @@ absl::Status Vault::Park(const HeldMap& descriptors) {
         absl::StrFormat("the %s can hold only %d descriptors; raise its limit",
                         store().kind, store().capacity));
   }
-  if (!needs_refill_ && parked_->Park(NumbersOf(descriptors)).ok()) {
-    return absl::OkStatus();
+  if (!needs_refill_) {
+    absl::Status status = parked_->Park(NumbersOf(descriptors));
+    // A send that the kernel refuses is no fault of the holder's.
+    if (status.ok() || absl::IsResourceExhausted(status)) return status;
   }
   // Only our own keeper can be replaced. Any other store gets another try.
   if (store().kind == "keeper") RETURN_IF_ERROR(Refill());

@@ -1,11 +1,18 @@
 #include "daemon/service/control_session.h"
 
+#include <fcntl.h>
 #include <linux/sockios.h>
 #include <sys/ioctl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
 
 #include "absl/strings/str_format.h"
 #include "daemon/ledger/contents.h"
 #include "daemon/ledger/leases.h"
+#include "platform/directory.h"
+#include "platform/files.h"
+#include "platform/process.h"
 #include "proto/limits.h"
 
 namespace gpumemd {
@@ -22,6 +29,36 @@ int UnreadBytes(int socket) {
   return bytes;
 }
 
+// Whether the client has read all that we sent, or has closed its end, before
+// `deadline` and the daemon's stop.
+bool AwaitAllRead(Node& node, int socket, absl::Time deadline) {
+  for (absl::Duration pause = absl::Microseconds(100); UnreadBytes(socket) > 0;
+       pause = std::min(2 * pause, absl::Milliseconds(100))) {
+    absl::SleepFor(pause);
+    const Node::Lock lock = node.Acquire();
+    if (!node.CheckRunning().ok() || absl::Now() > deadline) return false;
+  }
+  return true;
+}
+
+// Closing any other kind, such as a socket that lingers, can block for as long
+// as its sender likes. So none may come under the node's lock.
+absl::Status CheckKind(const UniqueFd& descriptor) {
+  constexpr uint32_t kNvidiaMajor = 195;
+  const int fd = descriptor.get();
+  struct statx file{};
+  statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE, &file);
+  const std::string prefix = DriverFilePrefix();
+  const bool named =
+      ReadLink("/proc/self/fd/" + std::to_string(fd)).starts_with(prefix);
+  const bool of_driver = S_ISCHR(file.stx_mode)
+                             ? named || file.stx_rdev_major == kNvidiaMajor
+                             : named && !prefix.starts_with("/dev/");
+  if (of_driver || PidOf(fd).ok()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      "the descriptor is not of the nvidia driver, and is no pidfd");
+}
+
 void SendNudge(int socket) {
   // One unread nudge is enough, but a reply may lie there too.
   if (UnreadBytes(socket) > 2048) return;
@@ -33,6 +70,10 @@ void SendNudge(int socket) {
 }  // namespace
 
 ControlSession::~ControlSession() {
+  // Descriptors in flight count against our limit until they are read, so the
+  // connection counts against its tenant's for as long.
+  shutdown(socket_->get(), SHUT_RDWR);
+  AwaitAllRead(node_, socket_->get(), absl::InfiniteFuture());
   const Node::Lock lock = node_.Acquire();
   clients_.Disconnect(process_);
 }
@@ -41,12 +82,14 @@ bool ControlSession::ServeOne() {
   const int socket = socket_->get();
   absl::StatusOr<Received<ControlRequest>> received =
       ReceiveMessage<ControlRequest>(socket, absl::InfiniteDuration());
-  // Descriptors in flight count against our limit, so none may pile up.
   if (absl::IsUnavailable(received.status()) || UnreadBytes(socket) > 6144) {
     return false;
   }
   Answer answer;
   absl::Status status = received.status();
+  for (size_t i = 0; status.ok() && i < received->descriptors.size(); ++i) {
+    status = CheckKind(received->descriptors[i]);
+  }
   if (status.ok() && received->message.has_grant()) {
     status = Grant(received->message.grant(), answer);
   } else if (status.ok()) {
@@ -57,6 +100,10 @@ bool ControlSession::ServeOne() {
   std::vector<int> descriptors;
   for (const std::shared_ptr<const Held>& held : answer.descriptors) {
     if (status.ok()) descriptors.push_back(held->descriptor.get());
+  }
+  if (!descriptors.empty() &&
+      !AwaitAllRead(node_, socket, absl::Now() + absl::Seconds(10))) {
+    return false;
   }
   return SendMessage(socket, answer.reply, descriptors).ok() && received.ok() &&
          process_ != 0;

@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <filesystem>
 
+#include "daemon/ledger/names.h"
 #include "daemon/ledger/quota.h"
 #include "platform/directory.h"
 #include "platform/errors.h"
@@ -49,8 +50,15 @@ absl::Status FrontDoor::Configure(const Config& config) {
   const std::lock_guard lock(mutex_);
   for (const auto& [directory, tenant] : directories) {
     // A client that reaches fd.sock may count on client.sock.
-    RETURN_IF_ERROR(Open(directory + kClientSocket, Kind::kClient, tenant));
-    RETURN_IF_ERROR(Open(directory + kControlSocket, Kind::kControl, tenant));
+    absl::Status status =
+        Open(directory + kClientSocket, Kind::kClient, tenant);
+    if (status.ok())
+      status = Open(directory + kControlSocket, Kind::kControl, tenant);
+    if (status.ok()) continue;
+    if (tenant.empty()) return status;
+    // What a tenant does to its directory must not stop the node.
+    parts_.node.events().Add(LogLevel::kError, "TENANT_UNREACHABLE",
+                             TenantName(tenant), MessageOf(status));
   }
   RETURN_IF_ERROR(Open(admin, Kind::kAdmin, ""));
   if (chown(admin.c_str(), -1, config.admin_group.value_or(getegid())) != 0 ||

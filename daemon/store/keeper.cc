@@ -32,7 +32,11 @@ class Keeper {
       std::vector<int> descriptors;
       const Reply reply = request.ok() ? Answer(*request, descriptors)
                                        : ReplyOf<Reply>(request.status());
-      if (!SendMessage(daemon, reply, descriptors).ok()) return;
+      absl::Status sent = SendMessage(daemon, reply, descriptors);
+      // Silence would read as our death.
+      if (absl::IsResourceExhausted(sent))
+        sent = SendMessage(daemon, ReplyOf<Reply>(sent));
+      if (!sent.ok()) return;
     }
   }
 

@@ -115,8 +115,9 @@ class KeeperStore final : public DescriptorStore {
                     std::span<const int> descriptors = {}) {
     if (!socket_.valid()) return absl::UnavailableError("no keeper runs");
     if (reply_due_) RETURN_IF_ERROR(Hear().status());
+    RETURN_IF_ERROR(SendMessage(socket_.get(), request, descriptors));
     reply_due_ = true;
-    return SendMessage(socket_.get(), request, descriptors);
+    return absl::OkStatus();
   }
 
   absl::StatusOr<Received<Reply>> Ask(const Request& request) {
@@ -132,7 +133,11 @@ class KeeperStore final : public DescriptorStore {
       socket_.Reset();
       return WithContext(reply.status(), "the keeper failed");
     }
-    RETURN_IF_ERROR(StatusOf(reply->message));
+    // Not RESOURCE_EXHAUSTED, which says that the keeper has all that it had.
+    if (reply->message.code() != 0) {
+      return absl::InternalError("the keeper says: " +
+                                 reply->message.message());
+    }
     return reply;
   }
 

@@ -136,6 +136,15 @@ TEST_F(ProtocolTest, OnlyTheCallersOwnPidfdIsAccepted) {
   EXPECT_OK(SayHello(std::array{own.get()}));
 }
 
+TEST_F(ProtocolTest, SocketIsNeverKeptAsADeposit) {
+  ASSERT_OK_AND_ASSIGN(const auto sockets, PacketSocketPair());
+  v1::ControlRequest deposit;
+  deposit.mutable_deposit();
+  EXPECT_TRUE(
+      Fails(NewLink()->Exchange(deposit, std::array{sockets.first.get()}),
+            Code::kInvalidArgument, "not of the nvidia driver"));
+}
+
 TEST_F(ProtocolTest, CallWithoutATokenIsRefused) {
   const RpcChannel channel(Dial(kClientSocket, SOCK_STREAM),
                            "gpumemd.v1.MemoryService", "guess");
@@ -284,6 +293,9 @@ TEST_F(ProtocolTest, GpuIsGivenOnlyOnProofAndAdoptsOnlyItsOwnMemory) {
   proof.mutable_prove_access()->set_device(uuid);
   const UniqueFd null(open("/dev/null", O_RDWR | O_CLOEXEC));
   EXPECT_TRUE(Fails(link->Exchange(proof, std::array{null.get()}),
+                    Code::kInvalidArgument, "nvidia"));
+  const UniqueFd own_pidfd = OpenPidfd(getpid()).value();
+  EXPECT_TRUE(Fails(link->Exchange(proof, std::array{own_pidfd.get()}),
                     Code::kPermissionDenied, "nvidia"));
   EXPECT_TRUE(Fails(Open(*link, "own", v1::ACCESS_WRITE, uuid),
                     Code::kPermissionDenied, "assigned"));
@@ -294,11 +306,12 @@ TEST_F(ProtocolTest, GpuIsGivenOnlyOnProofAndAdoptsOnlyItsOwnMemory) {
   const auto adopt = [&](const UniqueFd& memory, uint64_t bytes) {
     v1::ControlRequest deposit;
     deposit.mutable_deposit();
+    ASSIGN_OR_RETURN(const auto receipt,
+                     link->Exchange(deposit, std::array{memory.get()}));
     v1::CreateSegmentRequest request;
     request.set_lease(own.lease());
     request.set_size_bytes(bytes);
-    request.set_deposit(
-        link->Exchange(deposit, std::array{memory.get()})->message.deposit());
+    request.set_deposit(receipt.message.deposit());
     v1::CreateSegmentResponse response;
     return link->Call(request, response);
   };
@@ -311,6 +324,7 @@ TEST_F(ProtocolTest, GpuIsGivenOnlyOnProofAndAdoptsOnlyItsOwnMemory) {
   EXPECT_TRUE(refused(adopt(memory.descriptor, bytes / 2)));
   EXPECT_TRUE(refused(adopt(memory.descriptor, bytes * 2)));
   EXPECT_TRUE(refused(adopt(null, bytes)));
+  EXPECT_TRUE(refused(adopt(own_pidfd, bytes)));
   EXPECT_TRUE(refused(adopt(CreateHostMemory(bytes).value(), bytes)));
   if (VisibleGpus()->size() > 1) {
     EXPECT_TRUE(refused(

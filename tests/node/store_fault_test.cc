@@ -49,7 +49,7 @@ class Life {
   Id segment_ = 0;
 };
 
-enum class Fault { kOnce, kForAWhile, kUntilRestart };
+enum class Fault { kOnce, kOnceThenRestart, kForAWhile, kUntilRestart };
 
 class StoreFaultTest : public testing::TestWithParam<Fault> {};
 
@@ -73,20 +73,22 @@ TEST_P(StoreFaultTest, EachStepHappensWhollyOrNotAtAllAndNothingLeaks) {
     Life life;
     NodeRig::World& world = life.rig.world();
     world.first_failure = call;
-    world.last_failure = GetParam() == Fault::kOnce ? call : INT_MAX;
+    const bool once =
+        GetParam() == Fault::kOnce || GetParam() == Fault::kOnceThenRestart;
+    const bool restarts = GetParam() == Fault::kOnceThenRestart ||
+                          GetParam() == Fault::kUntilRestart;
+    world.last_failure = once ? call : INT_MAX;
     for (size_t i = 0; i < life.steps.size(); ++i) {
       const bool acknowledged = life.steps[i]().ok();
       if (world.calls >= call && world.last_failure != 0) {
         world.last_failure = 0;
-        // The same as a SIGKILL just before that call.
-        if (GetParam() == Fault::kUntilRestart) life.rig.Restart();
+        if (restarts) life.rig.Restart();
         ASSERT_OK(life.rig.Audit());
         // A lease's end is the one change that is acknowledged unwritten.
         const bool undone =
             !acknowledged || life.rig.Describe() != states[i + 1];
-        ASSERT_TRUE(
-            !undone || !acknowledged ||
-            (GetParam() == Fault::kUntilRestart && i + 1 == life.steps.size()));
+        ASSERT_TRUE(!undone || !acknowledged ||
+                    (restarts && i + 1 == life.steps.size()));
         if (undone) {
           ASSERT_EQ(life.rig.Describe(), states[i]);
           ASSERT_OK(life.steps[i]());
@@ -100,7 +102,8 @@ TEST_P(StoreFaultTest, EachStepHappensWhollyOrNotAtAllAndNothingLeaks) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Faults, StoreFaultTest,
-                         testing::Values(Fault::kOnce, Fault::kForAWhile,
+                         testing::Values(Fault::kOnce, Fault::kOnceThenRestart,
+                                         Fault::kForAWhile,
                                          Fault::kUntilRestart));
 
 }  // namespace

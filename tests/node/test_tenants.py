@@ -89,6 +89,14 @@ def test_pools_and_connections_are_limited(member):
     eventually(admitted)
 
 
+def test_tenant_that_spoils_its_directory_stops_no_other(host_node, member):
+    member("b", "open p host durable").write("w", 1)
+    (host_node.root / "a" / "fd.sock.new").mkdir()
+    host_node.start()
+    assert member("b", "open p host read_only")("read w") == "1"
+    assert "TENANT_UNREACHABLE" in host_node.log()
+
+
 @as_root
 def test_users_are_told_apart_by_their_credentials(host_node):
     host_node.start("admit_unlisted = false\n[tenants.team]\nusers = [4001]\ngroups = [4002]\n")
