@@ -266,10 +266,13 @@ int ClientMain(char** arguments) {
 }  // namespace
 }  // namespace gpumemd
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   if (argc == 6 && std::string_view(argv[1]) == "client") {
     return gpumemd::ClientMain(argv + 2);
   }
   return gpumemd::RunBench(argc, argv, "Chaos, with nothing lost or leaked",
                            gpumemd::Measure);
+} catch (const std::exception& error) {
+  std::fputs(error.what(), stderr);
+  return 1;
 }

@@ -270,8 +270,10 @@ CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset,
                                        !Self().mappings.contains(address))) {
     return result;
   }
-  mmap(Pointer(address), bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, memory.fd,
-       0);
+  if (mmap(Pointer(address), bytes, PROT_NONE, MAP_SHARED | MAP_FIXED,
+           memory.fd, 0) == MAP_FAILED) {
+    return CUDA_ERROR_OUT_OF_MEMORY;
+  }
   madvise(Pointer(address), bytes, MADV_DONTFORK);
   ++memory.references;
   Self().mappings[address] = &memory;
@@ -299,8 +301,10 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
   const std::lock_guard lock(Self().mutex);
   const auto mapping = Self().mappings.extract(address);
   if (mapping.empty()) return CUDA_ERROR_INVALID_VALUE;
-  mmap(Pointer(address), bytes, PROT_NONE,
-       MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+  if (mmap(Pointer(address), bytes, PROT_NONE,
+           MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED) {
+    return CUDA_ERROR_OUT_OF_MEMORY;
+  }
   return cuMemRelease(
       reinterpret_cast<CUmemGenericAllocationHandle>(mapping.mapped()));
 }
