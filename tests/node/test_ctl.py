@@ -221,8 +221,7 @@ def test_drain_closes_the_gpu_until_undone(fake_node):
     writer.write("w", 7)
     writer.exit()
     assert "is drained" in fake_node.ctl("drain", "0")
-    assert not fake_node.gpus.is_open(0)
-    assert fake_node.gpus.used_bytes(0) == 0
+    fake_node.assert_gpu_is_let_go()
     assert row(fake_node.ctl("status"), FAKE_UUIDS[0])[-1] == "drained"
     assert "is drained, and was not examined" in fake_node.ctl("doctor")
     assert not fake_node.gpus.is_open(0)

@@ -171,10 +171,10 @@ def test_drain_empties_one_gpu_until_it_is_undone(fake_node):
             writer("open new cuda:0")
         writer.kill()
         draining.result()
-    assert (gpus.used_bytes(), gpus.is_open()) == (0, False)
+    fake_node.assert_gpu_is_let_go()
     assert (state(fake_node), other("read w")) == ("ASLEEP", "8")
     fake_node.start()
-    assert (gpus.used_bytes(), gpus.is_open()) == (0, False)
+    fake_node.assert_gpu_is_let_go()
     with pytest.raises(RefusedError, match="is drained"):
         fake_node.opener()
     fake_node.ctl("drain", "--undo", FAKE_UUIDS[0])
