@@ -23,6 +23,8 @@ namespace {
 
 using Result = absl::StatusOr<std::string>;
 
+bool is_forked_child = false;
+
 // Words, and options such as "durable" and "wait=5".
 class Command {
  public:
@@ -157,6 +159,7 @@ class Actor {
             ? static_cast<pid_t>(syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0))
             : fork();
     if (child == 0 && command.Has("exit")) {
+      is_forked_child = true;
       const bool refused = !pool_->Allocate(1).ok() && !Client::Connect().ok();
       for (void* block : blocks_) pool_->Free(block).IgnoreError();
       pool_.reset();
@@ -254,6 +257,11 @@ bool ReadLine(std::string& line) {
 
 }  // namespace
 }  // namespace gpumemd
+
+// To LeakSanitizer, a child has leaked what its parent's threads held.
+extern "C" int __lsan_is_turned_off() {
+  return gpumemd::is_forked_child ? 1 : 0;
+}
 
 // NOLINTNEXTLINE(bugprone-exception-escape): a bad command should be loud.
 int main() {
