@@ -139,7 +139,10 @@ def main() -> int:
             print(f"not checked, since CUDA is off: {source.relative_to(ROOT)}")
             files.remove(source)
         due = [source for source in files if not checker.stamp(source).exists()]
-        failed = sum(pool.map(checker.failures, batch(due)))
+        # A file that the build leaves out stands in for another, and would clash with it.
+        apart = [[source] for source in due if source not in checker.commands]
+        built = batch([source for source in due if source in checker.commands])
+        failed = sum(pool.map(checker.failures, built + apart))
     print(f"clang-tidy: {len(files) - failed} of {len(files)} files are clean")
     return 1 if failed else 0
 

@@ -47,13 +47,15 @@ void FuzzTensors(const v1::CreateTensorsRequest& request) {
   ledger.Apply(setup);
 
   const Hold hold = *FindHold(ledger, 1, 3);
-  const absl::StatusOr<Change> change = PlanCreateTensors(ledger, hold, request);
+  const absl::StatusOr<Change> change =
+      PlanCreateTensors(ledger, hold, request);
   Require(IsPlainText(MessageOf(change.status())));
   if (!change.ok()) return;
   ledger.Apply(*change);
   int rows = 0;
   const auto check = [&](const TensorRow& row) {
-    const uint64_t bytes = *TensorBytes(row.name, row.dtype, row.shape, row.strides);
+    const uint64_t bytes =
+        *TensorBytes(row.name, row.dtype, row.shape, row.strides);
     Require(bytes == 0 || (row.segment == 4 && row.offset < kSegmentBytes &&
                            row.offset + bytes <= kSegmentBytes));
     Require(row.name == request.tensors(rows++).name());
@@ -68,12 +70,14 @@ void FuzzTensors(const v1::CreateTensorsRequest& request) {
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::string bytes(reinterpret_cast<const char*>(data), size);
   gpumemd::FuzzText(bytes);
-  if (gpumemd::v1::CreateTensorsRequest request; request.ParseFromString(bytes)) {
+  if (gpumemd::v1::CreateTensorsRequest request;
+      request.ParseFromString(bytes)) {
     gpumemd::FuzzTensors(request);
   }
   if (gpumemd::v1::TensorTable table; table.ParseFromString(bytes)) {
     gpumemd::ForEachRow(table, [](const gpumemd::TensorRow& row) {
-      gpumemd::TensorBytes(row.name, row.dtype, row.shape, row.strides).IgnoreError();
+      gpumemd::TensorBytes(row.name, row.dtype, row.shape, row.strides)
+          .IgnoreError();
     }).IgnoreError();
   }
   return 0;
