@@ -1,6 +1,8 @@
 #include "daemon/serve.h"
 
+#include <fcntl.h>
 #include <systemd/sd-daemon.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <csignal>
@@ -42,20 +44,41 @@ void FindDevices(Node::Parts& parts) {
   parts.backends.push_back(NewHostBackend());
 }
 
+// Exists while systemd may hold the directory's descriptors.
+constexpr char kSystemdMark[] = "/held-by-systemd";
+
+// A daemon that systemd did not start would find no descriptor, and write off
+// pools that are whole.
+absl::Status FollowSystemdMark(const Node::Parts& parts) {
+  const std::string mark = parts.directory + kSystemdMark;
+  if (parts.parked->info().kind == "systemd") {
+    const UniqueFd file(
+        open(mark.c_str(), O_CREAT | O_WRONLY | O_CLOEXEC, 0600));
+    return file.valid() ? absl::OkStatus()
+                        : ErrnoError("create " + Quote(mark));
+  }
+  if (access(mark.c_str(), F_OK) != 0) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "systemd holds this directory's pools; start the daemon with systemctl, "
+      "or give the pools up by removing " +
+      Quote(mark));
+}
+
 absl::Status OpenStores(Node::Parts& parts) {
   // A keeper that runs has the pools, whatever systemd offers.
   if (parts.parked == nullptr ||
       ConnectTo(parts.directory + kKeeperSocket, SOCK_SEQPACKET).ok()) {
     parts.parked = NewKeeperStore(parts.directory);
   }
+  RETURN_IF_ERROR(FollowSystemdMark(parts));
   ASSIGN_OR_RETURN(parts.retrieved, parts.parked->Retrieve());
   const std::string path = parts.directory + kLedgerFile;
   absl::StatusOr<std::unique_ptr<RecordStore>> records = OpenSqliteStore(path);
-  // As after a power cut. With no memory left, it described nothing.
   if (records.ok() && parts.retrieved.empty()) {
     if (absl::Status read = (*records)->Load().status(); !read.ok())
       records = std::move(read);
   }
+  // As after a power cut. With no memory left, it described nothing.
   if (absl::IsDataLoss(records.status()) && parts.retrieved.empty()) {
     Log(LogLevel::kError, "LEDGER_SET_ASIDE", "", MessageOf(records.status()));
     std::rename(path.c_str(), (path + ".damaged").c_str());
@@ -85,8 +108,12 @@ class Daemon {
     if (clear && door_ != nullptr) door_->RemoveSocketFiles();
     door_.reset();
     clients_.reset();
-    if (clear) node_->vault().Clear();
-    if (!clear) node_->vault().MendStore().IgnoreError();
+    if (clear) {
+      node_->vault().Clear();
+      unlink((node_->directory() + kSystemdMark).c_str());
+    } else {
+      node_->vault().MendStore().IgnoreError();
+    }
     Log(LogLevel::kInfo, "STOPPED", "",
         clear ? "no pool is left"
               : "the pools are kept for the next daemon; `gpumemctl down "

@@ -158,6 +158,18 @@ def test_restart_keeps_the_store_and_down_empties_it(host_node, systemd):
     assert not systemd.store
 
 
+def test_start_by_hand_is_refused_while_systemd_holds_the_pools(host_node, systemd):
+    systemd.start()
+    host_node.opener("p", "durable").write("w", 7)
+    host_node.kill()
+    assert "start the daemon with systemctl" in run(host_node, "gpumemd").stderr
+    systemd.start()
+    assert host_node.opener("p", "read_only")("read w") == "7"
+    host_node.stop()
+    host_node.start()
+    assert host_node.keeper_pid() > 0
+
+
 def test_children_inherit_nothing_from_the_store(fake_node):
     with manage(fake_node) as systemd:
         systemd.start()
