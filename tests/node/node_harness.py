@@ -269,11 +269,9 @@ class Node:
 
     def assert_gpu_is_let_go(self):
         """That none of our processes holds fake GPU 0, or memory on it."""
-        assert not self.gpus.is_open()
+        assert (self.gpus.used_bytes(), self.gpus.is_open()) == (0, False)
         for pid in (self.daemon.pid, self.keeper_pid()):
             assert not any("nvidia-memory-0" in target for target in open_files(pid))
-        # Some kernels drop the last reference to a file a moment after its holder has.
-        eventually(lambda: self.gpus.used_bytes() == 0)
 
     def held_segments(self):
         """How many segments the daemon holds, and how many its keeper."""
