@@ -57,7 +57,7 @@ def test_the_demo_refuses_a_text_that_it_cannot_use(bin_dir, tmp_path, name, mes
 
 
 def test_the_gpt2_example_follows_adamw_through_a_kill(device):
-    small = ["--size=tiny", "--steps=30", "--batch=2", "--context=24"]
+    small = ["--size=tiny", "--steps=45", "--batch=4", "--context=32"]
     options = small if device == "cpu" else []
     result = run(
         sys.executable, EXAMPLES / "train_gpt2.py", f"--device={device}", "--compare", *options
