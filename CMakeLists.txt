@@ -3,6 +3,7 @@ project(gpumemd VERSION 0.1.0 LANGUAGES C CXX)
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(Options)
+include(Sources)
 include(Toolchain)
 
 find_package(Threads REQUIRED)

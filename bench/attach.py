@@ -99,3 +99,6 @@ def measure_overhead(bench: Bench) -> None:
         subprocess.check_output(command, input=f"x {2**30}\n", text=True)
         bench.report("overhead beside a 4 GiB pool", used_mib() - start - 4096, "MiB")
     bench.report("nvidia-smi after gpumemctl down", used_mib(), "MiB")
+
+
+SECTIONS = {"overhead": measure_overhead, "attach": measure}

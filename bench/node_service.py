@@ -23,3 +23,6 @@ def measure(bench: Bench) -> None:
 def measure_chaos(bench: Bench) -> None:
     # On a GPU each process takes most of a second to start.
     _run(bench, "node_chaos", "--kills", "50" if bench.device == "cuda" else "1000")
+
+
+SECTIONS = {"node": measure, "chaos": measure_chaos}

@@ -2,26 +2,20 @@
 
 import argparse
 import gc
+import importlib
 import json
 import logging
 from pathlib import Path
 
-import attach
-import node_service
-import step
-import takeover
 import torch
-import training
 from harness import Bench
 
+# Each benchmark module beside this one names its sections in a SECTIONS of its own.
 SECTIONS = {
-    "overhead": attach.measure_overhead,
-    "step": step.measure,
-    "attach": attach.measure,
-    "training": training.measure,
-    "takeover": takeover.measure,
-    "node": node_service.measure,
-    "chaos": node_service.measure_chaos,
+    name: measure
+    for path in sorted(Path(__file__).parent.glob("*.py"))
+    if path.stem != "run"
+    for name, measure in getattr(importlib.import_module(path.stem), "SECTIONS", {}).items()
 }
 
 
@@ -37,11 +31,12 @@ def main() -> None:
 
     bench = Bench("cuda" if torch.cuda.device_count() and not args.host else "cpu")
     print(f"Back end: {bench.device}. PyTorch {torch.__version__}. Shapes: GPT-2 {bench.size}.")
-    for name, measure in SECTIONS.items():
+    # The daemon's overhead shows only while this process has not used the GPU.
+    for name in sorted(SECTIONS, key=lambda name: name != "overhead"):
         if name in args.sections or not args.sections:
             print(name, flush=True)
             bench.section = name
-            measure(bench)
+            SECTIONS[name](bench)
             gc.collect()
             torch.cuda.empty_cache()
     if bench.device == "cuda":

@@ -79,3 +79,6 @@ def measure(bench: Bench) -> None:
     for parameter, gradient in zip(parameters, outside, strict=True):
         parameter.grad = gradient
     time("FusedAdam with 2:4 masks", optimizer.step, clips=False)
+
+
+SECTIONS = {"step": measure}

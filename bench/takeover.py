@@ -84,6 +84,8 @@ def measure(bench: Bench) -> None:
     bench.report("  to its end", restart[1], "ms")
 
 
+SECTIONS = {"takeover": measure}
+
 if __name__ == "__main__":
     logging.getLogger("gpumemd").setLevel(logging.ERROR)
     train(Bench(sys.argv[1]))

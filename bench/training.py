@@ -61,3 +61,6 @@ def measure(bench: Bench) -> None:
     with private_daemon():
         for max_grad_norm in (1.0, None):
             compare(bench, max_grad_norm)
+
+
+SECTIONS = {"training": measure}

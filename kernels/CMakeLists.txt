@@ -1,17 +1,18 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-add_library(gpumemd_kernels STATIC cpu/cpu_kernels.cc cpu/tile_math.cc)
+gpumemd_sources(sources)
+add_library(gpumemd_kernels STATIC ${sources})
 add_library(gpumemd::kernels ALIAS gpumemd_kernels)
 target_link_libraries(gpumemd_kernels
   PUBLIC absl::status absl::statusor
   PRIVATE OpenMP::OpenMP_CXX absl::strings)
 # sqrtf vectorises only without errno. Without contraction, every vector width
 # gives the same bits.
-set_source_files_properties(cpu/tile_math.cc PROPERTIES
+list(FILTER sources INCLUDE REGEX "(^|/)cpu/")
+set_source_files_properties(${sources} PROPERTIES
   COMPILE_OPTIONS "-O3;-fno-math-errno;-ffp-contract=off")
 
 if(GPUMEMD_HAS_CUDA)
-  target_sources(gpumemd_kernels PRIVATE cuda/cuda_kernels.cu cuda/runtime.cc)
   # The static runtime loads the driver when first used, so one build runs with
   # or without a GPU.
   target_link_libraries(gpumemd_kernels PUBLIC gpumemd_cuda_headers

@@ -1,8 +1,8 @@
 find_path(GPUMEMD_DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
 
 # The one library that users link: the C++ API and the C ABI.
-add_library(gpumemd_shared SHARED
-  adam.cc boundary.cc communicator.cc dlpack.cc memory.cc memory_sharing.cc run.cc)
+gpumemd_sources(sources)
+add_library(gpumemd_shared SHARED ${sources})
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_target_properties(gpumemd_shared PROPERTIES
   OUTPUT_NAME gpumemd

@@ -1,5 +1,6 @@
+gpumemd_sources(sources)
 gpumemd_test(worker_test
-  SOURCES communicator_test.cc fused_adam_test.cc run_test.cc
+  SOURCES ${sources}
   LIBRARIES gpumemd_worker gpumemd_test_support)
 
 add_executable(c_program c_program.c)

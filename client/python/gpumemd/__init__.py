@@ -27,10 +27,24 @@ __all__ = [
 __version__: str = library.gpumemd_version().decode()
 
 
+_MODULES = ("clip_grad", "nccl_allocator", "optimizers", "parallel", "sparsity")
+_HOMES = {
+    "Communicator": "communicator",
+    "Run": "_resume.run",
+    "Trainer": "trainer",
+    "create_communicator": "communicator",
+    "create_multi_node_optimizer": "communicator",
+    "deregister_mem_pool": "registration",
+    "register_mem_pool": "registration",
+    "registration_report": "registration",
+    "resume": "_resume.run",
+}
+
+
 def __getattr__(name: str) -> Any:
     """Imports the parts that need PyTorch when they are first used."""
-    if name == "optimizers":
-        return importlib.import_module("gpumemd.optimizers")
-    if name in ("Run", "resume"):
-        return getattr(importlib.import_module("gpumemd._resume.run"), name)
+    if name in _MODULES:
+        return importlib.import_module(f"gpumemd.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"gpumemd.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'gpumemd' has no attribute {name!r}")

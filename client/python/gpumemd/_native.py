@@ -60,17 +60,22 @@ def _load() -> ctypes.CDLL:
             f"cannot load gpumemd's library ({error}); run your program with `./dev python`, "
             "or set GPUMEMD_LIBRARY to the path of libgpumemd.so"
         ) from None
-    for name, arguments in _abi.FALLIBLE.items():
-        function = getattr(loaded, f"gpumemd_{name}")
-        function.argtypes, function.errcheck = arguments, _raise_on_failure
-    for name, (result, arguments) in _abi.INFALLIBLE.items():
-        function = getattr(loaded, f"gpumemd_{name}")
-        function.argtypes, function.restype = arguments, result
     return loaded
+
+
+def declare(fallible: dict[str, list[Any]], infallible: dict[str, tuple[Any, list[Any]]]) -> None:
+    """Gives C functions their signatures: those that return a status code, and the others."""
+    for name, arguments in fallible.items():
+        function = getattr(library, f"gpumemd_{name}")
+        function.argtypes, function.errcheck = arguments, _raise_on_failure
+    for name, (result, arguments) in infallible.items():
+        function = getattr(library, f"gpumemd_{name}")
+        function.argtypes, function.restype = arguments, result
 
 
 # Loaded on import, so that its fork handler is in place before a DataLoader forks.
 library: Any = _load()
+declare(_abi.FALLIBLE, _abi.INFALLIBLE)
 
 
 def release_with(owner: object, release: Callable[..., None], *arguments: Any) -> None:

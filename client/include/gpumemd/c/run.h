@@ -1,0 +1,82 @@
+// Training that survives a kill. Part of gpumemd.h.
+
+#ifndef GPUMEMD_C_RUN_H_
+#define GPUMEMD_C_RUN_H_
+
+#include <stdint.h>
+
+#include "gpumemd/c/base.h"
+#include "gpumemd/c/memory.h"
+#include "gpumemd/c/optimizers.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct gpumemd_run gpumemd_run;
+
+typedef struct {
+  uint64_t weight;
+  uint32_t optimizer;
+  uint32_t group;
+  int32_t masked;
+} gpumemd_trained;
+
+typedef struct {
+  const gpumemd_tensor_spec* weights;
+  uint64_t weight_count;
+  const gpumemd_tensor_spec* buffers;
+  uint64_t buffer_count;
+  const gpumemd_trained* trained;  // Each optimizer's, in its order.
+  uint64_t trained_count;
+  const char* const* settings;  // Name, value, name, value...
+  uint64_t setting_count;       // In pairs.
+  uint32_t optimizer_count;
+} gpumemd_run_spec;
+
+enum {
+  GPUMEMD_RUN_FRESH = 1,
+  GPUMEMD_RUN_STANDBY = 2,
+};
+
+typedef struct {
+  uint32_t flags;
+  gpumemd_wait_callback on_wait;  // Optional.
+  void* on_wait_context;
+  gpumemd_communicator* group;  // Optional.
+  void* stream;
+} gpumemd_run_options;
+
+typedef struct {
+  uint64_t step;
+  uint64_t deaths;
+  double age_seconds;
+  const char* state;  // Valid for as long as the run's handle.
+  uint64_t state_bytes;
+  int32_t resumed;
+  int32_t repaired;
+} gpumemd_run_info;
+
+// `options` may be null.
+int gpumemd_run_resume(gpumemd_client* client, const char* name,
+                       const char* device, const gpumemd_run_spec* spec,
+                       const gpumemd_run_options* options, gpumemd_run** run);
+void gpumemd_run_release(gpumemd_run* run);
+int gpumemd_run_describe(gpumemd_run* run, gpumemd_run_info* info);
+// These two give new handles.
+int gpumemd_run_pool(gpumemd_run* run, gpumemd_pool** pool);
+int gpumemd_run_optimizer(gpumemd_run* run, uint32_t index,
+                          gpumemd_adam** adam);
+int gpumemd_run_begin(gpumemd_run* run, const char* state, uint64_t bytes,
+                      void* stream);
+int gpumemd_run_commit(gpumemd_run* run, const char* state, uint64_t bytes,
+                       void* stream);
+int gpumemd_run_clear_gradients(gpumemd_run* run, void* stream);
+int gpumemd_run_close(gpumemd_run* run, void* stream);
+int gpumemd_run_finish(gpumemd_run* run, void* stream);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif
+
+#endif  // GPUMEMD_C_RUN_H_

@@ -1,0 +1,18 @@
+// 2:4 sparsity. Part of gpumemd.h.
+
+#ifndef GPUMEMD_C_SPARSITY_H_
+#define GPUMEMD_C_SPARSITY_H_
+
+#include <stdint.h>
+
+#include "gpumemd/c/base.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif
+
+#endif  // GPUMEMD_C_SPARSITY_H_
