@@ -17,6 +17,7 @@
 #include "daemon/store/keeper.h"
 #include "platform/directory.h"
 #include "platform/errors.h"
+#include "platform/process.h"
 #include "platform/socket.h"
 #include "platform/status_macros.h"
 #include "platform/text.h"
@@ -57,6 +58,7 @@ absl::Status RunHelper(const Flags& flags) {
                              .SerializeToFileDescriptor(kHelperSocket);
     return written ? absl::OkStatus() : ErrnoError("answer gpumemctl");
   }
+  EndAddressSpaceWithProcess();
   // It ends with the daemon, whose terminal it shares.
   for (const int signal : {SIGHUP, SIGINT}) std::signal(signal, SIG_IGN);
   (flags.role == "watch" ? RunFaultWatcher : RunAgent)(kHelperSocket);

@@ -4,6 +4,7 @@
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <csignal>
 #include <cstdio>
@@ -15,7 +16,7 @@
 #include "daemon/node/janitor.h"
 #include "daemon/node/memory_api.h"
 #include "daemon/service/front_door.h"
-#include "daemon/service/metrics_server.h"
+#include "daemon/service/tcp_listeners.h"
 #include "platform/directory.h"
 #include "platform/errors.h"
 #include "platform/process.h"
@@ -98,7 +99,7 @@ class Daemon {
     if (sockets_ != nullptr) sockets_->Stop();
     memory_server_.reset();
     admin_server_.reset();
-    metrics_server_.reset();
+    listeners_.reset();
     fault_marker_.reset();
     janitor_.reset();
     if (deaths_ != nullptr) deaths_->Stop();
@@ -120,7 +121,7 @@ class Daemon {
                 "--force` frees them");
   }
 
-  absl::Status Start(const Config& config) {
+  absl::Status Start(const Config& config, bool took_over) {
     ASSIGN_OR_RETURN(deaths_, EventLoop::Start());
     ASSIGN_OR_RETURN(sockets_, EventLoop::Start());
     clients_.emplace(*node_, *deaths_);
@@ -133,13 +134,13 @@ class Daemon {
     });
     janitor_.emplace(*node_, *sleeper_);
     fault_marker_.emplace(*node_);
-    if (!config.metrics_address.empty()) {
-      ASSIGN_OR_RETURN(metrics_server_,
-                       ServeMetrics(*node_, config.metrics_address));
-    }
+    listeners_.emplace(*node_, *admin_api_, config);
+    // The old daemon has gone, and its clients need this one more than a port.
+    const absl::Status listening = listeners_->Open();
+    if (!took_over) RETURN_IF_ERROR(listening);
+    ReportClosedPort(listening);
     ASSIGN_OR_RETURN(memory_server_, GrpcServer::Start(*memory_api_));
-    ASSIGN_OR_RETURN(admin_server_,
-                     GrpcServer::Start(*admin_api_, config.admin_tcp));
+    ASSIGN_OR_RETURN(admin_server_, GrpcServer::Start(*admin_api_));
     door_ = std::make_unique<FrontDoor>(
         FrontDoor::Parts{*node_, *clients_, *memory_api_, *memory_server_,
                          *admin_server_, [this] { return HandOver(); }},
@@ -158,21 +159,25 @@ class Daemon {
   void Reload(const absl::StatusOr<Config>& config) {
     const Config old = Locked([&] { return node_->config(); });
     absl::Status status = config.status();
-    if (status.ok() && (config->admin_tcp != old.admin_tcp ||
-                        config->metrics_address != old.metrics_address)) {
-      status = absl::FailedPreconditionError(
-          "TCP listeners change only with a new daemon; start one with "
-          "--takeover");
-    }
+    if (status.ok()) status = listeners_->CheckSameAddresses(*config);
     if (status.ok()) status = door_->Configure(*config);
     if (status.ok()) {
       node_->Configure(*config);
+      ReportClosedPort(listeners_->ReloadTls(*config));
       node_->events().Add(LogLevel::kInfo, "CONFIG_RELOADED", "", "");
       return;
     }
     door_->Configure(old).IgnoreError();
     node_->events().Add(LogLevel::kError, "CONFIG_REFUSED", "",
                         "the old configuration stays: " + MessageOf(status));
+  }
+
+  // Returns whether a port is still closed.
+  bool RetryPorts() {
+    if (listeners_->all_open()) return false;
+    if (!listeners_->Open().ok()) return true;
+    node_->events().Add(LogLevel::kInfo, "PORTS_OPENED", "", "");
+    return false;
   }
 
   // Returns only if the node's lock can be had, which is what a watchdog asks.
@@ -185,6 +190,12 @@ class Daemon {
   std::invoke_result_t<Work> Locked(Work work) {
     const Node::Lock lock = node_->Acquire();
     return work();
+  }
+
+  void ReportClosedPort(const absl::Status& status) {
+    if (status.ok()) return;
+    node_->events().Add(LogLevel::kError, "PORT_CLOSED", "",
+                        MessageOf(status) + "; the daemon keeps trying");
   }
 
   absl::Status HandOver() {
@@ -211,7 +222,7 @@ class Daemon {
   std::optional<AdminApi> admin_api_;
   std::optional<Janitor> janitor_;
   std::optional<FaultMarker> fault_marker_;
-  std::shared_ptr<void> metrics_server_;
+  std::optional<TcpListeners> listeners_;
   std::unique_ptr<GrpcServer> memory_server_;
   std::unique_ptr<GrpcServer> admin_server_;
   std::unique_ptr<FrontDoor> door_;
@@ -238,7 +249,7 @@ absl::Status Serve(const ServeOptions& options) {
   ASSIGN_OR_RETURN(std::unique_ptr<Node> node, Node::Recover(std::move(parts)));
 
   Daemon daemon(std::move(node));
-  RETURN_IF_ERROR(daemon.Start(config));
+  RETURN_IF_ERROR(daemon.Start(config, options.take_over));
   if (const std::string& path = options.config_path;
       ftruncate(lock.get(), 0) != 0 ||
       pwrite(lock.get(), path.data(), path.size(), 0) != std::ssize(path)) {
@@ -249,10 +260,16 @@ absl::Status Serve(const ServeOptions& options) {
 
   uint64_t watchdog_microseconds = 0;
   const bool watched = sd_watchdog_enabled(0, &watchdog_microseconds) > 0;
-  const timespec period = absl::ToTimespec(
-      watched ? absl::Microseconds(watchdog_microseconds / 3) : absl::Hours(1));
+  const absl::Duration period =
+      watched ? absl::Microseconds(watchdog_microseconds / 3) : absl::Hours(1);
+  absl::Duration pause = absl::Milliseconds(100);
   while (true) {
-    const int signal = sigtimedwait(&signals, nullptr, &period);
+    const bool retrying = daemon.RetryPorts();
+    pause = retrying ? std::min(2 * pause, absl::Seconds(30))
+                     : absl::Milliseconds(100);
+    const timespec timeout =
+        absl::ToTimespec(retrying ? std::min(pause, period) : period);
+    const int signal = sigtimedwait(&signals, nullptr, &timeout);
     if (signal == SIGINT || signal == SIGTERM) break;
     if (signal == SIGHUP) daemon.Reload(options.load_config());
     if (watched) daemon.FeedWatchdog();

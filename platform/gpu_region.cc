@@ -83,7 +83,7 @@ GpuRegion::GpuRegion(const CudaDriver& driver, int ordinal, CUdeviceptr address,
 
 GpuRegion::~GpuRegion() {
   Unmap();
-  driver_.cuMemAddressFree(address(), bytes());
+  if (owns_addresses_) driver_.cuMemAddressFree(address(), bytes());
 }
 
 absl::Status GpuRegion::Map(int descriptor, bool read_only) {
@@ -102,6 +102,14 @@ absl::Status GpuRegion::MapFrom(Region& other) {
   auto& source = static_cast<GpuRegion&>(other);
   driver_.cuMemUnmap(source.address(), source.bytes());
   return MapHandle(*std::exchange(source.memory_, std::nullopt), false);
+}
+
+absl::StatusOr<std::unique_ptr<Region>> GpuRegion::Part(uint64_t offset,
+                                                        uint64_t bytes) {
+  auto part =
+      std::make_unique<GpuRegion>(driver_, ordinal_, address() + offset, bytes);
+  part->owns_addresses_ = false;
+  return part;
 }
 
 void GpuRegion::Unmap() {

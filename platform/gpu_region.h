@@ -27,6 +27,8 @@ class GpuRegion final : public Region {
   absl::Status Map(int descriptor, bool read_only) override;
   absl::Status MapFabric(std::string_view handle, bool read_only) override;
   absl::Status MapFrom(Region& other) override;
+  absl::StatusOr<std::unique_ptr<Region>> Part(uint64_t offset,
+                                               uint64_t bytes) override;
   void Unmap() override;
   absl::Status MakeReadOnly() override { return SetAccess(true); }
   absl::StatusOr<std::string> ExportFabric() override;
@@ -41,6 +43,7 @@ class GpuRegion final : public Region {
 
   const CudaDriver& driver_;
   const int ordinal_;
+  bool owns_addresses_ = true;
   std::optional<CUmemGenericAllocationHandle> memory_;
 };
 

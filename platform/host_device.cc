@@ -42,6 +42,9 @@ class HostRegion final : public Region {
     return OnlyForGpus();
   }
   absl::Status MapFrom(Region&) override { return OnlyForGpus(); }
+  absl::StatusOr<std::unique_ptr<Region>> Part(uint64_t, uint64_t) override {
+    return OnlyForGpus();
+  }
   void Unmap() override { MapNothing(data(), bytes(), MAP_FIXED); }
   absl::Status MakeReadOnly() override {
     return mprotect(data(), bytes(), PROT_READ) == 0

@@ -47,6 +47,10 @@ class Region {
   // Takes the memory that LocalDevice::Allocate put in `other`, so that it
   // still counts as this process's own.
   virtual absl::Status MapFrom(Region& other) = 0;
+  // Some of its addresses, which stay this region's: it must outlive the
+  // result, and map nothing itself.
+  virtual absl::StatusOr<std::unique_ptr<Region>> Part(uint64_t offset,
+                                                       uint64_t bytes) = 0;
   // Lets go of the memory, and keeps the addresses.
   virtual void Unmap() = 0;
   virtual absl::Status MakeReadOnly() = 0;

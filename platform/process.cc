@@ -2,11 +2,13 @@
 
 #include <fcntl.h>
 #include <spawn.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include <algorithm>
+#include <bit>
 #include <cerrno>
 #include <csignal>
 #include <cstdlib>
@@ -117,6 +119,20 @@ bool IsDying(pid_t pid) {
 
 bool IsPlainFork(pid_t pid) {
   return (TaskFlags("/proc/" + std::to_string(pid)) & kForkedWithoutExec) != 0;
+}
+
+void EndAddressSpaceWithProcess() {
+  // PR_FUTEX_HASH and its verbs, which older headers lack.
+  constexpr int kFutexHash = 78;
+  constexpr uint64_t kSetSlots = 1;
+  constexpr uint64_t kGetSlots = 2;
+  // The most that the kernel would choose.
+  const uint64_t most = std::bit_ceil<uint64_t>(
+      std::max<int64_t>(16, 4 * sysconf(_SC_NPROCESSORS_ONLN)));
+  const int slots = prctl(kFutexHash, kGetSlots, 0L, 0L, 0L);
+  if (slots >= 0 && static_cast<uint64_t>(slots) < most) {
+    prctl(kFutexHash, kSetSlots, most, 0L, 0L);
+  }
 }
 
 uint64_t RaiseDescriptorLimit() {

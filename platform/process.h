@@ -30,6 +30,11 @@ bool IsDying(pid_t pid);
 // Whether the process has not called exec since it was forked.
 bool IsPlainFork(pid_t pid);
 
+// From Linux 6.17, starting a thread can grow the process's futex table, and
+// the kernel then holds the address space for tens of milliseconds: through the
+// process's end too, and with it the GPU. This gives the table its final size.
+void EndAddressSpaceWithProcess();
+
 // Raises this process's limit on descriptors as far as allowed; returns it.
 uint64_t RaiseDescriptorLimit();
 

@@ -86,3 +86,12 @@ int gpumemd_pool_safe_point(gpumemd_pool* pool, double timeout_seconds) {
     return pool->pool.SafePoint(timeout);
   });
 }
+
+int gpumemd_client_safe_point(gpumemd_client* client, double timeout_seconds) {
+  return Guard([&]() -> absl::Status {
+    REQUIRE(client);
+    ASSIGN_OR_RETURN(const absl::Duration timeout,
+                     ToDuration("the timeout", timeout_seconds));
+    return client->client.SafePoint(timeout);
+  });
+}

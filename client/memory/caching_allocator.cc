@@ -103,7 +103,7 @@ absl::StatusOr<CachingAllocator::Block*> CachingAllocator::Carve(
   MergeIdleBlocks();
   const bool small = IsSmall(bytes);
   Block* block = nullptr;
-  if (const auto fit = free_.lower_bound({stream, small, bytes, nullptr});
+  if (const auto fit = free_.lower_bound({stream, small, bytes, 0, nullptr});
       fit != free_.end() && std::get<Stream>(*fit) == stream &&
       std::get<bool>(*fit) == small) {
     block = blocks_.at(std::get<char*>(*fit)).get();

@@ -76,9 +76,11 @@ class CachingAllocator {
     std::vector<std::unique_ptr<StreamMark>> marks;
   };
 
-  using FreeKey = std::tuple<Stream, bool, uint64_t, char*>;
+  // Ties go to the older segment, not the lower one, so that ranks which make
+  // the same calls get the same places, as symmetric windows need.
+  using FreeKey = std::tuple<Stream, bool, uint64_t, uint64_t, char*>;
   static FreeKey KeyOf(const Block& block) {
-    return {block.stream, block.small, block.bytes, block.data};
+    return {block.stream, block.small, block.bytes, block.segment, block.data};
   }
 
   // These need `mutex_`.

@@ -8,6 +8,7 @@
 #include "client/memory/local_devices.h"
 #include "client/memory/open_pools.h"
 #include "platform/directory.h"
+#include "platform/process.h"
 #include "proto/limits.h"
 #include "proto/times.h"
 #include "proto/validation.h"
@@ -44,6 +45,8 @@ std::shared_ptr<Client::Impl> SharedClient(const ClientOptions& options) {
   std::erase_if(*clients, [](auto& entry) { return entry.second.expired(); });
   std::shared_ptr<Client::Impl> client = (*clients)[directory].lock();
   if (client != nullptr) return client;
+  // Again, since a forked child has lost what loading the library did.
+  EndAddressSpaceWithProcess();
   client = std::shared_ptr<Client::Impl>(
       new Client::Impl(directory, options.reconnect_timeout),
       [](Client::Impl* impl) {
@@ -151,6 +154,22 @@ absl::StatusOr<Pool> Client::OpenShared(std::string_view name, Device device,
       std::shared_ptr<Pool::Impl> pool,
       Open(*impl_, name, device, v1::ACCESS_READ_OR_LOAD, options));
   return Pool(std::move(pool));
+}
+
+absl::Status Client::SafePoint(absl::Duration timeout) {
+  RETURN_IF_ERROR(impl_->connection().CheckOwn());
+  const absl::Time deadline = absl::Now() + timeout;
+  for (bool waited = false;; waited = true) {
+    const uint64_t nudges = impl_->connection().PollNudges();
+    std::shared_ptr<Pool::Impl> sleeping;
+    for (const std::shared_ptr<Pool::Impl>& pool : impl_->Pools()) {
+      RETURN_IF_ERROR(pool->ConsentIfAsked(nudges));
+      if (sleeping == nullptr && pool->consented()) sleeping = pool;
+    }
+    if (sleeping == nullptr) return absl::OkStatus();
+    if (waited && absl::Now() >= deadline) return sleeping->StillAsleep();
+    RETURN_IF_ERROR(sleeping->AwaitWake(/*heed_others=*/true));
+  }
 }
 
 }  // namespace gpumemd

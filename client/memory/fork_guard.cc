@@ -74,6 +74,7 @@ void AfterForkInChild() {
 }
 
 __attribute__((constructor)) void InstallForkHandler() {
+  EndAddressSpaceWithProcess();
   driver_prefix = new std::string(DriverFilePrefix());
   pthread_atfork(nullptr, nullptr, AfterForkInChild);
 }

@@ -61,6 +61,15 @@ absl::StatusOr<std::shared_ptr<Pool::Impl>> Client::Impl::TryOpen(
   }
 }
 
+std::vector<std::shared_ptr<Pool::Impl>> Client::Impl::Pools() {
+  std::vector<std::shared_ptr<Pool::Impl>> pools;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [id, lease] : leases_) {
+    if (auto pool = lease.pool.lock()) pools.push_back(std::move(pool));
+  }
+  return pools;
+}
+
 absl::Status Client::Impl::Ask(const v1::OpenPoolRequest& request,
                                v1::OpenPoolResponse& response) {
   const std::string& device = request.pool().device();

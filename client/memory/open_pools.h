@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "client/memory/connection.h"
@@ -30,6 +31,9 @@ class Client::Impl : public std::enable_shared_from_this<Impl> {
   absl::StatusOr<std::shared_ptr<Pool::Impl>> TryOpen(
       const v1::OpenPoolRequest& request, LocalDevice& local,
       Pool::Impl::Terms terms, v1::OpenPoolResponse& response);
+
+  // In the order of their opening.
+  std::vector<std::shared_ptr<Pool::Impl>> Pools();
 
  private:
   class Turn;

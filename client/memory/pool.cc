@@ -87,7 +87,7 @@ absl::Status Pool::Impl::Absorb(const v1::Contents& contents) {
   RETURN_IF_ERROR(catalog_.Add(contents.tensors(), !writer_));
   cursor_ = std::max(cursor_, contents.cursor());
   version_ = std::max(version_, contents.version());
-  return absl::OkStatus();
+  return segments_.Settle();
 }
 
 absl::StatusOr<bool> Pool::Impl::Update() {
@@ -144,6 +144,14 @@ absl::Status Pool::Impl::Create(Catalog::Layout layout) {
   v1::TensorTable created;
   AppendRows(layout.request.tensors(), created);
   return catalog_.Add(created, /*read_only=*/false);
+}
+
+absl::Status Pool::Impl::DeleteFreedSegments() {
+  absl::Status status;
+  for (const uint64_t id : std::exchange(freed_segments_, {})) {
+    status.Update(segments_.Delete(id));
+  }
+  return status;
 }
 
 Pool::Pool(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
@@ -226,6 +234,31 @@ absl::Status Pool::RecordStream(void* block, Stream stream) {
   RETURN_IF_ERROR(impl_->connection_.CheckOwn());
   return impl_->allocator_.RecordStream(block,
                                         device().is_host() ? nullptr : stream);
+}
+
+absl::StatusOr<SegmentView> Pool::AllocateSegment(uint64_t bytes,
+                                                  bool ordered) {
+  ASSIGN_OR_RETURN(const Impl::Lock lock, impl_->Acquire());
+  RETURN_IF_ERROR(impl_->CheckWritable());
+  ASSIGN_OR_RETURN(const SegmentSource::Extent segment,
+                   impl_->segments_.Create(bytes, ordered));
+  impl_->whole_segments_[segment.data] = segment.id;
+  return impl_->segments_.View(segment.id);
+}
+
+absl::Status Pool::FreeSegment(void* data) {
+  if (impl_->connection_.inherited()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Impl::Lock lock, impl_->Acquire());
+  const auto segment = impl_->whole_segments_.extract(data);
+  if (segment.empty()) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "%p is no segment of pool %s; pass what AllocateSegment returned, and "
+        "free it once",
+        data, Quote(name())));
+  }
+  // A sleeping pool cannot change, so there it goes on waking.
+  impl_->freed_segments_.push_back(segment.mapped());
+  return impl_->asleep_ ? absl::OkStatus() : impl_->DeleteFreedSegments();
 }
 
 absl::Status Pool::Trim() {

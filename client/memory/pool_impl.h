@@ -3,8 +3,10 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <mutex>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "client/memory/caching_allocator.h"
@@ -33,6 +35,15 @@ class Pool::Impl {
   // Maps what OpenPool returned, and wakes the lease if it sleeps.
   absl::Status Attach(const v1::Contents& contents);
 
+  // Unmaps the pool if a nudge after the last was about its sleep.
+  absl::Status ConsentIfAsked(uint64_t nudges);
+  // Whether it sleeps because of ConsentIfAsked.
+  bool consented() const { return consented_; }
+  // Waits up to a second for the pool's wake, and maps it. With `heed_others`,
+  // only until another of this process's pools is asked to sleep.
+  absl::Status AwaitWake(bool heed_others);
+  absl::Status StillAsleep() const;
+
  private:
   friend class Pool;
   using Lock = std::unique_lock<std::mutex>;
@@ -48,6 +59,7 @@ class Pool::Impl {
   // Catches up with the daemon. Returns whether a sleep is requested.
   absl::StatusOr<bool> Update();
   absl::Status Create(Catalog::Layout layout);
+  absl::Status DeleteFreedSegments();
   absl::StatusOr<TransferStats> Suspend(v1::SuspendLeaseRequest request);
   absl::StatusOr<TransferStats> Wake();
   absl::Status Remap(const v1::ResumeLeaseResponse& resumed);
@@ -57,12 +69,16 @@ class Pool::Impl {
   const Terms terms_;
   std::atomic<bool> writer_;
   std::atomic<bool> asleep_ = false;
+  std::atomic<bool> consented_ = false;
   std::atomic<uint64_t> nudges_seen_ = 0;
   SegmentTable segments_;
   CachingAllocator allocator_;
 
   std::mutex mutex_;
   Catalog catalog_;
+  // The ids of what AllocateSegment gave out, by address.
+  std::map<void*, uint64_t> whole_segments_;
+  std::vector<uint64_t> freed_segments_;
   uint64_t cursor_ = 0;
   uint64_t version_ = 0;
   // Whether a call whose outcome is unknown may have changed the pool.

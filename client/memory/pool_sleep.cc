@@ -24,7 +24,10 @@ absl::StatusOr<TransferStats> Pool::Impl::Suspend(
   absl::Status status = segments_.UnmapAll();
   if (status.ok()) status = connection_.Call(request, response);
   if (status.ok()) return StatsOf(response.transfer());
-  if (was_asleep || Wake().ok()) return status;
+  if (was_asleep) return status;
+  const absl::Status woke = Wake().status();
+  if (!asleep_)
+    return woke.ok() ? status : WithContext(woke, MessageOf(status));
   return WithContext(status, "pool " + Quote(terms_.name) +
                                  " stays unmapped until Wake succeeds");
 }
@@ -44,10 +47,42 @@ absl::Status Pool::Impl::Remap(const v1::ResumeLeaseResponse& resumed) {
   RETURN_IF_ERROR(segments_.MapAll());
   version_ = resumed.version();
   asleep_ = false;
+  consented_ = false;
+  absl::Status status = DeleteFreedSegments();
   // Where it cannot be done, Tensor::imported and the observers say so.
-  if (terms_.adopt && writer_) segments_.Rehome().IgnoreError();
+  if (segments_.adopts() && writer_) segments_.Rehome().IgnoreError();
   catalog_.Refresh(!writer_);
-  return absl::OkStatus();
+  status.Update(segments_.Settle());
+  return status;
+}
+
+absl::Status Pool::Impl::ConsentIfAsked(uint64_t nudges) {
+  if (nudges_seen_.exchange(nudges) == nudges || asleep_) {
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(const Lock lock, Acquire());
+  ASSIGN_OR_RETURN(const bool requested, Update());
+  if (!requested) return absl::OkStatus();
+  absl::Status status = Suspend({}).status();
+  consented_ = asleep_.load();
+  return status;
+}
+
+absl::Status Pool::Impl::AwaitWake(bool heed_others) {
+  v1::ResumeLeaseRequest request;
+  request.set_lease(terms_.lease);
+  request.set_heed_other_leases(heed_others);
+  v1::ResumeLeaseResponse response;
+  // Without the lock, so that another thread can call Wake.
+  RETURN_IF_ERROR(connection_.Call(request, response));
+  if (!response.resumed()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Lock lock, Acquire());
+  return Wake().status();
+}
+
+absl::Status Pool::Impl::StillAsleep() const {
+  return absl::DeadlineExceededError("pool " + Quote(terms_.name) +
+                                     " is still asleep; wait on, or wake it");
 }
 
 absl::StatusOr<TransferStats> Pool::Sleep(const SleepOptions& options) {
@@ -73,24 +108,11 @@ bool Pool::asleep() const { return impl_->asleep_; }
 absl::Status Pool::SafePoint(absl::Duration timeout) {
   Impl& pool = *impl_;
   RETURN_IF_ERROR(pool.connection_.CheckOwn());
-  const uint64_t nudges = pool.connection_.PollNudges();
-  if (pool.nudges_seen_.exchange(nudges) != nudges && !pool.asleep_) {
-    ASSIGN_OR_RETURN(const Impl::Lock lock, pool.Acquire());
-    ASSIGN_OR_RETURN(const bool requested, pool.Update());
-    if (requested) RETURN_IF_ERROR(pool.Suspend({}).status());
-  }
-  v1::ResumeLeaseRequest request;
-  request.set_lease(pool.terms_.lease);
+  RETURN_IF_ERROR(pool.ConsentIfAsked(pool.connection_.PollNudges()));
   const absl::Time deadline = absl::Now() + timeout;
   while (pool.asleep_) {
-    // Without the lock, so that another thread can call Wake.
-    v1::ResumeLeaseResponse response;
-    RETURN_IF_ERROR(pool.connection_.Call(request, response));
-    if (response.resumed()) return Wake().status();
-    if (absl::Now() >= deadline) {
-      return absl::DeadlineExceededError(
-          "pool " + Quote(name()) + " is still asleep; wait on, or wake it");
-    }
+    RETURN_IF_ERROR(pool.AwaitWake(/*heed_others=*/false));
+    if (pool.asleep_ && absl::Now() >= deadline) return pool.StillAsleep();
   }
   return absl::OkStatus();
 }
@@ -101,6 +123,7 @@ absl::Status Pool::Rehome() {
   if (device().is_host()) return absl::OkStatus();
   absl::Status status = impl_->segments_.Rehome();
   impl_->catalog_.Refresh(/*read_only=*/false);
+  status.Update(impl_->segments_.Settle());
   return status;
 }
 

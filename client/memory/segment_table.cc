@@ -3,14 +3,20 @@
 #include <algorithm>
 
 #include "gpumemd/v1/memory_service.pb.h"
+#include "platform/text.h"
 #include "proto/limits.h"
 
 namespace gpumemd {
 
-absl::StatusOr<SegmentSource::Extent> SegmentTable::Create(uint64_t bytes) {
+absl::StatusOr<SegmentSource::Extent> SegmentTable::Create(uint64_t bytes,
+                                                           bool ordered) {
   const std::lock_guard lock(mutex_);
-  ASSIGN_OR_RETURN(const uint64_t id,
-                   adopt_ ? CreateAdopted(bytes) : CreateGranted(bytes));
+  ASSIGN_OR_RETURN(const uint64_t id, adopt_ ? CreateAdopted(bytes, ordered)
+                                             : CreateGranted(bytes));
+  if (absl::Status refusal = TellSettled(); !refusal.ok()) {
+    Release(id).IgnoreError();
+    return refusal;
+  }
   const Region& region = *entries_.at(id).region;
   return Extent{id, region.data(), region.bytes()};
 }
@@ -59,6 +65,11 @@ absl::Status SegmentTable::MapAll() {
 
 absl::Status SegmentTable::Rehome() {
   const std::lock_guard lock(mutex_);
+  adopt_ = true;
+  if (std::ranges::none_of(
+          entries_, [](const auto& entry) { return entry.second.imported; })) {
+    return absl::OkStatus();
+  }
   RETURN_IF_ERROR(device_.Synchronize());
   for (auto& [id, entry] : entries_) {
     if (!entry.imported) continue;
@@ -91,6 +102,11 @@ absl::Status SegmentTable::MakeReadOnly() {
   return absl::OkStatus();
 }
 
+absl::Status SegmentTable::Settle() {
+  const std::lock_guard lock(mutex_);
+  return TellSettled();
+}
+
 SegmentTable::ObserverId SegmentTable::AddObserver(SegmentObserver observer) {
   const std::lock_guard lock(mutex_);
   for (const auto& [id, entry] : entries_) {
@@ -104,10 +120,19 @@ void SegmentTable::RemoveObserver(ObserverId observer) {
   observers_.erase(observer);
 }
 
+absl::Status SegmentTable::TellSettled() {
+  absl::Status status;
+  if (!std::exchange(unsettled_, false)) return status;
+  for (const SegmentObserver& observer : observers_) {
+    if (observer.after_change) status.Update(observer.after_change());
+  }
+  return status;
+}
+
 absl::Status SegmentTable::Add(const v1::Segment& segment) {
   ASSIGN_OR_RETURN(std::unique_ptr<Region> region,
                    device_.Reserve(segment.size_bytes()));
-  Entry& entry = entries_[segment.id()] = {std::move(region)};
+  Entry& entry = entries_[segment.id()] = {segment.id(), std::move(region)};
   // A process outside the daemon's IMEX channel needs the descriptor.
   if (!asleep_ && !segment.fabric_handle().empty() &&
       entry.region->MapFabric(segment.fabric_handle(), read_only_).ok()) {
@@ -122,26 +147,28 @@ absl::Status SegmentTable::MapMissing() {
   while (!unmapped_.empty()) {
     const size_t count =
         std::min<size_t>(unmapped_.size(), kMaxSegmentsPerFetch);
-    RETURN_IF_ERROR(MapFetched(std::span(unmapped_).first(count)));
+    ASSIGN_OR_RETURN(const size_t mapped,
+                     MapFetched(std::span(unmapped_).first(count)));
     unmapped_.erase(unmapped_.begin(),
-                    unmapped_.begin() + static_cast<ptrdiff_t>(count));
+                    unmapped_.begin() + static_cast<ptrdiff_t>(mapped));
   }
   return absl::OkStatus();
 }
 
-absl::Status SegmentTable::MapFetched(std::span<const uint64_t> ids) {
+absl::StatusOr<size_t> SegmentTable::MapFetched(std::span<const uint64_t> ids) {
   v1::ControlRequest request;
   request.mutable_fetch()->set_lease(lease_);
   request.mutable_fetch()->mutable_segments()->Add(ids.begin(), ids.end());
   ASSIGN_OR_RETURN(const Received<v1::ControlReply> reply,
                    Exchange(request, ids.size()));
-  for (size_t i = 0; i < ids.size(); ++i) {
-    RETURN_IF_ERROR(Map(entries_.at(ids[i]), reply.descriptors[i]));
+  for (size_t i = 0; i < reply.descriptors.size(); ++i) {
+    RETURN_IF_ERROR(Map(ids[i], reply.descriptors[i]));
   }
-  return absl::OkStatus();
+  return reply.descriptors.size();
 }
 
-absl::Status SegmentTable::Map(Entry& entry, const UniqueFd& descriptor) {
+absl::Status SegmentTable::Map(uint64_t id, const UniqueFd& descriptor) {
+  Entry& entry = entries_.at(id);
   if (entry.mapped) return absl::OkStatus();
   RETURN_IF_ERROR(entry.region->Map(descriptor.get(), read_only_));
   MarkMapped(entry, /*imported=*/true);
@@ -155,7 +182,7 @@ absl::StatusOr<Received<v1::ControlReply>> SegmentTable::Exchange(
     ASSIGN_OR_RETURN(reply, link.Exchange(request));
     return absl::OkStatus();
   }));
-  if (reply.descriptors.size() != segments) {
+  if (reply.descriptors.empty() || reply.descriptors.size() > segments) {
     return absl::InternalError("the daemon sent the wrong number of segments");
   }
   return reply;
@@ -170,19 +197,50 @@ absl::StatusOr<uint64_t> SegmentTable::CreateGranted(uint64_t bytes) {
                    Exchange(request, 1));
   const uint64_t id = reply.message.segment().id();
   absl::Status status = Add(reply.message.segment());
-  if (status.ok()) status = Map(entries_.at(id), reply.descriptors[0]);
+  if (status.ok()) status = Map(id, reply.descriptors[0]);
   std::erase(unmapped_, id);
   if (status.ok()) return id;
   Release(id).IgnoreError();
   return status;
 }
 
-absl::StatusOr<uint64_t> SegmentTable::CreateAdopted(uint64_t bytes) {
+absl::StatusOr<uint64_t> SegmentTable::CreateAdopted(uint64_t bytes,
+                                                     bool ordered) {
   RETURN_IF_ERROR(CheckQuota(bytes, 0));
   ASSIGN_OR_RETURN(LocalDevice::Allocation memory, device_.Allocate(bytes));
+  if (ordered) {
+    ASSIGN_OR_RETURN(std::unique_ptr<Region> place,
+                     PlaceInArena(memory.region->bytes()));
+    RETURN_IF_ERROR(place->MapFrom(*memory.region));
+    memory.region = std::move(place);
+  }
   ASSIGN_OR_RETURN(const uint64_t id, HandOver(memory, 0));
-  MarkMapped(entries_[id] = {std::move(memory.region)}, /*imported=*/false);
+  MarkMapped(entries_[id] = {id, std::move(memory.region)}, /*imported=*/false);
   return id;
+}
+
+absl::StatusOr<std::unique_ptr<Region>> SegmentTable::PlaceInArena(
+    uint64_t bytes) {
+  if (arena_ == nullptr) {
+    // Twice the device, for the gaps.
+    const DeviceInfo& info = device_.info();
+    ASSIGN_OR_RETURN(arena_, device_.Reserve(RoundUp(2 * info.total_bytes,
+                                                     info.granularity)));
+  }
+  std::map<uint64_t, uint64_t> taken = {{arena_->bytes(), 0}};
+  for (const auto& [id, entry] : entries_) {
+    const uint64_t offset = reinterpret_cast<uintptr_t>(entry.region->data()) -
+                            reinterpret_cast<uintptr_t>(arena_->data());
+    if (offset < arena_->bytes()) taken[offset] = entry.region->bytes();
+  }
+  uint64_t gap = 0;
+  for (const auto& [offset, length] : taken) {
+    if (offset - gap >= bytes) return arena_->Part(gap, bytes);
+    gap = offset + length;
+  }
+  return absl::ResourceExhaustedError("the pool's addresses have no gap of " +
+                                      FormatBytes(bytes) +
+                                      "; free some of its segments");
 }
 
 absl::StatusOr<uint64_t> SegmentTable::HandOver(
@@ -228,6 +286,7 @@ absl::Status SegmentTable::Release(uint64_t id) {
 void SegmentTable::MarkMapped(Entry& entry, bool imported) {
   entry.mapped = true;
   entry.imported = imported;
+  unsettled_ = true;
   for (const SegmentObserver& observer : observers_) {
     if (observer.after_map) observer.after_map(entry.view());
   }

@@ -1,6 +1,7 @@
 #ifndef GPUMEMD_CLIENT_MEMORY_SEGMENT_TABLE_H_
 #define GPUMEMD_CLIENT_MEMORY_SEGMENT_TABLE_H_
 
+#include <atomic>
 #include <cstdint>
 #include <list>
 #include <map>
@@ -32,7 +33,11 @@ class SegmentTable final : public SegmentSource {
         adopt_(adopt) {}
   ~SegmentTable() override { UnmapAll().IgnoreError(); }
 
-  absl::StatusOr<Extent> Create(uint64_t bytes) override;
+  absl::StatusOr<Extent> Create(uint64_t bytes) override {
+    return Create(bytes, /*ordered=*/false);
+  }
+  // As Pool::AllocateSegment.
+  absl::StatusOr<Extent> Create(uint64_t bytes, bool ordered);
   absl::Status Delete(uint64_t id) override;
 
   // Gives addresses to those that are new, and maps them unless asleep.
@@ -46,33 +51,43 @@ class SegmentTable final : public SegmentSource {
   absl::Status UnmapAll();
   // All or nothing.
   absl::Status MapAll();
+  // Later segments are adopted, even if it fails.
   absl::Status Rehome();
+  bool adopts() const { return adopt_; }
   absl::Status MakeReadOnly();
+  // Ends a change that MapAll, Rehome or Import made. Returns the first failure
+  // of an observer.
+  absl::Status Settle();
 
   ObserverId AddObserver(SegmentObserver observer);
   void RemoveObserver(ObserverId observer);
 
  private:
   struct Entry {
+    uint64_t id = 0;
     std::unique_ptr<Region> region;
     bool mapped = false;
     bool imported = true;
 
     SegmentView view() const {
-      return {region->data(), region->bytes(), imported};
+      return {region->data(), region->bytes(), imported, id};
     }
   };
 
   // These need `mutex_`.
+  absl::Status TellSettled();
   absl::Status Add(const v1::Segment& segment);
   absl::Status MapMissing();
-  absl::Status MapFetched(std::span<const uint64_t> ids);
-  absl::Status Map(Entry& entry, const UniqueFd& descriptor);
-  // For a reply with the descriptors of that many segments.
+  // Returns how many of them, from the first, the daemon sent.
+  absl::StatusOr<size_t> MapFetched(std::span<const uint64_t> ids);
+  absl::Status Map(uint64_t id, const UniqueFd& descriptor);
+  // For a reply with the descriptors of up to that many segments.
   absl::StatusOr<Received<v1::ControlReply>> Exchange(
       const v1::ControlRequest& request, size_t segments);
   absl::StatusOr<uint64_t> CreateGranted(uint64_t bytes);
-  absl::StatusOr<uint64_t> CreateAdopted(uint64_t bytes);
+  absl::StatusOr<uint64_t> CreateAdopted(uint64_t bytes, bool ordered);
+  // The lowest free addresses of `arena_`.
+  absl::StatusOr<std::unique_ptr<Region>> PlaceInArena(uint64_t bytes);
   absl::StatusOr<uint64_t> HandOver(const LocalDevice::Allocation& memory,
                                     uint64_t replaces);
   absl::Status CheckQuota(uint64_t bytes, uint64_t replaces);
@@ -85,8 +100,11 @@ class SegmentTable final : public SegmentSource {
   const uint64_t lease_;
   mutable std::mutex mutex_;
   bool read_only_;
-  const bool adopt_;
+  std::atomic<bool> adopt_;
   bool asleep_ = false;
+  bool unsettled_ = false;
+  // Reserved for the first ordered segment.
+  std::unique_ptr<Region> arena_;
   std::map<uint64_t, Entry> entries_;
   std::vector<uint64_t> unmapped_;
   std::list<SegmentObserver> observers_;

@@ -7,7 +7,9 @@
 #include <filesystem>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "daemon/ctl/admin_client.h"
 #include "daemon/ctl/display.h"
@@ -82,15 +84,21 @@ absl::Status Launch(const UpOptions& options) {
   }
   ASSIGN_OR_RETURN(Child daemon, Child::Spawn(spawn));
   ready.second.Reset();
-  if (ReceivePacket(ready.first.get(), kPatience).ok()) {
-    daemon.Abandon();
-    return absl::OkStatus();
-  }
-  daemon.Wait(absl::Seconds(10)).IgnoreError();
+  const bool started = ReceivePacket(ready.first.get(), kPatience).ok();
+  if (!started) daemon.Wait(absl::Seconds(10)).IgnoreError();
   std::string said = ReadFile(log_path).value_or("");
   said.erase(0, old_log_bytes);
   absl::StripAsciiWhitespace(&said);
-  return absl::FailedPreconditionError("the daemon did not start:\n" + said);
+  if (!started) {
+    return absl::FailedPreconditionError("the daemon did not start:\n" + said);
+  }
+  daemon.Abandon();
+  for (const absl::string_view line : absl::StrSplit(said, '\n')) {
+    if (absl::StrContains(line, " event=PORT_CLOSED ")) {
+      absl::FPrintF(stderr, "gpumemctl: %s\n", line);
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace

@@ -2,8 +2,6 @@
 
 #include <poll.h>
 
-#include <csignal>
-
 #include "absl/strings/str_format.h"
 #include "daemon/helper_process.h"
 
@@ -52,7 +50,7 @@ void AgentProcess::Release(const std::string& fabric_handle) {
   pollfd room{.fd = socket_.get(), .events = POLLOUT};
   poll(&room, 1, /*timeout=*/1000);
   // If it cannot hear us, only its end frees the memory.
-  if (!SendMessage(socket_.get(), request).ok()) child_.Signal(SIGKILL);
+  if (!SendMessage(socket_.get(), request).ok()) Kill();
 }
 
 }  // namespace gpumemd

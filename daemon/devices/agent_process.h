@@ -1,6 +1,7 @@
 #ifndef GPUMEMD_DAEMON_DEVICES_AGENT_PROCESS_H_
 #define GPUMEMD_DAEMON_DEVICES_AGENT_PROCESS_H_
 
+#include <csignal>
 #include <memory>
 #include <span>
 #include <string>
@@ -28,6 +29,7 @@ class AgentProcess {
       std::span<const int> descriptors = {});
   // Thread-safe.
   void Release(const std::string& fabric_handle);
+  void Kill() const { child_.Signal(SIGKILL); }
   // False once it has died or stopped answering.
   bool usable() const { return !broken_ && !HasEnded(child_.pidfd()); }
 

@@ -66,6 +66,8 @@ class Backend {
   // Returns the time that the copies themselves took.
   virtual absl::StatusOr<absl::Duration> Copy(std::span<const CopyJob> jobs,
                                               bool to_host) = 0;
+  // Makes the copies in progress fail at once, and all later ones. Never waits.
+  virtual void AbandonCopies() {}
 
   // Keeps segments of these sizes ready.
   virtual void SetSpares(std::vector<uint64_t> sizes) = 0;

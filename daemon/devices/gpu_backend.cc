@@ -5,8 +5,10 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <thread>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "daemon/devices/agent_process.h"
 #include "daemon/devices/backend.h"
@@ -76,6 +78,15 @@ class GpuBackend final : public Backend {
     // Copies need a context, which goes with this child.
     ASSIGN_OR_RETURN(const std::shared_ptr<AgentProcess> copier,
                      AgentProcess::Start(info_.id));
+    {
+      const std::lock_guard lock(copy_mutex_);
+      if (copies_abandoned_) return absl::CancelledError("copies have ended");
+      copiers_.insert(copier.get());
+    }
+    const absl::Cleanup done = [&] {
+      const std::lock_guard lock(copy_mutex_);
+      copiers_.erase(copier.get());
+    };
     absl::Duration took;
     for (const CopyJob& job : jobs) {
       ASSIGN_OR_RETURN(
@@ -86,6 +97,12 @@ class GpuBackend final : public Backend {
       took += absl::Nanoseconds(reply.message.copy_nanoseconds());
     }
     return took;
+  }
+
+  void AbandonCopies() override {
+    const std::lock_guard lock(copy_mutex_);
+    copies_abandoned_ = true;
+    for (const AgentProcess* copier : copiers_) copier->Kill();
   }
 
   void SetSpares(std::vector<uint64_t> sizes) override {
@@ -230,6 +247,10 @@ class GpuBackend final : public Backend {
   const DeviceInfo info_;
   const std::string device_file_;
   const std::optional<int> index_;
+
+  std::mutex copy_mutex_;
+  std::set<const AgentProcess*> copiers_;
+  bool copies_abandoned_ = false;
 
   // Taken before `agent_mutex_`. Writing `in_service_` needs both.
   mutable std::mutex watch_mutex_;

@@ -141,17 +141,22 @@ absl::Status CheckRoom(const Ledger& ledger, const Policy& policy,
                    usage.BytesOn(device), quota,
                    " or raise it with `gpumemctl quota`");
   }
-  if (Exceeds(ledger.total().segments, segments, policy.max_segments)) {
-    return WithDetail(
-        absl::ResourceExhaustedError(absl::StrFormat(
-            "the node has reached its limit of %d segments; delete a pool, or "
-            "raise the daemon's limit on descriptors",
-            policy.max_segments)),
-        {"NODE_LIMIT_REACHED",
-         {{"limit", std::to_string(policy.max_segments)}}});
-  }
+  RETURN_IF_ERROR(CheckNodeSegments(ledger, policy, segments));
   return CheckCount(tenant, "segments", usage.segments, segments,
                     policy.For(tenant).max_segments, "max_segments");
+}
+
+absl::Status CheckNodeSegments(const Ledger& ledger, const Policy& policy,
+                               uint64_t more) {
+  if (!Exceeds(ledger.total().segments, more, policy.max_segments)) {
+    return absl::OkStatus();
+  }
+  return WithDetail(
+      absl::ResourceExhaustedError(absl::StrFormat(
+          "the node has reached its limit of %d segments; delete a pool, or "
+          "raise the daemon's limit on descriptors",
+          policy.max_segments)),
+      {"NODE_LIMIT_REACHED", {{"limit", std::to_string(policy.max_segments)}}});
 }
 
 absl::Status CheckCount(const std::string& tenant, const std::string& what,

@@ -35,6 +35,9 @@ std::vector<std::string> DevicesOf(const Ledger& ledger, const Policy& policy,
 absl::Status CheckRoom(const Ledger& ledger, const Policy& policy,
                        const std::string& tenant, const std::string& device,
                        uint64_t bytes, uint64_t segments);
+// That the holders of descriptors have room for `more` segments.
+absl::Status CheckNodeSegments(const Ledger& ledger, const Policy& policy,
+                               uint64_t more);
 
 // That the tenant, which has `count` of `what`, may have `more`. `key` is the
 // limit's name in the configuration.

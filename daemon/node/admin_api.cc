@@ -32,6 +32,7 @@ absl::Status AdminApi::Once(Node::Lock& lock, const std::string& request_id,
   constexpr size_t kRemembered = 1024;
   RETURN_IF_ERROR(node_.CheckRunning());
   RETURN_IF_ERROR(CheckRequestId(request_id));
+  node_.vault().FreeAbandoned();
   if (request_id.empty()) return handle();
   // As text, since the bytes of a map come in any order.
   const std::string text = request.GetTypeName() + request.ShortDebugString();

@@ -55,6 +55,7 @@ void Janitor::WatchKeeper() {
 void Janitor::WatchIdlePools() {
   while (!AwaitReadable(stop_.get(), kPeriod)) {
     Node::Lock lock = node_.Acquire();
+    node_.vault().FreeAbandoned();
     const absl::Time now = absl::Now();
     std::erase_if(retry_times_,
                   [&](const auto& entry) { return entry.second <= now; });

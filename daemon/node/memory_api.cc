@@ -189,7 +189,7 @@ absl::Status MemoryApi::Handle(Context& context,
   const std::string device = hold.pool->device();
   absl::StatusOr<Id> id = TrySegment(context, request, deposit);
   if (absl::IsResourceExhausted(id.status()) &&
-      AwaitDying(context.lock, device)) {
+      (AwaitDying(context.lock, device) || node_.vault().FreeAbandoned())) {
     id = TrySegment(context, request, deposit);
   }
   if (!id.ok() || request.validate_only()) return id.status();
@@ -346,10 +346,19 @@ absl::Status MemoryApi::Handle(Context& context,
     if (request.wake()) {
       ASSIGN_OR_RETURN(*response.mutable_transfer(),
                        sleeper_.Wake(context.lock, pool));
-    } else if (!node_.Wait(context.lock, deadline)) {
+    } else if ((request.heed_other_leases() && OwesConsent(context.process)) ||
+               !node_.Wait(context.lock, deadline)) {
       return node_.CheckRunning();
     }
   }
+}
+
+bool MemoryApi::OwesConsent(Id process) {
+  const Ledger& ledger = node_.ledger();
+  return std::ranges::any_of(ledger.FindProcess(process)->leases, [&](Id id) {
+    const ledger::Lease& lease = ledger.lease(id);
+    return !lease.asleep() && sleeper_.IsRequested(lease.pool());
+  });
 }
 
 v1::Contents MemoryApi::Read(const Hold& hold, Id cursor) {

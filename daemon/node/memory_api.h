@@ -69,6 +69,7 @@ class MemoryApi {
   // Waits until those holders of memory on `device` that are dying have gone.
   // Returns whether there were any.
   bool AwaitDying(Node::Lock& lock, const std::string& device);
+  bool OwesConsent(Id process);
   v1::Contents Read(const Hold& hold, Id cursor);
   void AddFabricHandle(v1::Segment& segment);
 

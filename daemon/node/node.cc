@@ -54,6 +54,7 @@ void Node::CommitFact(Change change) {
 
 void Node::Stop() {
   stopping_ = true;
+  for (const auto& [device, backend] : backends_) backend->AbandonCopies();
   Notify();
 }
 

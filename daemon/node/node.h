@@ -1,6 +1,7 @@
 #ifndef GPUMEMD_DAEMON_NODE_NODE_H_
 #define GPUMEMD_DAEMON_NODE_NODE_H_
 
+#include <atomic>
 #include <condition_variable>
 #include <map>
 #include <memory>
@@ -54,9 +55,9 @@ class Node {
   absl::Status Commit(Change change, const HeldMap& fresh = {});
   void CommitFact(Change change);
 
-  // From here on nothing waits, and Commit is UNAVAILABLE.
+  // From here on nothing waits or copies, and Commit is UNAVAILABLE.
   void Stop();
-  // UNAVAILABLE after Stop.
+  // UNAVAILABLE after Stop. Thread-safe.
   absl::Status CheckRunning() const;
 
   // Call without the lock.
@@ -90,7 +91,7 @@ class Node {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  bool stopping_ = false;
+  std::atomic<bool> stopping_ = false;
   Config config_;
   Policy policy_;
   Vault vault_;

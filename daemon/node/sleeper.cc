@@ -58,6 +58,7 @@ absl::StatusOr<absl::Time> ConsentDeadline(
 absl::StatusOr<v1::Transfer> Sleeper::Sleep(Node::Lock& lock, Id pool,
                                             bool discard, absl::Time deadline) {
   const auto request = requests_.insert(requests_.end(), {pool, discard});
+  node_.Notify();
   absl::StatusOr<v1::Transfer> result = AwaitConsent(lock, *request, deadline);
   requests_.erase(request);
   node_.Notify();
@@ -171,10 +172,18 @@ absl::StatusOr<HeldMap> Sleeper::CopyTo(Node::Lock& lock, const PoolEntry& pool,
                                         v1::Transfer& transfer) {
   Ledger& ledger = node_.ledger();
   RETURN_IF_ERROR(CheckDeviceExists(node_.policy(), pool.device()));
+  // Until the commit, a segment has a descriptor at each end.
+  const uint64_t doubled = pool.resource().state() == v1::POOL_STATE_DISCARDED
+                               ? 0
+                               : pool.segments.size();
+  node_.vault().FreeAbandoned();
   RETURN_IF_ERROR(CheckRoom(ledger, node_.policy(), pool.tenant(), location,
                             pool.bytes, 0));
+  RETURN_IF_ERROR(WithContext(
+      CheckNodeSegments(ledger, node_.policy(), doubled),
+      absl::StrFormat("the move needs %d more segments for a while", doubled)));
   const Ledger::Reservation reservation(ledger, pool.tenant(), location,
-                                        pool.bytes, 0);
+                                        pool.bytes, doubled);
   std::vector<Source> sources;
   for (const Id id : pool.segments) {
     const ledger::Segment& segment = ledger.segment(id);
@@ -189,6 +198,7 @@ absl::StatusOr<HeldMap> Sleeper::CopyTo(Node::Lock& lock, const PoolEntry& pool,
     HeldMap copies;
     std::vector<CopyJob> jobs;
     for (const Source& source : sources) {
+      RETURN_IF_ERROR(node_.CheckRunning());
       ASSIGN_OR_RETURN(Held copy, target.Allocate(source.bytes));
       if (copy.bytes != source.bytes) {
         return absl::InternalError(
@@ -204,8 +214,11 @@ absl::StatusOr<HeldMap> Sleeper::CopyTo(Node::Lock& lock, const PoolEntry& pool,
       copies[source.segment] = std::make_shared<Held>(std::move(copy));
     }
     if (!jobs.empty()) {
-      ASSIGN_OR_RETURN(const absl::Duration took, device.Copy(jobs, to_host));
-      *transfer.mutable_copy_duration() = ToProto(took);
+      const absl::StatusOr<absl::Duration> took = device.Copy(jobs, to_host);
+      // First, so that a client repeats its call to the next daemon.
+      RETURN_IF_ERROR(node_.CheckRunning());
+      RETURN_IF_ERROR(took.status());
+      *transfer.mutable_copy_duration() = ToProto(*took);
     }
     return copies;
   });

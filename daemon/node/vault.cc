@@ -1,12 +1,8 @@
 #include "daemon/node/vault.h"
 
-#include <sys/stat.h>
-
 #include <algorithm>
 #include <optional>
 #include <set>
-#include <system_error>
-#include <thread>
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
@@ -53,11 +49,19 @@ std::optional<Change> UnwrittenEnding(const Ledger& ledger,
   return ending;
 }
 
-bool IsSlowToClose(const Held& held) {
-  constexpr int64_t kManyBlocks = (int64_t{256} << 20) / 512;
-  struct stat file{};
-  return fstat(held.descriptor.get(), &file) == 0 &&
-         file.st_blocks >= kManyBlocks;
+// By descriptor key, the tenants of the host segments that `change` touches.
+std::map<Id, std::string> HostSegmentsIn(const Ledger& ledger,
+                                         const Change& change) {
+  std::map<Id, std::string> tenants;
+  const auto note = [&](Id id) {
+    const ledger::Segment* segment = ledger.FindSegment(id);
+    if (segment == nullptr || segment->location() != kHostDevice) return;
+    tenants[segment->descriptor_key()] =
+        ledger.FindPool(segment->pool())->tenant();
+  };
+  for (const ledger::Record& record : change.put()) note(record.id());
+  for (const Id id : change.erase()) note(id);
+  return tenants;
 }
 
 }  // namespace
@@ -203,21 +207,17 @@ absl::Status Vault::WriteBacklog() {
 
 void Vault::Apply(Change change) {
   Announce(change);
+  const std::map<Id, std::string> tenants = HostSegmentsIn(ledger_, change);
   HeldMap released;
   for (const Id key : ledger_.Apply(std::move(change))) {
     released.insert(held_.extract(key));
   }
   Unpark(KeysOf(released));
-  // A GPU's memory must be free before the next caller asks for it. Nobody
-  // waits for the host's, whose pages take a second for every few gigabytes.
-  std::erase_if(released, [](const auto& entry) {
-    return !IsSlowToClose(*entry.second);
-  });
-  if (released.empty()) return;
-  try {
-    std::thread([slow = std::move(released)] {}).detach();
-  } catch (const std::system_error& error) {
-    Log(LogLevel::kWarning, "NO_THREAD", "", error.what());
+  for (auto& [key, held] : released) {
+    const auto tenant = tenants.find(key);
+    if (tenant != tenants.end()) {
+      leftovers_.Release(std::move(held), tenant->second);
+    }
   }
 }
 

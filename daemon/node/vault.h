@@ -12,6 +12,7 @@
 #include "daemon/devices/backend.h"
 #include "daemon/ledger/ledger.h"
 #include "daemon/node/event_log.h"
+#include "daemon/node/leftovers.h"
 #include "daemon/store/descriptor_store.h"
 #include "daemon/store/record_store.h"
 
@@ -43,6 +44,9 @@ class Vault {
 
   // Replaces the keeper if it has died.
   absl::Status MendStore();
+  // Ends the charge for host memory that its last holder has let go since.
+  // Returns whether there was any.
+  bool FreeAbandoned() { return leftovers_.Sweep(); }
   // Frees everything and ends the holder.
   void Clear();
 
@@ -66,6 +70,7 @@ class Vault {
   const std::unique_ptr<DescriptorStore> parked_;
   EventLog& events_;
   Ledger ledger_;
+  Leftovers leftovers_{ledger_};
   HeldMap held_;
   std::deque<Change> backlog_;
   // Whether the holder may lack a descriptor, or have one too many.

@@ -1,8 +1,6 @@
 #include "daemon/service/control_session.h"
 
 #include <fcntl.h>
-#include <linux/sockios.h>
-#include <sys/ioctl.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -20,14 +18,6 @@ namespace {
 
 using v1::ControlReply;
 using v1::ControlRequest;
-
-// The kernel's memory for what we sent and the client has not read: about
-// 1 KiB a packet.
-int UnreadBytes(int socket) {
-  int bytes = 0;
-  ioctl(socket, SIOCOUTQ, &bytes);
-  return bytes;
-}
 
 // Whether the client has read all that we sent, or has closed its end, before
 // `deadline` and the daemon's stop.
@@ -74,6 +64,7 @@ ControlSession::~ControlSession() {
   // connection counts against its tenant's for as long.
   shutdown(socket_->get(), SHUT_RDWR);
   AwaitAllRead(node_, socket_->get(), absl::InfiniteFuture());
+  outbox_.Forget(socket_->get());
   const Node::Lock lock = node_.Acquire();
   clients_.Disconnect(process_);
 }
@@ -105,8 +96,8 @@ bool ControlSession::ServeOne() {
       !AwaitAllRead(node_, socket, absl::Now() + absl::Seconds(10))) {
     return false;
   }
-  return SendMessage(socket, answer.reply, descriptors).ok() && received.ok() &&
-         process_ != 0;
+  return outbox_.Send(socket, answer.reply, descriptors).ok() &&
+         received.ok() && process_ != 0;
 }
 
 absl::Status ControlSession::Handle(Received<ControlRequest>& received,

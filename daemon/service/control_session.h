@@ -11,6 +11,7 @@
 #include "daemon/node/clients.h"
 #include "daemon/node/memory_api.h"
 #include "daemon/node/node.h"
+#include "daemon/service/outbox.h"
 #include "gpumemd/v1/control.pb.h"
 #include "proto/packets.h"
 
@@ -27,11 +28,12 @@ class ControlSession {
     std::function<absl::Status()> hand_over;
   };
 
-  ControlSession(Node& node, Clients& clients, MemoryApi& api,
+  ControlSession(Node& node, Clients& clients, MemoryApi& api, Outbox& outbox,
                  std::shared_ptr<UniqueFd> socket, Caller caller)
       : node_(node),
         clients_(clients),
         api_(api),
+        outbox_(outbox),
         socket_(std::move(socket)),
         caller_(std::move(caller)) {}
   ControlSession(const ControlSession&) = delete;
@@ -55,6 +57,7 @@ class ControlSession {
   Node& node_;
   Clients& clients_;
   MemoryApi& api_;
+  Outbox& outbox_;
   const std::shared_ptr<UniqueFd> socket_;
   const Caller caller_;
   Id process_ = 0;

@@ -16,6 +16,13 @@
 
 namespace gpumemd {
 
+// A tenth of the limit on descriptors, beside the tenth that connections can
+// leave unread at one each.
+FrontDoor::FrontDoor(Parts parts, EventLoop& loop)
+    : parts_(std::move(parts)),
+      loop_(loop),
+      outbox_(2 * parts_.node.policy().max_processes) {}
+
 FrontDoor::~FrontDoor() {
   std::unique_lock lock(mutex_);
   std::erase_if(connections_, [](const auto& entry) {
@@ -170,7 +177,7 @@ absl::StatusOr<std::jthread> FrontDoor::StartSession(
         [this, id, socket = std::move(socket), caller = std::move(caller)] {
           {
             ControlSession session(parts_.node, parts_.clients,
-                                   parts_.memory_api, socket, caller);
+                                   parts_.memory_api, outbox_, socket, caller);
             while (session.ServeOne()) {
             }
           }

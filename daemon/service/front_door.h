@@ -33,8 +33,7 @@ class FrontDoor {
   };
 
   // `loop` must stop before this is destroyed.
-  FrontDoor(Parts parts, EventLoop& loop)
-      : parts_(std::move(parts)), loop_(loop) {}
+  FrontDoor(Parts parts, EventLoop& loop);
   // Waits for the requests in progress, so stop the node first.
   ~FrontDoor();
 
@@ -74,6 +73,7 @@ class FrontDoor {
 
   const Parts parts_;
   EventLoop& loop_;
+  Outbox outbox_;
   // Taken before the node's lock.
   std::mutex mutex_;
   std::map<std::string, Entrance> entrances_;

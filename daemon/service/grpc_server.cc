@@ -13,8 +13,6 @@
 #include "gpumemd/v1/memory_service.grpc.pb.h"
 #include "grpc/health/v1/health.pb.h"
 #include "platform/errors.h"
-#include "platform/files.h"
-#include "platform/status_macros.h"
 #include "platform/text.h"
 #include "proto/limits.h"
 
@@ -147,18 +145,11 @@ void EnableStandardServices() {
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
 }
 
-absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> MutualTls(
-    const AdminTcpConfig& tcp) {
+std::shared_ptr<grpc::ServerCredentials> MutualTls(const TlsFiles& tls) {
   grpc::SslServerCredentialsOptions options(
       GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  auto& own = options.pem_key_cert_pairs.emplace_back();
-  ASSIGN_OR_RETURN(own.cert_chain, ReadFile(tcp.certificate));
-  ASSIGN_OR_RETURN(own.private_key, ReadFile(tcp.private_key));
-  ASSIGN_OR_RETURN(options.pem_root_certs, ReadFile(tcp.client_ca));
-  if (options.pem_root_certs.empty()) {
-    return absl::InvalidArgumentError(Quote(tcp.client_ca) +
-                                      " holds no certificate");
-  }
+  options.pem_key_cert_pairs.push_back({tls.private_key, tls.certificate});
+  options.pem_root_certs = tls.client_ca;
   return grpc::SslServerCredentials(options);
 }
 
@@ -173,14 +164,13 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(MemoryApi& api) {
 }
 
 absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(
-    AdminApi& api, const std::optional<AdminTcpConfig>& tcp) {
+    AdminApi& api, const std::string& address, const TlsFiles& tls) {
   EnableStandardServices();
   grpc::ServerBuilder builder;
   builder.SetMaxReceiveMessageSize(1 << 20);
-  if (tcp) {
-    ASSIGN_OR_RETURN(const auto credentials, MutualTls(*tcp));
+  if (!address.empty()) {
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    builder.AddListeningPort(tcp->address, credentials);
+    builder.AddListeningPort(address, MutualTls(tls));
   }
   return Server::Build(builder, std::make_unique<AdminService>(api),
                        v1::AdminService::service_full_name());

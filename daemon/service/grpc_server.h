@@ -2,10 +2,10 @@
 #define GPUMEMD_DAEMON_SERVICE_GRPC_SERVER_H_
 
 #include <memory>
-#include <optional>
+#include <string>
 
 #include "absl/status/statusor.h"
-#include "daemon/config.h"
+#include "daemon/service/tls_files.h"
 #include "platform/unique_fd.h"
 
 namespace gpumemd {
@@ -19,8 +19,9 @@ class MemoryApi;
 class GrpcServer {
  public:
   static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(MemoryApi& api);
+  // It listens on TCP, with mutual TLS, unless `address` is empty.
   static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(
-      AdminApi& api, const std::optional<AdminTcpConfig>& tcp);
+      AdminApi& api, const std::string& address = "", const TlsFiles& tls = {});
 
   virtual ~GrpcServer() = default;
   virtual void Serve(UniqueFd connection) = 0;

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_format.h"
 #include "platform/errors.h"
+#include "platform/files.h"
 #include "platform/status_macros.h"
 #include "platform/text.h"
 
@@ -47,6 +48,18 @@ absl::Status CheckTlsFiles(const AdminTcpConfig& tcp) {
   return Check(
       SSL_CTX_load_verify_locations(tls, tcp.client_ca.c_str(), nullptr) == 1,
       "client_ca", tcp.client_ca, "the certificate of an authority");
+}
+
+absl::StatusOr<TlsFiles> ReadTlsFiles(const AdminTcpConfig& tcp) {
+  TlsFiles files;
+  ASSIGN_OR_RETURN(files.certificate, ReadFile(tcp.certificate));
+  ASSIGN_OR_RETURN(files.private_key, ReadFile(tcp.private_key));
+  ASSIGN_OR_RETURN(files.client_ca, ReadFile(tcp.client_ca));
+  if (files.client_ca.empty()) {
+    return absl::InvalidArgumentError(Quote(tcp.client_ca) +
+                                      " holds no certificate");
+  }
+  return files;
 }
 
 }  // namespace gpumemd

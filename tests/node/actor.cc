@@ -106,7 +106,9 @@ class Actor {
     if (verb == "fork") return Fork(command);
     if (verb == "gpus") return std::to_string(Device::GpuCount());
     if (verb == "connect") return Done(Client::Connect().status());
+    if (verb == "work" && command.Has("all")) return WorkOnAll();
     if (!pool_) return absl::FailedPreconditionError("no pool is open");
+    if (verb == "keep") return kept_.push_back(*pool_), "";
     if (verb == "close") {
       observing_.reset();
       blocks_.clear();
@@ -141,6 +143,14 @@ class Actor {
     RETURN_IF_ERROR(CreateFilled(*pool_, "b", value));
     RETURN_IF_ERROR(pool_->FinishLoading());
     return "loaded";
+  }
+
+  static Result WorkOnAll() {
+    ASSIGN_OR_RETURN(Client client, Client::Connect());
+    while (!AwaitReadable(STDIN_FILENO, absl::Milliseconds(2))) {
+      RETURN_IF_ERROR(client.SafePoint());
+    }
+    return "";
   }
 
   static Result Become(uid_t user) {
@@ -242,6 +252,7 @@ class Actor {
   }
 
   std::optional<Pool> pool_;
+  std::vector<Pool> kept_;
   std::vector<void*> blocks_;
   std::shared_ptr<void> observing_;
 };

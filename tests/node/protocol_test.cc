@@ -10,6 +10,7 @@
 #include "absl/time/clock.h"
 #include "client/memory/link.h"
 #include "gpumemd/client.h"
+#include "gpumemd/v1/admin_service.pb.h"
 #include "gpumemd/v1/memory_service.pb.h"
 #include "platform/directory.h"
 #include "platform/files.h"
@@ -242,6 +243,62 @@ TEST_F(ProtocolTest, ClientThatNeverReadsIsCutOff) {
     SendMessage(socket.get(), Fetch(1, 1)).IgnoreError();
   pollfd hangup{.fd = socket.get(), .events = POLLRDHUP};
   EXPECT_EQ(poll(&hangup, 1, 60'000), 1);
+}
+
+TEST_F(ProtocolTest, UnreadDescriptorsStarveNeitherOthersNorTheKeeper) {
+  // Either capability lifts the kernel's limit on descriptors in flight.
+  std::vector<std::string> prefix = {"/usr/bin/prlimit", "--nofile=1024"};
+  if (geteuid() == 0) {
+    prefix.insert(prefix.end(),
+                  {"setpriv", "--bounding-set=-sys_resource,-sys_admin"});
+  }
+  const TestDaemon daemon({.prefix = prefix});
+  v1::Node before;
+  ASSERT_OK(daemon.Admin(v1::GetNodeRequest(), before));
+  Client client = Client::Connect({daemon.directory()}).value();
+  ASSERT_OK_AND_ASSIGN(Pool pool, client.OpenPool("p", Device::Host()));
+  ASSERT_OK(pool.GetOrCreateTensor({"first", DType::kInt8, {1}}));
+
+  std::atomic<uint64_t> nudges;
+  const UniqueFd own = OpenPidfd(getpid()).value();
+  const auto member = Link::Open(daemon.directory(), "", nudges).value();
+  ASSERT_OK_AND_ASSIGN(const auto held, Open(*member, "p", v1::ACCESS_READ));
+  v1::ControlRequest hello;
+  hello.mutable_hello()->set_token(member->token());
+  v1::ControlRequest fetch = Fetch(held.lease(), 0);
+  fetch.mutable_fetch()->mutable_segments()->Clear();
+  fetch.mutable_fetch()->mutable_segments()->Resize(
+      64, held.contents().segments(0).id());
+  std::vector<UniqueFd> deaf;
+  for (int i = 0; i < 40; ++i) {
+    const int socket =
+        deaf.emplace_back(
+                ConnectTo(daemon.directory() + kControlSocket, SOCK_SEQPACKET)
+                    .value())
+            .get();
+    ASSERT_OK(SendMessage(socket, hello, std::array{own.get()}));
+    ASSERT_OK(ReceivePacket(socket, absl::Minutes(1)));
+    for (int j = 0; j < 6; ++j) SendMessage(socket, fetch).IgnoreError();
+    ASSERT_TRUE(AwaitReadable(socket, absl::Minutes(1)));
+  }
+
+  // Each is a segment, which the daemon parks and then sends.
+  for (int8_t i = 1; i <= 5; ++i) {
+    ASSERT_OK_AND_ASSIGN(
+        const Tensor tensor,
+        pool.GetOrCreateTensor({std::to_string(i), DType::kInt8, {64 << 20}}));
+    *static_cast<int8_t*>(tensor.data()) = i;
+  }
+  ASSERT_OK_AND_ASSIGN(
+      Pool reader, client.OpenPool("p", Device::Host(), {.read_only = true}));
+  for (int8_t i = 1; i <= 5; ++i) {
+    ASSERT_OK_AND_ASSIGN(const Tensor tensor,
+                         reader.FindTensor(std::to_string(i)));
+    EXPECT_EQ(*static_cast<int8_t*>(tensor.data()), i);
+  }
+  v1::Node after;
+  ASSERT_OK(daemon.Admin(v1::GetNodeRequest(), after));
+  EXPECT_EQ(after.keeper_pid(), before.keeper_pid());
 }
 
 TEST_F(ProtocolTest, IdleConnectionsFillOnlyTheirOwnTenantsLimit) {

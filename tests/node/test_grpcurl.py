@@ -5,7 +5,7 @@ import re
 import subprocess
 
 import pytest
-from admin_harness import ADMIN, checks, manual, reserved_address, run, tool
+from admin_harness import ADMIN, checks, manual, reload, reserved_address, run, tool
 from node_harness import FAKE_UUIDS, MIB, PATIENCE
 
 TENANTS = "[tenants.a]\n[tenants.b]\n[tenants.c]\n"
@@ -249,6 +249,26 @@ def test_tcp_admits_only_a_certificate_of_the_authority(host_node, tls):
     assert json.loads(admitted.stdout)["pid"] == host_node.daemon.pid
     (root / "node.key").chmod(0o644)
     assert "any user can read" in checks(host_node)["permissions"]["finding"]
+
+
+def test_reload_takes_new_tls_files_and_keeps_the_old_over_bad_ones(host_node, tls):
+    address, config = tls
+    root = host_node.root
+    host_node.start(config)
+
+    def admits(name, patience=PATIENCE):
+        files = ["-cacert", root / "ca.pem", "-cert", root / f"{name}.pem"]
+        files += ["-key", root / f"{name}.key", "-connect-timeout", str(patience)]
+        return grpcurl(*files, address, f"{ADMIN}/GetNode").returncode == 0
+
+    for name, issuer in [("ca", None), ("node", "ca"), ("successor", "ca")]:
+        make_certificate(root, name, issuer)
+    assert reload(host_node, config)["kind"] == "CONFIG_RELOADED"
+    assert admits("successor")
+    assert not admits("operator", patience=1)
+    (root / "node.key").write_text("junk")
+    assert "node.key" in reload(host_node, config)["message"]
+    assert admits("successor")
 
 
 @pytest.mark.parametrize("file", ["ca.pem", "node.pem", "node.key"])

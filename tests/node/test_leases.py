@@ -103,6 +103,23 @@ def test_forked_child_holds_neither_our_descriptors_nor_the_lease(node):
     assert node.opener()("read w") == "7"
 
 
+def test_host_memory_stays_charged_while_a_forked_child_maps_it(host_node):
+    host_node.start("defaults.quota.host = '6MiB'")
+    writer = host_node.opener()
+    writer.write("w", 7)
+    child = int(writer("fork stay"))
+    host_node.strays.append(child)
+    writer.kill()
+    eventually(lambda: not host_node.pools())
+    assert host_node.charged_bytes() == 4 * MIB
+    successor = host_node.opener()
+    with pytest.raises(RefusedError, match="4 MiB is in use"):
+        successor.write("w", 8)
+    kill_and_wait(child)
+    successor.write("w", 8)
+    assert host_node.held_segments() == (1, 1)
+
+
 @pytest.mark.parametrize("restart", [False, True])
 def test_successor_waits_for_a_child_that_holds_the_driver(gpu_node, restart):
     writer = gpu_node.actor("gpus")

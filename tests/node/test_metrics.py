@@ -8,7 +8,7 @@ import re
 import socket
 
 import pytest
-from admin_harness import HOSTILE_NAMES, raise_gpu_error, reserved_address, run
+from admin_harness import HOSTILE_NAMES, events, raise_gpu_error, reserved_address, run
 from node_harness import FAKE_UUIDS, MIB, PATIENCE, eventually, open_files
 
 SAMPLE = re.compile(r'([a-z_]+(?:\{(?:\w+="[^"\\]*",?)+\})?) (\S+)')
@@ -139,3 +139,19 @@ def test_port_in_use_stops_the_start_and_loses_nothing(host_node):
     assert f"cannot serve metrics on {address}" in done.stderr
     host_node.start()
     assert host_node.opener("p", "read_only")("read w") == "7"
+
+
+def test_takeover_serves_without_a_port_in_use_until_it_is_free(host_node):
+    writer = host_node.opener()
+    old, host_node.daemon = host_node.daemon, None
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        (host_node.root / "a.toml").write_text(f"metrics.address = '{address}'")
+        done = run(
+            host_node, "gpumemctl", "up", "--takeover", "--config", host_node.root / "a.toml"
+        )
+        assert (done.returncode, old.wait()) == (0, 0)
+        assert f"cannot serve metrics on {address}" in done.stderr
+        writer.write("w", 7)
+    eventually(lambda: events(host_node, "PORTS_OPENED"))
+    assert scrape(address)["segments"] == 1

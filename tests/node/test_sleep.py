@@ -179,3 +179,59 @@ def test_drain_empties_one_gpu_until_it_is_undone(fake_node):
         fake_node.opener()
     fake_node.ctl("drain", "--undo", FAKE_UUIDS[0])
     assert fake_node.opener()("read w") == "7"
+
+
+def test_drain_gets_consent_for_each_pool_of_one_thread(fake_node):
+    writer = fake_node.actor()
+    for value, name in enumerate(["own", "a", "b"]):
+        writer(f"open {name} cuda:0")
+        writer.write("w", value)
+        writer("keep")
+        if name == "own":
+            writer("sleep")
+    writer.send("work all")
+    fake_node.ctl("drain", "0")
+    assert fake_node.gpus.used_bytes() == 0
+    fake_node.ctl("drain", "--undo", "0")
+    for name in "ba":
+        fake_node.ctl("wake", name)
+    writer.send("read w")
+    assert (writer.result(), writer.result()) == ("", "2")
+    assert [state(fake_node, name) for name in ("own", "a", "b")] == ["ASLEEP", "AWAKE", "AWAKE"]
+    writer("open a cuda:0")
+    assert writer("read w") == "1"
+
+
+@pytest.mark.parametrize("move", ["sleep", "wake"])
+def test_takeover_does_not_wait_for_a_copy(fake_node, move):
+    writer = fake_node.opener()
+    writer.write("w", 7)
+    if move == "wake":
+        writer("sleep")
+    stall = fake_node.gpus.directory / "stall"
+    stall.touch()
+    writer.send(move)
+    eventually(stall.read_text)
+    fake_node.start()
+    assert state(fake_node) == ("AWAKE" if move == "sleep" else "ASLEEP")
+    stall.unlink()
+    writer.result()
+    writer("wake")
+    assert writer("read w") == "7"
+
+
+def test_second_copy_counts_against_the_limit_on_segments(fake_node):
+    fake_node.start(prefix=["prlimit", "--nofile=128"])
+    writer = fake_node.opener()
+    writer.write("a", 1)
+    writer.write("b", 2)
+    filler = fake_node.actor("open filler host")
+    limit = fake_node.status()["node"]["segmentLimit"]
+    for _ in range(limit - 3):
+        filler(f"allocate {10 * MIB}")
+    with pytest.raises(RefusedError, match=f"needs 2 more segments.*limit of {limit}"):
+        writer("sleep")
+    filler("trim")
+    writer("sleep")
+    writer("wake")
+    assert (writer("read a"), writer("read b")) == ("1", "2")

@@ -72,6 +72,12 @@ absl::Status TestDaemon::Start(absl::Duration timeout) {
       .environment = options_.environment,
       .descriptors = {
           {1, log_file.get()}, {2, log_file.get()}, {3, ready.second.get()}}};
+  if (const std::vector<std::string>& prefix = options_.prefix;
+      !prefix.empty()) {
+    spawn.arguments[0] = std::exchange(spawn.program, prefix[0]);
+    spawn.arguments.insert(spawn.arguments.begin(), prefix.begin(),
+                           prefix.end());
+  }
   if (daemon_) spawn.arguments.emplace_back("--takeover");
   if (!options_.config.empty()) {
     const std::string path = directory_ + "/config.toml";

@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "platform/process.h"
@@ -24,6 +25,8 @@ class TestDaemon {
     // TOML.
     std::string config;
     std::map<std::string, std::string> environment;
+    // A command, by its path, that runs the daemon in its own process.
+    std::vector<std::string> prefix;
   };
 
   TestDaemon() : TestDaemon(Options()) {}

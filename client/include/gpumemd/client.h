@@ -83,6 +83,12 @@ class Client {
                                   const PoolOptions& options = {
                                       .wait = absl::InfiniteDuration()});
 
+  // As Pool::SafePoint, for all of this process's pools at once: call it where
+  // no thread needs any. It consents for each that is asked, also while it
+  // waits, and returns when those are awake again. It does not wait for a pool
+  // that this process put to sleep itself.
+  absl::Status SafePoint(absl::Duration timeout = absl::InfiniteDuration());
+
  private:
   explicit Client(std::shared_ptr<Impl> impl);
 

@@ -44,6 +44,8 @@ struct SegmentView {
   void* data = nullptr;
   uint64_t bytes = 0;
   bool imported = false;  // As Tensor::imported.
+  // Rises in order of creation, and lasts through sleep and rehoming.
+  uint64_t id = 0;
 };
 
 // For whoever registers memory, with NCCL or a network card. The callbacks run
@@ -51,6 +53,10 @@ struct SegmentView {
 struct SegmentObserver {
   std::function<void(const SegmentView&)> after_map;
   std::function<void(const SegmentView&)> before_unmap;
+  // Follows the last `after_map` of each later call that maps segments, and
+  // that call returns its failure. A new segment is then given back; a pool
+  // that woke stays awake.
+  std::function<absl::Status()> after_change;
 };
 
 // This process's lease on a pool. Copies share it, and it ends when the last
@@ -66,6 +72,7 @@ class Pool {
   const std::string& name() const;
   Device device() const;
   bool read_only() const;
+  friend bool operator==(const Pool&, const Pool&) = default;
 
   // Finds each tensor or creates it, filled with zeros, and returns them in
   // the order asked. Either all missing tensors are created or none is; they
@@ -93,6 +100,13 @@ class Pool {
   // Tells the allocator that `stream` uses the block too, so that reuse also
   // waits for the work queued there at the time of Free.
   absl::Status RecordStream(void* block, Stream stream);
+  // A segment of its own, at least `bytes` long, for a caller that does its own
+  // caching. FreeSegment waits for the device, and returns it to the daemon.
+  // The `ordered` segments of a pool that adopts lie in the same order of
+  // addresses in all processes that make the same calls.
+  absl::StatusOr<SegmentView> AllocateSegment(uint64_t bytes,
+                                              bool ordered = false);
+  absl::Status FreeSegment(void* data);
   // Returns wholly unused segments to the daemon.
   absl::Status Trim();
   AllocatorStats Stats() const;
@@ -120,13 +134,14 @@ class Pool {
   // Call this where no thread needs the pool. If someone has asked for its
   // sleep, it consents, and returns once the pool is awake again; or, still
   // asleep, with DEADLINE_EXCEEDED up to a second after `timeout`. Otherwise it
-  // costs one system call.
+  // costs one system call. With several pools, use Client::SafePoint.
   absl::Status SafePoint(absl::Duration timeout = absl::InfiniteDuration());
 
   // Copies each imported GPU segment into one that this process allocates, at
   // the same addresses, so that NCCL can share it with peers. Needs room for
-  // the largest, and no thread may use the pool meanwhile. Wake does this for
-  // a pool opened with `adopt`. FAILED_PRECONDITION while it has readers.
+  // the largest, and no thread may use the pool meanwhile. From then on the
+  // pool is as if opened with `adopt`, for which Wake does this too.
+  // FAILED_PRECONDITION while it has readers.
   absl::Status Rehome();
   // Tells `observer` of each segment mapped now, in order of creation, and of
   // each change until the result is dropped. The result keeps the lease alive.

@@ -12,6 +12,8 @@ from gpumemd._native import Handle, library
 from gpumemd.errors import Error, InvalidArgumentError
 from gpumemd.tensor import TensorHandles, wrap
 
+_native.declare({"client_safe_point": [ctypes.c_void_p, ctypes.c_double]}, {})
+
 
 class Pool:
     """This process's lease on a pool. It lasts while the pool or any of its tensors is held."""
@@ -112,7 +114,8 @@ class Pool:
     def safe_point(self) -> None:
         """Consents if someone has asked for the pool's sleep, and then waits until it wakes.
 
-        Call it between steps or requests. Otherwise it costs one system call.
+        Call it between steps or requests. Otherwise it costs one system call. A process with
+        several pools calls `gpumemd.safe_point`.
         """
         _in_slices(lambda left: library.gpumemd_pool_safe_point(self._handle, left), math.inf)
 
@@ -135,6 +138,12 @@ class Pool:
         handles = TensorHandles(len(names))
         library.gpumemd_pool_find_tensors(self._handle, encoded, len(names), handles)
         return handles
+
+
+def safe_point() -> None:
+    """As `Pool.safe_point`, for all of this process's pools at once, as a drain needs."""
+    client = _native.connect()
+    _in_slices(lambda left: library.gpumemd_client_safe_point(client, left), math.inf)
 
 
 def _strings(texts: Sequence[str], what: str) -> Any:

@@ -222,7 +222,13 @@ CUresult cuEventRecord(CUevent, CUstream) { return InContext(); }
 CUresult cuEventQuery(CUevent) { return CUDA_SUCCESS; }
 CUresult cuEventSynchronize(CUevent) { return CUDA_SUCCESS; }
 CUresult cuEventDestroy(CUevent) { return CUDA_SUCCESS; }
-CUresult cuMemHostRegister(void*, size_t, unsigned) { return InContext(); }
+
+CUresult cuMemHostRegister(void*, size_t, unsigned) {
+  const fs::path stall = PathOf("stall");
+  if (fs::exists(stall)) std::ofstream(stall, std::ios::app) << '.';
+  while (fs::exists(stall)) usleep(1000);
+  return InContext();
+}
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes,
                          CUstream) {

@@ -11,9 +11,10 @@
 //   nvidia-memory-N-* An allocation on it. Locked while anyone holds it.
 //   context-PID       That process has made a context.
 //   imex              If there, fabric handles work. Grows with each import.
-//   errors-N          Pairs of 64-bit numbers: an NVML event's type and data.
-//   no-nvml           If there, NVML does not start.
-//   faults            Two 64-bit numbers: the calls so far that could have
+//   stall           While there, pinning host memory waits. Each wait adds a
+//   byte. errors-N          Pairs of 64-bit numbers: an NVML event's type and
+//   data. no-nvml           If there, NVML does not start. faults Two 64-bit
+//   numbers: the calls so far that could have
 //                     failed, and the one that shall.
 namespace gpumemd::fake {
 

@@ -71,6 +71,7 @@ typedef struct {
 // A null directory means the default.
 int gpumemd_connect(const char* directory, gpumemd_client** client);
 void gpumemd_client_release(gpumemd_client* client);
+int gpumemd_client_safe_point(gpumemd_client* client, double timeout_seconds);
 
 // `options` may be null.
 int gpumemd_pool_open(gpumemd_client* client, const char* name,
