@@ -1,65 +1,33 @@
-#include <dlfcn.h>
-#include <nccl.h>
+#include "client/worker/collectives/nccl_collectives.h"
 
-#include <cstring>
-#include <exception>
-#include <map>
-#include <memory>
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "client/worker/collectives/collectives.h"
-#include "client/worker/collectives/file_store.h"
-#include "gpumemd/pool.h"
+#include "client/worker/collectives/nccl_api.h"
 #include "kernels/cuda/runtime.h"
-#include "platform/nccl_library.h"
 #include "platform/status_macros.h"
 
 namespace gpumemd {
 namespace {
 
+using Kind = Collective::Kind;
 using kernels::cuda::DeviceScope;
+using kernels::cuda::Event;
+using kernels::cuda::ToStatus;
 
-// The calls that a communicator makes; NCCL 2.19 has them all.
-struct NcclApi {
-  decltype(&ncclGetVersion) get_version;
-  decltype(&ncclGetErrorString) error_string;
-  decltype(&ncclGetLastError) last_error;
-  decltype(&ncclGetUniqueId) unique_id;
-  decltype(&ncclCommInitRankConfig) init;
-  decltype(&ncclCommGetAsyncError) state;
-  decltype(&ncclCommAbort) abort;
-  decltype(&ncclCommRegister) register_buffer;
-  decltype(&ncclCommDeregister) deregister_buffer;
-  decltype(&ncclAllReduce) all_reduce;
-};
-
-absl::StatusOr<NcclApi> LoadApi() {
-  ASSIGN_OR_RETURN(void* library, NcclLibrary());
-  absl::Status status;
-  const auto find = [&]<typename Call>(Call& call, const char* name) {
-    call = reinterpret_cast<Call>(dlsym(library, name));
-    if (call != nullptr) return;
-    status = absl::FailedPreconditionError(
-        absl::StrCat("this NCCL lacks ", name, "; install 2.19 or later"));
-  };
-  NcclApi api;
-  find(api.get_version, "ncclGetVersion");
-  find(api.error_string, "ncclGetErrorString");
-  find(api.last_error, "ncclGetLastError");
-  find(api.unique_id, "ncclGetUniqueId");
-  find(api.init, "ncclCommInitRankConfig");
-  find(api.state, "ncclCommGetAsyncError");
-  find(api.abort, "ncclCommAbort");
-  find(api.register_buffer, "ncclCommRegister");
-  find(api.deregister_buffer, "ncclCommDeregister");
-  find(api.all_reduce, "ncclAllReduce");
-  RETURN_IF_ERROR(status);
-  return api;
-}
+constexpr auto kWatchPeriod = std::chrono::milliseconds(50);
+// A launch into a full queue blocks inside NCCL, where no abort can reach it.
+constexpr size_t kMaxQueued = 256;
+constexpr std::array kOps = {ncclSum, ncclAvg, ncclMin, ncclMax, ncclProd};
 
 ncclDataType_t NcclType(DType dtype) {
   switch (dtype) {
@@ -67,229 +35,273 @@ ncclDataType_t NcclType(DType dtype) {
       return ncclFloat16;
     case DType::kBFloat16:
       return ncclBfloat16;
+    case DType::kFloat32:
+      return ncclFloat32;
     case DType::kFloat64:
       return ncclFloat64;
+    case DType::kInt8:
+      return ncclInt8;
     case DType::kInt32:
       return ncclInt32;
+    case DType::kUInt32:
+      return ncclUint32;
     case DType::kInt64:
       return ncclInt64;
+    case DType::kUInt64:
+      return ncclUint64;
     default:
-      return ncclFloat32;
+      return ncclUint8;
   }
 }
 
-// The communicator is non-blocking, since only such a one aborts safely.
+// The communicator is non-blocking, since only such a one aborts safely. A
+// watchdog thread times the queued collectives, and is the one that aborts, so
+// that a caller who waits in cudaStreamSynchronize is released too.
 class NcclCollectives final : public Collectives {
  public:
-  NcclCollectives(const NcclApi& api, int ordinal, absl::Duration timeout)
-      : api_(api), ordinal_(ordinal), timeout_(timeout) {
-    api_.get_version(&version_);
-  }
+  NcclCollectives(const NcclHandle& nccl, int rank, int size)
+      : Collectives(rank, size), nccl_(nccl) {}
+  ~NcclCollectives() override { Shut(); }
 
-  // ncclCommDestroy would wait for peers that may be dead.
-  ~NcclCollectives() override {
-    if (comm_ == nullptr) return;
-    const DeviceScope scope(ordinal_);
-    if (last_collective_ != nullptr) {
-      Await("finish its last collective", [&] {
-        return cudaEventQuery(last_collective_.get()) != cudaErrorNotReady;
-      }).IgnoreError();
-    }
-    if (comm_ == nullptr) return;
-    for (auto& [address, registered] : registered_) Withdraw(registered);
-    api_.abort(comm_);
-  }
-
-  absl::Status Join(const CommunicatorOptions& options) {
-    const DeviceScope scope(ordinal_);
-    RETURN_IF_ERROR(kernels::cuda::ToStatus(scope.error(), "open the GPU"));
-    ASSIGN_OR_RETURN(last_collective_, kernels::cuda::CreateEvent(ordinal_));
-    ncclUniqueId id = {};
-    if (options.rank == 0) {
-      RETURN_IF_ERROR(Settle(api_.unique_id(&id), "start a group"));
-    }
-    if (options.size > 1) RETURN_IF_ERROR(ShareId(options, id));
+  absl::Status Join(const ncclUniqueId& id) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    return Settle(api_.init(&comm_, options.size, id, options.rank, &config),
-                  "form the group");
+    const ncclResult_t result =
+        nccl_.api->init(&nccl_.comm, size(), id, rank(), &config);
+    const absl::Status joined = nccl_.Settle(result, "form the group");
+    watchdog_ = std::thread([this] { Watch(); });
+    return RecordFailure(joined);
   }
 
-  std::string Name() const override {
-    return absl::StrCat("NCCL ", version_ / 10000, ".", version_ / 100 % 100,
-                        ".", version_ % 100);
-  }
+  std::string Name() const override { return "NCCL " + nccl_.api->version; }
 
-  absl::Status Register(const Tensor& tensor) override {
-    RETURN_IF_ERROR(failure_);
-    if (tensor.imported()) {
-      return absl::FailedPreconditionError(
-          "NCCL cannot register memory that another process allocated; create "
-          "the tensor in this process, in a pool opened with `adopt`");
-    }
-    if (registered_.contains(tensor.data())) return absl::OkStatus();
-    Registered fresh{tensor};
-    RETURN_IF_ERROR(Enrol(fresh));
-    Follow(registered_.emplace(tensor.data(), std::move(fresh)).first->second);
-    return absl::OkStatus();
-  }
-
-  absl::Status AllReduce(void* data, uint64_t count, DType dtype,
-                         Stream stream) override {
-    RETURN_IF_ERROR(failure_);
-    const DeviceScope scope(ordinal_);
-    RETURN_IF_ERROR(Settle(api_.all_reduce(data, data, count, NcclType(dtype),
-                                           ncclSum, comm_, stream),
-                           "start an all-reduce"));
-    return kernels::cuda::ToStatus(
-        cudaEventRecord(last_collective_.get(), stream), "use the stream");
+  absl::Status Run(const Collective& call, Stream stream) override {
+    const DeviceScope scope(nccl_.ordinal);
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    RETURN_IF_ERROR(
+        ToStatus(cudaStreamIsCapturing(stream, &capture), "use the stream"));
+    const bool captured = capture != cudaStreamCaptureStatusNone;
+    if (!captured) RETURN_IF_ERROR(AwaitQueueUnder(kMaxQueued));
+    const std::lock_guard lock(mutex_);
+    RETURN_IF_ERROR(status());
+    RETURN_IF_ERROR(RecordFailure(
+        nccl_.Settle(Launch(call, stream), "start a collective")));
+    return captured ? absl::OkStatus() : Track(stream);
   }
 
   absl::Status Synchronize(Stream stream) override {
-    RETURN_IF_ERROR(failure_);
-    const DeviceScope scope(ordinal_);
-    cudaError_t error = cudaSuccess;
-    RETURN_IF_ERROR(Await("finish the queued work", [&] {
-      error = cudaStreamQuery(stream);
-      return error != cudaErrorNotReady;
-    }));
-    return kernels::cuda::ToStatus(error, "finish the queued work");
+    const DeviceScope scope(nccl_.ordinal);
+    const absl::Time start = absl::Now();
+    while (true) {
+      const cudaError_t error = cudaStreamQuery(stream);
+      // An abort also ends the work, so this is read second.
+      RETURN_IF_ERROR(status());
+      if (error != cudaErrorNotReady) {
+        RETURN_IF_ERROR(ToStatus(error, "finish the queued work"));
+        const std::lock_guard lock(mutex_);
+        return Inspect();
+      }
+      // A graph's collectives are not in the watchdog's queue.
+      const absl::Duration waited = absl::Now() - start;
+      if (waited > nccl_.timeout) {
+        return RecordFailure(nccl_.Late("finish the queued work"));
+      }
+      PausePolling(waited);
+    }
+  }
+
+  void Drain() override {
+    const DeviceScope scope(nccl_.ordinal);
+    AwaitQueueUnder(1).IgnoreError();
+  }
+
+  void Shut() override {
+    if (!watchdog_.joinable()) return;
+    {
+      const std::lock_guard lock(mutex_);
+      // With work still queued, deregistering could wait for it.
+      if (!queued_.empty()) RecordFailure(Closed()).IgnoreError();
+      shutting_ = true;
+    }
+    wake_.notify_one();
+    watchdog_.join();
+  }
+
+  void* NcclComm() override {
+    const std::lock_guard lock(mutex_);
+    return nccl_.comm;
+  }
+
+  absl::StatusOr<RangeHandle> RegisterRange(void* data, uint64_t bytes,
+                                            bool window) override {
+    const std::lock_guard lock(mutex_);
+    RETURN_IF_ERROR(status());
+    absl::StatusOr<RangeHandle> range = nccl_.Register(data, bytes, window);
+    // A window is collective, so its failure leaves the ranks out of step.
+    if (window && !absl::IsUnimplemented(range.status())) {
+      RETURN_IF_ERROR(RecordFailure(range.status()));
+    }
+    return range;
+  }
+
+  absl::Status DeregisterRange(RangeHandle range) override {
+    const std::lock_guard lock(mutex_);
+    return status().ok() ? nccl_.Deregister(range) : absl::OkStatus();
   }
 
  private:
-  struct Registered {
-    Tensor tensor;
-    // Null while its pool sleeps, or has woken as imported memory.
-    void* handle = nullptr;
-    std::shared_ptr<void> following;
+  struct Queued {
+    Event done;
+    absl::Time since;
   };
 
-  absl::Status Enrol(Registered& registered) {
-    const DeviceScope scope(ordinal_);
-    const Tensor& tensor = registered.tensor;
-    return Settle(api_.register_buffer(comm_, tensor.data(), tensor.bytes(),
-                                       &registered.handle),
-                  "register a buffer");
-  }
-
-  void Withdraw(Registered& registered) {
-    void* handle = std::exchange(registered.handle, nullptr);
-    if (handle == nullptr || comm_ == nullptr) return;
-    const DeviceScope scope(ordinal_);
-    api_.deregister_buffer(comm_, handle);
-  }
-
-  // Redoes the registration when other memory comes to lie at its address, as
-  // after a sleep: a stale one hangs. A failure shows in the next collective.
-  void Follow(Registered& registered) {
-    std::optional<Pool> pool = Pool::Of(registered.tensor);
-    if (!pool) return;
-    const auto holds = [&registered](const SegmentView& segment) {
-      return reinterpret_cast<uintptr_t>(registered.tensor.data()) -
-                 reinterpret_cast<uintptr_t>(segment.data) <
-             segment.bytes;
-    };
-    registered.following = pool->Observe(
-        {.after_map =
-             [this, holds, &registered](const SegmentView& segment) {
-               if (holds(segment) && !segment.imported && failure_.ok() &&
-                   registered.handle == nullptr) {
-                 failure_.Update(Enrol(registered));
-               }
-             },
-         .before_unmap =
-             [this, holds, &registered](const SegmentView& segment) {
-               if (holds(segment)) Withdraw(registered);
-             }});
-  }
-
-  static absl::Status ShareId(const CommunicatorOptions& options,
-                              ncclUniqueId& id) {
-    try {
-      FileStore store(options);
-      if (options.rank == 0) {
-        store.set("nccl", {std::begin(id.internal), std::end(id.internal)});
-      } else {
-        std::vector<char> bytes = store.get("nccl");
-        bytes.resize(sizeof(id.internal));
-        std::memcpy(id.internal, bytes.data(), bytes.size());
+  ncclResult_t Launch(const Collective& call, Stream stream) const {
+    const NcclApi& api = *nccl_.api;
+    const auto& [kind, send, receive, count, dtype, op, root, to, from] = call;
+    const ncclDataType_t type = NcclType(dtype);
+    const ncclRedOp_t how = kOps[static_cast<size_t>(op)];
+    ncclComm_t comm = nccl_.comm;
+    switch (kind) {
+      case Kind::kAllReduce:
+        return api.all_reduce(send, receive, count, type, how, comm, stream);
+      case Kind::kReduce:
+        return api.reduce(send, receive, count, type, how, root, comm, stream);
+      case Kind::kBroadcast:
+        return api.broadcast(send, receive, count, type, root, comm, stream);
+      case Kind::kAllGather:
+        return api.all_gather(send, receive, count, type, comm, stream);
+      case Kind::kReduceScatter:
+        return api.reduce_scatter(send, receive, count, type, how, comm,
+                                  stream);
+      default:
+        break;
+    }
+    // The group's end reports the first error within it.
+    api.group_start();
+    for (int peer = 0; peer < size(); ++peer) {
+      const bool all = kind == Kind::kAllToAll;
+      const uint64_t at = all ? peer * count : 0;
+      if (all || peer == to) {
+        api.send(static_cast<const char*>(send) + at, count, type, peer, comm,
+                 stream);
       }
-      return absl::OkStatus();
-    } catch (const std::exception& error) {
-      return CouldNotMeet(error);
+      if (all || peer == from) {
+        api.receive(static_cast<char*>(receive) + at, count, type, peer, comm,
+                    stream);
+      }
+    }
+    return api.group_end();
+  }
+
+  absl::Status Track(Stream stream) {
+    if (spare_.empty()) {
+      ASSIGN_OR_RETURN(Event event, kernels::cuda::CreateEvent(nccl_.ordinal));
+      spare_.push_back(std::move(event));
+    }
+    RETURN_IF_ERROR(ToStatus(cudaEventRecord(spare_.back().get(), stream),
+                             "use the stream"));
+    queued_.push_back({std::move(spare_.back()), absl::Now()});
+    spare_.pop_back();
+    return absl::OkStatus();
+  }
+
+  // Retires what has ended, and looks for a failure. A collective's time counts
+  // from the end of the one before it.
+  absl::Status Inspect() {
+    RETURN_IF_ERROR(status());
+    RETURN_IF_ERROR(
+        RecordFailure(nccl_.Settle(ncclSuccess, "finish a collective")));
+    while (!queued_.empty()) {
+      const cudaError_t error = cudaEventQuery(queued_.front().done.get());
+      if (error == cudaErrorNotReady) {
+        if (absl::Now() - queued_.front().since <= nccl_.timeout) break;
+        return RecordFailure(nccl_.Late("finish a collective"));
+      }
+      RETURN_IF_ERROR(RecordFailure(ToStatus(error, "finish a collective")));
+      spare_.push_back(std::move(queued_.front().done));
+      queued_.pop_front();
+      if (!queued_.empty()) queued_.front().since = absl::Now();
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status AwaitQueueUnder(size_t limit) {
+    for (const absl::Time start = absl::Now();;) {
+      std::unique_lock lock(mutex_);
+      if (queued_.size() >= limit) RETURN_IF_ERROR(Inspect());
+      if (queued_.size() < limit) return absl::OkStatus();
+      lock.unlock();
+      PausePolling(absl::Now() - start);
     }
   }
 
-  // Takes a call's result, and waits until the call has been carried out.
-  absl::Status Settle(ncclResult_t result, const char* action) {
-    if (result == ncclSuccess && comm_ == nullptr) return absl::OkStatus();
-    if (result != ncclSuccess && result != ncclInProgress) {
-      return Fail(result, action);
-    }
-    return Await(action, [] { return true; });
+  void Watch() {
+    const DeviceScope scope(nccl_.ordinal);
+    // Or a query would spoil another thread's graph capture.
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    std::unique_lock lock(mutex_);
+    while (!shutting_ && Inspect().ok()) wake_.wait_for(lock, kWatchPeriod);
+    lock.unlock();
+    NotifyClosing();
+    lock.lock();
+    RecordFailure(Closed()).IgnoreError();
+    ncclComm_t comm = std::exchange(nccl_.comm, nullptr);
+    lock.unlock();
+    // ncclCommDestroy would wait for peers that may be dead.
+    if (comm != nullptr) nccl_.api->abort(comm);
   }
 
-  template <typename Done>
-  absl::Status Await(const char* action, Done done) {
-    const absl::Time start = absl::Now();
-    while (true) {
-      ncclResult_t state = ncclSuccess;
-      const ncclResult_t result = api_.state(comm_, &state);
-      if (result != ncclSuccess) return Fail(result, action);
-      if (state != ncclSuccess && state != ncclInProgress) {
-        return Fail(state, action);
-      }
-      if (state == ncclSuccess && done()) return absl::OkStatus();
-      const absl::Duration waited = absl::Now() - start;
-      if (waited > timeout_) {
-        return Break(absl::DeadlineExceededError(absl::StrCat(
-            "NCCL did not ", action, " within ", absl::FormatDuration(timeout_),
-            "; a peer has died or stalled, so form the group again")));
-      }
-      if (waited < absl::Milliseconds(20)) {
-        std::this_thread::yield();
-      } else {
-        absl::SleepFor(absl::Microseconds(200));
-      }
-    }
-  }
-
-  absl::Status Fail(ncclResult_t result, const char* action) {
-    const bool misuse =
-        result == ncclInvalidArgument || result == ncclInvalidUsage;
-    return Break(absl::Status(
-        misuse ? absl::StatusCode::kInvalidArgument
-               : absl::StatusCode::kUnavailable,
-        absl::StrCat("NCCL failed to ", action, ": ", api_.error_string(result),
-                     " (", api_.last_error(comm_),
-                     "); set NCCL_DEBUG=WARN for more, and form the group "
-                     "again")));
-  }
-
-  absl::Status Break(absl::Status failure) {
-    if (comm_ != nullptr) api_.abort(std::exchange(comm_, nullptr));
-    failure_ = std::move(failure);
-    return failure_;
-  }
-
-  NcclApi api_;
-  int ordinal_;
-  absl::Duration timeout_;
-  int version_ = 0;
-  ncclComm_t comm_ = nullptr;
-  kernels::cuda::Event last_collective_;
-  std::map<void*, Registered> registered_;
-  absl::Status failure_;
+  std::mutex mutex_;  // Held for every call to NCCL but the abort.
+  NcclHandle nccl_;
+  std::deque<Queued> queued_;
+  std::vector<Event> spare_;
+  bool shutting_ = false;
+  std::condition_variable wake_;
+  std::thread watchdog_;
 };
+
+// What a rank brings: NCCL's version, and on rank 0 the group's id.
+absl::StatusOr<std::string> Prepare(const DeviceScope& scope, int rank) {
+  RETURN_IF_ERROR(ToStatus(scope.error(), "open the GPU"));
+  ASSIGN_OR_RETURN(const NcclApi* api, NcclApi::Load());
+  ncclUniqueId id = {};
+  if (const ncclResult_t result = rank == 0 ? api->unique_id(&id) : ncclSuccess;
+      result != ncclSuccess) {
+    return NcclHandle{api}.Failure(result, "start a group");
+  }
+  return std::string(id.internal, sizeof(id.internal)) + api->version;
+}
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Collectives>> JoinNccl(
-    int ordinal, const CommunicatorOptions& options) {
-  ASSIGN_OR_RETURN(const NcclApi api, LoadApi());
-  auto collectives =
-      std::make_unique<NcclCollectives>(api, ordinal, options.timeout);
-  RETURN_IF_ERROR(collectives->Join(options));
+absl::StatusOr<std::unique_ptr<Collectives>> ConnectNccl(
+    int ordinal, Collectives& host, absl::Duration timeout) {
+  const DeviceScope scope(ordinal);
+  const absl::StatusOr<std::string> own = Prepare(scope, host.rank());
+  ASSIGN_OR_RETURN(
+      const auto all,
+      host.AllGatherBytes(
+          own.ok() ? "+" + *own : absl::StrCat("-", own.status().message())));
+  RETURN_IF_ERROR(own.status());
+  ASSIGN_OR_RETURN(const NcclApi* api, NcclApi::Load());
+  ncclUniqueId id = {};
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    if (!all[rank].starts_with('+') || all[rank].size() <= sizeof(id)) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          "rank ", rank, " cannot use its GPU: ",
+          all[rank].substr(std::min<size_t>(1, all[rank].size()))));
+    }
+    const std::string version = all[rank].substr(1 + sizeof(id));
+    if (version == api->version) continue;
+    return absl::FailedPreconditionError(absl::StrCat(
+        "rank ", rank, " has NCCL ", version, " and rank ", host.rank(),
+        " has ", api->version, "; install one version on all nodes"));
+  }
+  all[0].copy(id.internal, sizeof(id.internal), 1);
+  auto collectives = std::make_unique<NcclCollectives>(
+      NcclHandle{api, nullptr, ordinal, timeout}, host.rank(), host.size());
+  RETURN_IF_ERROR(collectives->Join(id));
   return {std::move(collectives)};
 }
 

@@ -1,0 +1,289 @@
+"""Collectives and gradient averaging: NCCL on a GPU, Gloo on the CPU, or a torch process group."""
+
+import ctypes
+import datetime
+import functools
+import os
+import pickle
+from typing import Any
+
+import torch
+
+from gpumemd import _native, _torch
+from gpumemd._collectives import abi, process_group
+from gpumemd._collectives.native import NativeCommunicator, resolve_device
+from gpumemd._collectives.rendezvous import join, whole_number
+from gpumemd._native import library
+from gpumemd.errors import InvalidArgumentError
+
+__all__ = ["Communicator", "create_communicator"]
+
+_CPU = torch.device("cpu")
+
+
+class Communicator:
+    """A group of processes. Make one with `create_communicator`.
+
+    All ranks make the same calls in the same order. A call on a GPU tensor is queued on the current
+    stream, and the first binds the group to that GPU, so every rank must take part in it. Autograd
+    does not see these calls. `op` is "sum", "mean", "min", "max" or "product".
+    """
+
+    def __init__(self, host: NativeCommunicator) -> None:
+        self._host = host
+        self._gpu: torch.device | None = None
+        self.rank: int = host.rank
+        self.size: int = host.size
+        placement = (ctypes.c_int32 * 4)()
+        library.gpumemd_communicator_placement(host, placement)
+        self.intra_rank: int = placement[0]
+        self.intra_size: int = placement[1]
+        self.inter_rank: int = placement[2]
+        self.inter_size: int = placement[3]
+
+    def __repr__(self) -> str:
+        return f"Communicator(rank={self.rank}, size={self.size}, backend={self.backend()!r})"
+
+    def __enter__(self) -> "Communicator":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        (self.close if failure is None else self.abort)()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a communicator belongs to its process; create another there")
+
+    def __deepcopy__(self, _memo: object) -> "Communicator":
+        return self
+
+    def backend(self, device: Any = None) -> str:
+        """The library that serves `device`; by default the GPU once bound, and else the CPU."""
+        return self._on(resolve_device(device or self._gpu or _CPU)).backend
+
+    def all_reduce(self, tensor: torch.Tensor, op: str = "sum") -> torch.Tensor:
+        """In place."""
+        return self._in_place(abi.ALL_REDUCE, tensor, op=_op_code(op, tensor))
+
+    def reduce(self, tensor: torch.Tensor, root: int = 0, op: str = "sum") -> torch.Tensor:
+        """In place on the root; the other ranks' tensors stay as they are."""
+        root = whole_number(root, "the root")
+        return self._in_place(abi.REDUCE, tensor, op=_op_code(op, tensor), root=root)
+
+    def broadcast(self, tensor: torch.Tensor, root: int = 0) -> torch.Tensor:
+        """In place."""
+        return self._in_place(abi.BROADCAST, tensor, root=whole_number(root, "the root"))
+
+    def all_gather(self, tensor: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        """Every rank's tensor, stacked."""
+        send = _input(tensor)
+        out = _output(out, send, (self.size, *send.shape))
+        self._run(abi.ALL_GATHER, send, out, send.numel())
+        return _changed(out)
+
+    def reduce_scatter(
+        self, tensor: torch.Tensor, op: str = "sum", out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """This rank's part of the reduction, which is divided along the first dimension."""
+        send = self._divisible(tensor)
+        out = _output(out, send, (len(send) // self.size, *send.shape[1:]))
+        self._run(abi.REDUCE_SCATTER, send, out, out.numel(), op=_op_code(op, send))
+        return _changed(out)
+
+    def all_to_all(self, tensor: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        """Sends part i of the first dimension to rank i; part i of the result is from rank i."""
+        send = self._divisible(tensor)
+        out = _output(out, send, send.shape)
+        self._run(abi.ALL_TO_ALL, send, out, send.numel() // self.size)
+        return _changed(out)
+
+    def send(self, tensor: torch.Tensor, to: int) -> None:
+        """May wait for the receiver; ranks that both send and receive use `send_recv`."""
+        send = _input(tensor)
+        self._run(abi.SEND_RECEIVE, send, send, send.numel(), to=self._peer(to))
+
+    def recv(self, tensor: torch.Tensor, source: int) -> torch.Tensor:
+        """Fills `tensor`, which has the sender's size and dtype."""
+        return self._in_place(abi.SEND_RECEIVE, tensor, source=self._peer(source))
+
+    def send_recv(self, tensor: torch.Tensor, to: int, source: int) -> torch.Tensor:
+        """Sends `tensor`, and at once receives one like it."""
+        send = _input(tensor)
+        out = torch.empty_like(send)
+        peers = {"to": self._peer(to), "source": self._peer(source)}
+        self._run(abi.SEND_RECEIVE, send, out, send.numel(), **peers)
+        return out
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        """Every rank's `value`. It is pickled, so the ranks must trust each other."""
+        own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        lengths = self.all_gather(torch.tensor(len(own), device=_CPU)).tolist()
+        padded = torch.nn.functional.pad(own, (0, max(lengths) - len(own)))
+        rows = self.all_gather(padded)
+        return [
+            pickle.loads(ctypes.string_at(row.data_ptr(), length))
+            for row, length in zip(rows, lengths, strict=True)
+        ]
+
+    def barrier(self) -> None:
+        """Returns once every rank has come here and finished the work on its current stream."""
+        device = self._gpu or _CPU
+        call = abi.Collective(abi.BARRIER, stream=_torch.current_stream(device))
+        library.gpumemd_communicator_run(self._on(device), ctypes.byref(call))
+
+    def synchronize(self) -> None:
+        """Waits for the current stream, and raises if the group has broken."""
+        device = self._gpu or _CPU
+        library.gpumemd_communicator_synchronize(self._on(device), _torch.current_stream(device))
+
+    def split(self, color: int | None, key: int = 0) -> "Communicator":
+        """The ranks that give this `color`, ordered by `key`. None gives a group of one."""
+        numbers = whole_number(-1 if color is None else color, "color"), whole_number(key, "key")
+        part = Communicator(
+            NativeCommunicator(library.gpumemd_communicator_split, self._host, *numbers)
+        )
+        if self._gpu is not None:
+            part._on(self._gpu)
+        return part
+
+    def close(self) -> None:
+        """Waits for the queued collectives, and leaves the group."""
+        library.gpumemd_communicator_close(self._host)
+
+    def abort(self) -> None:
+        """Leaves the group at once. Its other ranks get an error."""
+        library.gpumemd_communicator_abort(self._host)
+
+    def _on(self, device: torch.device) -> NativeCommunicator:
+        bound = self._host.on(device)
+        if device.type == "cuda":
+            self._gpu = device
+        return bound
+
+    def _peer(self, rank: int) -> int:
+        if not 0 <= whole_number(rank, "the peer") < self.size:
+            raise InvalidArgumentError(
+                f"there is no rank {rank} in a group of {self.size}; ranks count from 0"
+            )
+        return int(rank)
+
+    def _divisible(self, tensor: torch.Tensor) -> torch.Tensor:
+        send = _input(tensor)
+        if send.dim() == 0 or len(send) % self.size != 0:
+            raise InvalidArgumentError(
+                f"shape {tuple(send.shape)} cannot be divided among {self.size} ranks; make the "
+                "first dimension a multiple of that"
+            )
+        return send
+
+    def _in_place(self, kind: int, tensor: torch.Tensor, **details: int) -> torch.Tensor:
+        data = _input(tensor)
+        self._run(kind, data, data, data.numel(), **details)
+        if data.data_ptr() != tensor.data_ptr():
+            tensor.detach().copy_(data)
+        return _changed(tensor)
+
+    def _run(
+        self, kind: int, send: torch.Tensor, receive: torch.Tensor, count: int, **details: int
+    ) -> None:
+        native = self._on(resolve_device(send.device))
+        dtype = send.dtype
+        if dtype.is_complex:
+            dtype, count = dtype.to_real(), 2 * count
+        call = abi.Collective(
+            *(kind, _native.dtype_code(dtype), send.data_ptr(), receive.data_ptr(), count),
+            **{"to": -1, "source": -1, "stream": _torch.current_stream(send.device), **details},
+        )
+        library.gpumemd_communicator_run(native, ctypes.byref(call))
+
+
+def create_communicator(
+    group: Any = None,
+    *,
+    device: Any = None,
+    rank: int | None = None,
+    size: int | None = None,
+    rendezvous: str | os.PathLike[str] | None = None,
+    name: str | None = None,
+    address: str | None = None,
+    timeout: float | datetime.timedelta = 600.0,
+) -> Communicator:
+    """Joins a group, and returns once all its ranks have.
+
+    With no arguments it uses torch's default process group if there is one, else what torchrun,
+    MPI or Slurm has put in the environment, and else makes a group of one.
+
+    Args:
+        group: A torch process group to make every call through. It keeps its own timeout.
+        device: A GPU to bind to now, not at the first call on a GPU tensor.
+        rank: This process's, with `size`, in place of the launcher's.
+        rendezvous: "tcp://HOST:PORT" where rank 0 listens, "daemon", or a shared directory.
+        name: Tells apart groups that share a rendezvous.
+        address: Where peers reach this process.
+        timeout: The longest wait for a peer, in seconds.
+    """
+    target = None if device is None else resolve_device(device)
+    joining = any(each is not None for each in (rank, size, rendezvous, name, address))
+    if group is not None and joining:
+        raise InvalidArgumentError("a process group has its own ranks; give it, or a rendezvous")
+    if group is None and not joining:
+        group = process_group.default_group()
+    if group is None:
+        communicator = Communicator(join(rank, size, rendezvous, name, address, timeout))
+    else:
+        communicator = Communicator(process_group.wrap(group))
+    if target is not None:
+        communicator._on(target)
+    return communicator
+
+
+def native_communicator(group: Any, device: Any) -> NativeCommunicator:
+    """For the package's other modules: the native handle of a Communicator or process group.
+
+    None is torch's default group, or a group of one where there is none.
+    """
+    device = resolve_device(device)
+    if isinstance(group, Communicator):
+        return group._on(device)
+    if group is None:
+        group = process_group.default_group()
+    return _alone(device) if group is None else process_group.shared(group).on(device)
+
+
+@functools.cache
+def _alone(device: torch.device) -> NativeCommunicator:
+    return NativeCommunicator(library.gpumemd_communicator_wrap, _native.device_name(device), None)
+
+
+def _op_code(op: str, tensor: torch.Tensor) -> int:
+    if op not in abi.OPS:
+        raise InvalidArgumentError(f"op is {op!r}; use one of {', '.join(abi.OPS)}")
+    if op not in ("sum", "mean") and _input(tensor).is_complex():
+        raise InvalidArgumentError(f"cannot take the {op} of complex numbers; use sum or mean")
+    return abi.OPS.index(op)
+
+
+def _input(tensor: torch.Tensor) -> torch.Tensor:
+    """Its values in row-major order: the same memory, where they lie so already."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"expected a tensor, not a {type(tensor).__name__}")
+    _torch.require_plain(tensor, "the tensor")
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
+def _output(out: torch.Tensor | None, like: torch.Tensor, shape: Any) -> torch.Tensor:
+    if out is None:
+        return like.new_empty(shape)
+    count = torch.Size(shape).numel()
+    fits = (_input(out).numel(), out.dtype, out.device) == (count, like.dtype, like.device)
+    if not fits or not out.is_contiguous():
+        raise InvalidArgumentError(
+            f"out must be contiguous, with {count} elements of {like.dtype} on {like.device}"
+        )
+    return out
+
+
+def _changed(tensor: torch.Tensor) -> torch.Tensor:
+    """Tells autograd, and an optimizer's master weights, of a write that PyTorch did not make."""
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
+    return tensor

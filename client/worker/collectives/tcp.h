@@ -1,0 +1,42 @@
+// The TCP that a Meeting needs. Sockets are non-blocking and closed on exec.
+
+#ifndef GPUMEMD_CLIENT_WORKER_COLLECTIVES_TCP_H_
+#define GPUMEMD_CLIENT_WORKER_COLLECTIVES_TCP_H_
+
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "platform/unique_fd.h"
+
+namespace gpumemd::tcp {
+
+struct Endpoint {
+  std::string host;
+  int port = 0;
+
+  // Takes "HOST:PORT" or "[IPV6]:PORT".
+  static absl::StatusOr<Endpoint> Parse(const std::string& text);
+  std::string ToString() const;
+};
+
+bool IsLoopback(const std::string& host);
+
+// Listens on the loopback interface if that is what the host names, and
+// otherwise on all. Port 0 takes a free one.
+absl::StatusOr<UniqueFd> Listen(const Endpoint& endpoint);
+absl::StatusOr<UniqueFd> Connect(const Endpoint& endpoint, absl::Time deadline);
+// This side's numeric address.
+Endpoint LocalEnd(int socket);
+
+// A list of strings: a count, then each one's length and bytes.
+using Message = std::vector<std::string>;
+
+absl::Status Send(int socket, const Message& message, absl::Time deadline);
+absl::StatusOr<Message> Receive(int socket, absl::Time deadline);
+
+}  // namespace gpumemd::tcp
+
+#endif  // GPUMEMD_CLIENT_WORKER_COLLECTIVES_TCP_H_

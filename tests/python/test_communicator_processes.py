@@ -1,0 +1,98 @@
+"""The communicator with a process for each rank: NCCL, torch's groups, and peers that die."""
+
+import datetime
+import os
+import signal
+
+import collective_cases
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import Crew
+
+import gpumemd
+
+GPU = pytest.mark.gpu
+CASES = collective_cases.ALL
+
+
+def join(state, size, directory, timeout=60):
+    options = {"rank": state["rank"], "size": size, "timeout": timeout}
+    state["comm"] = gpumemd.create_communicator(rendezvous=directory, **options)
+
+
+def join_torch(state, size, directory, backend):
+    options = {"rank": state["rank"], "world_size": size, "timeout": datetime.timedelta(seconds=60)}
+    dist.init_process_group(backend, f"file://{directory}/store", **options)
+    state["comm"] = gpumemd.create_communicator()
+
+
+def run_cases(state, device):
+    for case in CASES:
+        case(state["comm"], device)
+    return state["comm"].backend(device)
+
+
+@GPU
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_nccl_agrees_with_the_reference(size, tmp_path):
+    with Crew(size) as crew:
+        crew.run(join, size, tmp_path)
+        assert not any(crew.run(has_context))
+        assert all(backend.startswith("NCCL 2.") for backend in crew.run(run_cases, "cuda"))
+
+
+def has_context(_state):
+    return torch._C._cuda_hasPrimaryContext(0)
+
+
+def destroy_torch_group(state):
+    with pytest.raises(ValueError, match="without a key"):
+        state["comm"].split(0, key=-state["rank"])
+    dist.destroy_process_group()
+    with pytest.raises(gpumemd.Error, match="form the group again"):
+        state["comm"].barrier()
+
+
+@pytest.mark.parametrize(
+    ("backend", "device"),
+    [("gloo", "cpu"), pytest.param("nccl", "cuda", marks=GPU)],
+)
+def test_a_torch_process_group_agrees_with_the_reference(backend, device, tmp_path):
+    with Crew(3) as crew:
+        crew.run(join_torch, 3, tmp_path, backend)
+        assert crew.run(run_cases, device) == [f"torch.distributed ({backend})"] * 3
+        crew.run(destroy_torch_group)
+
+
+def sum_of_ones(state, device):
+    """The sum, or the error's code."""
+    try:
+        total = state["comm"].all_reduce(torch.ones(1 << 18, device=device))
+        if device == "cuda":
+            torch.cuda.synchronize()  # Which only an abort can end.
+        state["comm"].synchronize()
+        return total[-1].item()
+    except gpumemd.Error as error:
+        return error.code
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "stuck"])
+def test_survivors_get_an_error_and_form_the_group_again(fate, device, tmp_path):
+    # The timeout also has to cover forming the group.
+    timeout = 12 if device == "cuda" else 3 if fate == signal.SIGSTOP else 60
+    with Crew(3) as crew:
+        crew.run(warm_up, device)
+        crew.run(join, 3, tmp_path, timeout)
+        assert crew.run(sum_of_ones, device) == [3, 3, 3]
+        os.kill(crew.processes[2].pid, fate)
+        assert set(crew.run(sum_of_ones, device, ranks=[0, 1])) <= {
+            "UNAVAILABLE",
+            "DEADLINE_EXCEEDED",
+        }
+        crew.run(join, 2, tmp_path, ranks=[0, 1])
+        assert crew.run(sum_of_ones, device, ranks=[0, 1]) == [2, 2]
+
+
+def warm_up(_state, device):
+    torch.ones(1, device=device)
