@@ -1,0 +1,85 @@
+#include <dlfcn.h>
+
+#include <string>
+#include <type_traits>
+
+#include "absl/strings/str_format.h"
+#include "client/worker/sparsity/cusparselt.h"
+#include "platform/files.h"
+#include "platform/status_macros.h"
+#include "platform/text.h"
+
+namespace gpumemd::sparsity::internal {
+namespace {
+
+absl::Status Unusable(std::string_view cause) {
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "cannot use cuSPARSELt (%s); install 0.7 or later (nvidia-cusparselt "
+      "from PyPI) and set GPUMEMD_CUSPARSELT_LIBRARY to its libcusparseLt.so.0",
+      Printable(cause)));
+}
+
+absl::StatusOr<Cusparselt> Open() {
+  constexpr char kName[] = "libcusparseLt.so.0";
+  void* library = dlopen(kName, RTLD_NOW | RTLD_NOLOAD);
+  if (library == nullptr) {
+    const std::string path = Environment("GPUMEMD_CUSPARSELT_LIBRARY");
+    library = dlopen(path.empty() ? kName : path.c_str(), RTLD_NOW);
+  }
+  if (library == nullptr) return Unusable(dlerror());
+  std::string missing;
+  const auto find = [&](auto& function, const std::string& suffix) {
+    const std::string name = "cusparseLt" + suffix;
+    function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(
+        dlsym(library, name.c_str()));
+    if (function == nullptr) missing = name;
+  };
+  Cusparselt api = {};
+  find(api.init, "Init");
+  find(api.destroy, "Destroy");
+  find(api.dense_init, "DenseDescriptorInit");
+  find(api.structured_init, "StructuredDescriptorInit");
+  find(api.matrix_destroy, "MatDescriptorDestroy");
+  find(api.product_init, "MatmulDescriptorInit");
+  find(api.product_set, "MatmulDescSetAttribute");
+  find(api.selection_init, "MatmulAlgSelectionInit");
+  find(api.selection_set, "MatmulAlgSetAttribute");
+  find(api.selection_get, "MatmulAlgGetAttribute");
+  find(api.selection_destroy, "MatmulAlgSelectionDestroy");
+  find(api.plan_init, "MatmulPlanInit");
+  find(api.plan_destroy, "MatmulPlanDestroy");
+  find(api.workspace_size, "MatmulGetWorkspace");
+  find(api.multiply, "Matmul");
+  find(api.check_pruned, "SpMMAPruneCheck2");
+  find(api.compressed_size, "SpMMACompressedSize2");
+  find(api.compress, "SpMMACompress2");
+  if (!missing.empty()) return Unusable("it lacks " + missing);
+  return api;
+}
+
+}  // namespace
+
+absl::StatusOr<const Cusparselt*> Cusparselt::Load() {
+  static const auto* const loaded = new absl::StatusOr<Cusparselt>(Open());
+  RETURN_IF_ERROR(loaded->status());
+  return &**loaded;
+}
+
+absl::Status Cusparselt::Check(int code, std::string_view action) {
+  if (code == 0) return absl::OkStatus();
+  constexpr int kAllocationFailed = 2, kWrongArchitecture = 4,
+                kUnsupported = 10;
+  const std::string cause =
+      absl::StrFormat("cuSPARSELt failed to %s, with cusparseStatus_t %d",
+                      std::string(action), code);
+  if (code == kAllocationFailed) {
+    return absl::ResourceExhaustedError(cause + "; free some GPU memory");
+  }
+  if (code == kWrongArchitecture || code == kUnsupported) {
+    return absl::FailedPreconditionError(
+        cause + "; it lacks this GPU or shape, so use a dense product");
+  }
+  return absl::InternalError(cause + "; set CUSPARSELT_LOG_LEVEL=1 to see why");
+}
+
+}  // namespace gpumemd::sparsity::internal
