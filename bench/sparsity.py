@@ -1,0 +1,157 @@
+"""2:4 sparsity: masks, the masked step, the channel search and the sparse Linear."""
+
+import itertools
+import statistics
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from harness import Bench
+from torch import nn
+
+from gpumemd.optimizers import FusedAdam
+from gpumemd.sparsity import ASP, SparseLinear, create_mask, packed_mask, search_channel_order
+
+
+def kernel_time(bench: Bench, work: Callable[[], object], name: str) -> float:
+    """Median milliseconds of the GPU kernel with `name` in its name; wall time on the host."""
+    if bench.device != "cuda":
+        return bench.time(work)
+    work()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(21):
+            work()
+    return statistics.median(e.device_time for e in profile.events() if name in e.name) / 1e3
+
+
+def measure_masks(bench: Bench) -> None:
+    bandwidth = bench.copy_bandwidth()
+    size = 8192 if bench.device == "cuda" else 2048
+    pairs = [[i in pair for i in range(4)] for pair in itertools.combinations(range(4), 2)]
+    patterns = torch.tensor(pairs, dtype=torch.float32, device=bench.device)
+
+    def six_patterns(weight: torch.Tensor) -> torch.Tensor:
+        best = (weight.float().abs().view(-1, 4) @ patterns.t()).argmax(1)
+        return patterns[best].view_as(weight).bool()
+
+    for dtype in (torch.bfloat16, torch.float32):
+        # Taken in turn, so that none is found in the cache.
+        weights = torch.randn(4, size, size, device=bench.device, dtype=dtype)
+        turns, weight = itertools.cycle(weights), weights[0]
+        ours, theirs = (weight.double().abs() * f(weight) for f in (create_mask, six_patterns))
+        torch.testing.assert_close(ours.sum(1), theirs.sum(1))
+        peer = bench.time(lambda turns=turns: six_patterns(next(turns)))
+        ms = kernel_time(bench, lambda turns=turns: packed_mask(next(turns)), "MaskAdjacent")
+        floor = (weight.nbytes + weight.numel() / 8) / bandwidth / 1e6
+        bench.report(f"six-pattern product in PyTorch, {size}² {dtype}", peer * 1e3, "µs")
+        note = f"{floor / ms:.1%} of copy, {peer / ms:.0f}x PyTorch"
+        bench.report("  packed m4n2_1d mask, kernel time", ms * 1e3, "µs", note)
+        for pattern in ("m4n2_1d", "m4n2_2d_best", "m4n2_2d_greedy"):
+            ms = bench.time(lambda weight=weight, pattern=pattern: packed_mask(weight, pattern))
+            bench.report(f"  packed {pattern} mask, wall time", ms * 1e3, "µs")
+
+
+def measure_step(bench: Bench) -> None:
+    in_a_row = 25 if bench.device == "cuda" else 1
+
+    def time(name: str, step: Callable[[], object], **peers: float) -> float:
+        ms = bench.time(step, in_a_row)
+        notes = [f"{peer / ms:.3f}x {key.replace('_', ' ')}" for key, peer in peers.items()]
+        bench.report(name, ms, "ms", ", ".join(notes))
+        return ms
+
+    model = bench.model()
+    parameters = list(model.parameters())
+    for parameter in parameters:
+        parameter.grad = torch.randn_like(parameter)
+    masks = {weight: create_mask(weight) for weight in model.prunable()}
+    adamw = torch.optim.AdamW(parameters, fused=True)
+
+    @torch.no_grad()
+    def multiplying() -> None:
+        for weight, mask in masks.items():
+            weight.grad.mul_(mask)
+        adamw.step()
+        for weight, mask in masks.items():
+            weight.mul_(mask)
+
+    fused = FusedAdam(parameters, weight_decay=0.01)
+    dense = time("FusedAdam, dense", fused.step)
+    fused.max_grad_norm = 1e9
+    dense_clipping = time("FusedAdam, dense, clipping", fused.step)
+    peer = time("AdamW(fused=True) with mask multiplies", multiplying)
+    clip = nn.utils.clip_grad_norm_
+    peer_clipping = time("  and clip_grad_norm_", lambda: (clip(parameters, 1e9), multiplying()))
+
+    ASP.prune_trained_model(model, fused, allow_permutation=False)
+    for parameter in parameters:
+        parameter.grad.normal_()
+    time("FusedAdam under ASP, clipping", fused.step, dense=dense_clipping, PyTorch=peer_clipping)
+    fused.max_grad_norm = None
+    time("FusedAdam under ASP", fused.step, dense=dense, PyTorch=peer)
+    assert all(weight.count_nonzero() * 2 <= weight.numel() for weight in masks)
+    ASP.init_optimizer_for_pruning(adamw)
+    time("AdamW(fused=True) under ASP", adamw.step, with_multiplies=peer)
+
+
+def measure_search(bench: Bench) -> None:
+    def kept(matrix: np.ndarray) -> float:
+        return float(np.sort(np.abs(matrix).reshape(len(matrix), -1, 4))[..., 2:].sum())
+
+    def search(label: str, matrix: np.ndarray, *budgets: float | None) -> None:
+        plain = kept(matrix)
+        gap = np.sort(np.abs(matrix))[:, matrix.shape[1] // 2 :].sum() - plain
+        for seconds in budgets:
+            found = []
+            ms = bench.once(
+                lambda found=found, seconds=seconds: found.append(
+                    search_channel_order(matrix, seconds=seconds, device=bench.device)
+                )
+            )
+            total = kept(matrix[:, found[0].order])
+            name = f"{label}, {'default effort' if seconds is None else f'given {seconds} s'}"
+            note = f"kept {total:.3f} in {ms / 1e3:.3f} s"
+            bench.report(name, 100 * (total - plain) / gap, "% efficacy", note)
+
+    search_channel_order(torch.randn(512, 512), effort=0.01, device=bench.device)
+    random = np.random.RandomState
+    search("rand(128, 64)", random(1).rand(128, 64), None, 0.1)
+    search("randn(768, 768)", random(1).randn(768, 768), None, 0.4, 5)
+    search("randn(4096, 4096)", random(1).randn(4096, 4096), None, 10)
+    uneven = random(2).randn(512, 2048) * random(3).lognormal(0, 0.5, 2048)
+    search("uneven columns, 512 x 2048", uneven, None)
+
+
+@torch.no_grad()
+def measure_linear(bench: Bench) -> None:
+    if bench.device != "cuda":
+        print("  needs a GPU")
+        return
+    for rows, inputs, outputs in [
+        (8192,) * 3,
+        (4096, 4096, 14336),
+        (64, 8192, 8192),
+        (512, 768, 768),
+    ]:
+        dense = nn.Linear(inputs, outputs, bias=False, device="cuda", dtype=torch.bfloat16)
+        dense.weight.normal_()
+        unpruned = dense.weight.clone()
+        dense.weight.mul_(create_mask(dense.weight))
+        sparse, x = SparseLinear(dense), unpruned.new_empty(rows, inputs).normal_()
+        tuning = bench.once(lambda sparse=sparse, x=x: sparse(x))
+        assert (sparse(x) - dense(x)).float().norm() < 1e-2 * dense(x).float().norm()
+        works = (lambda x=x, w=unpruned: nn.functional.linear(x, w), lambda x=x, f=dense: f(x))
+        before, zeros = (bench.time(work, 10) for work in works)
+        ms = bench.time(lambda sparse=sparse, x=x: sparse(x), 10)
+        bench.report(f"dense Linear, {rows} rows, {inputs} to {outputs}, bf16", before * 1e3, "µs")
+        bench.report("  dense Linear on the pruned weight", zeros * 1e3, "µs")
+        note = f"{before / ms:.2f}x and {zeros / ms:.2f}x; {sparse.path}; tuned in {tuning:.0f} ms"
+        bench.report("  SparseLinear", ms * 1e3, "µs", note)
+
+
+SECTIONS = {
+    "mask": measure_masks,
+    "masked-step": measure_step,
+    "permutation": measure_search,
+    "sparse-linear": measure_linear,
+}

@@ -1,0 +1,218 @@
+"""A Linear for inference that runs on sparse tensor cores where they are faster."""
+
+import ctypes
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from gpumemd import _log, _native, _torch
+from gpumemd.errors import Error, InvalidArgumentError
+from gpumemd.sparsity import _layers, _modules
+
+_ROW_MULTIPLE = 8
+# Sparse must win by more than the noise of a timing.
+_MARGIN = 0.97
+_library = _native.library
+
+# By device, dtype, shape, bias and the rows' power of two: the best algorithm, and its time over
+# the dense product's. Layers of one shape are timed once.
+_timings: dict[tuple[Any, ...], tuple[int, float]] = {}
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    """Wall time, so that launching and padding count."""
+    torch.cuda.synchronize(device)
+    start = time.perf_counter()
+    for _ in range(10):
+        work()
+    torch.cuda.synchronize(device)
+    return time.perf_counter() - start
+
+
+def _stamp(tensor: torch.Tensor | None) -> tuple[Any, ...]:
+    if tensor is None:
+        return ()
+    return tensor.data_ptr(), tensor.dtype, 0 if tensor.is_inference() else tensor._version
+
+
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.contiguous()
+    return tensor if tensor.data_ptr() % 16 == 0 else tensor.clone()
+
+
+class _Kernel:
+    """cuSPARSELt's copy of one weight."""
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        weight = _aligned(weight.detach())
+        self._bias = None if bias is None else _aligned(bias.detach().to(weight))
+        self._outputs = len(weight)
+        self._handle = _native.Handle(
+            "sparse_linear",
+            _library.gpumemd_sparse_linear_create,
+            _native.device_name(weight.device),
+            weight.data_ptr(),
+            None if self._bias is None else self._bias.data_ptr(),
+            _native.dtype_code(weight.dtype),
+            *weight.shape,
+            _torch.current_stream(weight.device),
+        )
+
+    def _run(self, function: Any, x: torch.Tensor, *arguments: Any) -> torch.Tensor:
+        rows = x.numel() // x.shape[-1]
+        padding = -rows % _ROW_MULTIPLE
+        batch = _aligned(functional.pad(x.reshape(rows, -1), (0, 0, 0, padding)) if padding else x)
+        y = x.new_empty(rows + padding, self._outputs)
+        stream = _torch.current_stream(x.device)
+        function(self._handle, batch.data_ptr(), y.data_ptr(), len(y), *arguments, stream)
+        return (y[:rows] if padding else y).view(*x.shape[:-1], self._outputs)
+
+    def tune(self, x: torch.Tensor) -> int:
+        algorithm, seconds = ctypes.c_int32(), ctypes.c_double()
+        results = ctypes.byref(algorithm), ctypes.byref(seconds)
+        self._run(_library.gpumemd_sparse_linear_tune, x, *results)
+        return algorithm.value
+
+    def __call__(self, x: torch.Tensor, algorithm: int) -> torch.Tensor:
+        return self._run(_library.gpumemd_sparse_linear_forward, x, algorithm)
+
+
+class SparseLinear(nn.Module):
+    """Stands in for a pruned Linear or Hugging Face Conv1D, with the same parameters and buffers.
+
+    The first call in each power of two of rows times cuSPARSELt's algorithms against the dense
+    product, and the faster runs from then on. `path` says which ran last, and why if dense. With
+    `always_sparse`, a call that cannot run sparse is an error.
+    """
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+
+    def __init__(self, layer: nn.Module, *, always_sparse: bool = False) -> None:
+        super().__init__()
+        self._transposed = _layers.input_dim(layer) == 0
+        if not self._transposed and not isinstance(layer, nn.Linear):
+            raise TypeError(f"SparseLinear takes a Linear or a Conv1D, not {type(layer).__name__}")
+        # ASP goes on seeing the same tensors through the layer that it knows.
+        vars(self).update(_stands_for=layer, _parameters=layer._parameters, _buffers=layer._buffers)
+        self._non_persistent_buffers_set.update(layer._non_persistent_buffers_set)
+        self.training = layer.training
+        self.out_features, self.in_features = self._matrix().shape
+        self.always_sparse = always_sparse
+        self.path = "not run yet"
+        self._stamps: tuple[Any, ...] = ()
+        # The kernel, or why there is none.
+        self._kernel: _Kernel | str = ""
+        if not _is_two_of_four(self._matrix()):
+            raise InvalidArgumentError("the layer is not 2:4 along its inputs; prune it first")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_stamps": (), "_kernel": ""}
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, {self.path}"
+
+    def _matrix(self) -> torch.Tensor:
+        return self.weight.t() if self._transposed else self.weight
+
+    def _dense(self, x: torch.Tensor) -> torch.Tensor:
+        return functional.linear(x, self._matrix(), self.bias)
+
+    def _current_kernel(self) -> "_Kernel | str":
+        stamps = _stamp(self.weight), _stamp(self.bias)
+        if stamps != self._stamps:
+            try:
+                self._kernel = _Kernel(self._matrix(), self.bias)
+            except Error as error:
+                if error.code not in ("INVALID_ARGUMENT", "FAILED_PRECONDITION"):
+                    raise
+                self._kernel = str(error)
+                _warn_once(f"a SparseLinear runs dense: {error}")
+            self._stamps = stamps
+        return self._kernel
+
+    def _time(self, kernel: _Kernel, x: torch.Tensor) -> tuple[int, float]:
+        algorithm = kernel.tune(x)
+        works = lambda: kernel(x, algorithm), lambda: self._dense(x)
+        rounds = [[_seconds(work, x.device) for work in works] for _ in range(4)]
+        sparse, dense = (sorted(times[1:])[1] for times in zip(*rounds, strict=True))
+        return algorithm, sparse / dense
+
+    def _sparse(self, x: torch.Tensor) -> torch.Tensor | str:
+        """The product, or why it must be dense."""
+        weight = self.weight
+        if not weight.is_cuda:
+            return "the weight is not on a GPU"
+        if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
+            return "gradients are on; use torch.no_grad()"
+        dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled() else x.dtype
+        if dtype != weight.dtype or dtype == torch.float32:
+            return "weight and input are not both float16 or bfloat16"
+        if x.is_nested or x.device != weight.device or x.shape[-1:] != (self.in_features,):
+            return "the input does not fit the weight"
+        if not x.numel():
+            return "the input is empty"
+        size = (x.numel() // self.in_features - 1).bit_length()
+        key = (x.device, dtype, weight.shape, self._transposed, self.bias is None, size)
+        timing = _timings.get(key)
+        if timing is None or timing[1] < _MARGIN or self.always_sparse:
+            if torch.cuda.is_current_stream_capturing() and not (timing and self._stamps):
+                return "a graph is being captured; run this shape once before"
+            kernel, x = self._current_kernel(), x.to(dtype)
+            if isinstance(kernel, str):
+                return kernel
+            timing = _timings[key] = timing or self._time(kernel, x)
+            if timing[1] < _MARGIN or self.always_sparse:
+                return kernel(x, timing[0])
+        return "it is as fast at this size"
+
+    @torch.compiler.disable  # type: ignore[misc, untyped-decorator, unused-ignore]
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        result = self._sparse(input)
+        if not isinstance(result, str):
+            vars(self)["path"] = "sparse"
+            return result
+        if self.always_sparse:
+            raise Error(f"this SparseLinear cannot run sparse: {result}")
+        vars(self)["path"] = f"dense: {result}"
+        return self._dense(input)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    _log.warning(message)
+
+
+def _is_two_of_four(matrix: torch.Tensor) -> bool:
+    if matrix.shape[1] % 4:
+        return False
+    return bool(((matrix != 0).unflatten(1, (-1, 4)).sum(2, dtype=torch.uint8) <= 2).all())
+
+
+def accelerate(model: nn.Module, *, always_sparse: bool = False) -> dict[str, SparseLinear]:
+    """Puts a SparseLinear in place of each Linear and Conv1D that is 2:4, and returns them by name.
+
+    Layers with hooks or a forward of their own stay, as do those that their parent never calls.
+    """
+    made: dict[nn.Module, SparseLinear] = {}
+    replaced = {}
+    for path, parent in list(model.named_modules()):
+        for key, layer in list(parent._modules.items()):
+            if layer is None or isinstance(parent, nn.MultiheadAttention):
+                continue
+            linear = isinstance(layer, nn.Linear) or _layers.transposed_linear(type(layer))
+            if not linear or not _modules.rule_for(layer):
+                continue
+            weight = layer.get_parameter("weight").detach()
+            if layer in made or _is_two_of_four(weight.movedim(_layers.input_dim(layer), 1)):
+                if layer not in made:
+                    made[layer] = SparseLinear(layer, always_sparse=always_sparse)
+                parent._modules[key] = replaced[_layers.qualified(path, key)] = made[layer]
+    if not replaced:
+        _log.warning("no Linear inside this model is 2:4, so nothing was replaced")
+    return replaced

@@ -1,0 +1,218 @@
+"""Searches each of a model's spaces for a better order, and moves its tensors into it."""
+
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree
+
+from gpumemd.sparsity import _modules, _optimizers, _trace
+from gpumemd.sparsity._layers import Layer
+from gpumemd.sparsity._report import Report
+from gpumemd.sparsity._search import SearchSettings, search_channel_order
+from gpumemd.sparsity._spaces import Binding, Space
+
+
+class _ProgressBar:
+    """On stderr, once a search has taken a second. In a log, a line for each tenth."""
+
+    def __init__(self, shown: bool) -> None:
+        self._shown, self._start, self._last = shown, time.monotonic(), ""
+        self._terminal = shown and sys.stderr.isatty()
+
+    def update(self, done: float) -> None:
+        if not self._shown or time.monotonic() - self._start < 1:
+            return
+        done = done if self._terminal else int(done * 10) / 10
+        line = f"gpumemd: permuting channels [{'#' * int(done * 30):<30}] {done:4.0%}"
+        if line != self._last:
+            print(line, end="\r" if self._terminal else "\n", file=sys.stderr, flush=True)
+            self._last = line
+
+    def close(self) -> None:
+        if self._terminal and self._last:
+            print(file=sys.stderr)
+
+
+@dataclass
+class _Task:
+    """A space, and where it lies in each weight that is pruned along it."""
+
+    space: Space
+    readers: list[tuple[Binding, int]] = field(default_factory=list)
+
+    def matrix(self) -> torch.Tensor:
+        size = self.space.size
+        parts = [b.columns(b.tensor.detach())[:, start : start + size] for b, start in self.readers]
+        return torch.cat([part.to("cpu", torch.float32) for part in parts])
+
+    def cost(self) -> float:
+        return sum(b.tensor.numel() for b, _ in self.readers) * self.space.block
+
+
+def _why_fixed(space: Space, repeat: int, start: int) -> str:
+    if space.pinned:
+        return space.pinned
+    if repeat > 1:
+        return "each channel fills several columns"
+    if space.block % 4 or space.block < 8 or start % 4:
+        return f"they may move only within runs of {space.block}"
+    return ""
+
+
+def _outputs(model: nn.Module, inputs: Any) -> list[torch.Tensor]:
+    with _trace.undisturbed(model):
+        model.eval()
+        if isinstance(inputs, Mapping):
+            outputs = model(**inputs)
+        else:
+            outputs = model(*inputs) if isinstance(inputs, tuple) else model(inputs)
+    return [x.double() for x in _pytree.tree_leaves(outputs) if isinstance(x, torch.Tensor)]
+
+
+class Permutation:
+    """One permutation of a dense model, which leaves what it computes unchanged."""
+
+    def __init__(
+        self, model: nn.Module, layers: Sequence[Layer], optimizers: Sequence[Any]
+    ) -> None:
+        self._model, self._layers = model, layers
+        self._optimizers = [(o, _optimizers.trained_by(o)) for o in optimizers]
+        analysis = _trace.Analysis(model)
+        self._bindings, self._assumed_flat = analysis.bindings, analysis.rules.assumed_flat
+        self._orders: dict[Space, torch.Tensor] = {}
+        self._failure = ""
+        for optimizer, trained in self._optimizers:
+            unmovable = [p for p in trained if not _optimizers.can_edit_state(optimizer, p)]
+            self._bindings.pin_all(unmovable, f"{type(optimizer).__name__}'s state cannot be moved")
+
+    def _inputs_of(self, layer: Layer) -> Binding | None:
+        return self._bindings.of.get(layer.weight, {}).get(layer.dim)
+
+    def _tasks(self) -> list[_Task]:
+        tasks: dict[Space, _Task] = {}
+        for binding in filter(None, map(self._inputs_of, self._layers)):
+            for space, repeat, start in binding.parts():
+                if not _why_fixed(space, repeat, start):
+                    tasks.setdefault(space, _Task(space)).readers.append((binding, start))
+        return list(tasks.values())
+
+    def _check_ranks(self, inputs: Any) -> None:
+        """Pins the batch norms that turn out not to take [N, C]."""
+
+        def check(module: nn.Module, args: tuple[Any, ...]) -> None:
+            if args and args[0].dim() != 2:
+                self._bindings.pin_all(_trace.tensors_of(module), "a batch norm reads [N, C, L]")
+            self._assumed_flat.discard(module)
+
+        with _trace.undisturbed(self._model):
+            for module in self._assumed_flat:
+                module.register_forward_pre_hook(check)
+            _outputs(self._model, inputs)
+
+    def _search(self, settings: SearchSettings, bar: _ProgressBar) -> None:
+        tasks = self._tasks()
+        start, total, spent = time.monotonic(), sum(task.cost() for task in tasks), 0.0
+        for task in tasks:
+            space, device = task.space, task.readers[0][0].tensor.device
+            blocks = task.matrix().split(space.block, dim=1)
+            cost, orders = task.cost() / len(blocks), []
+            for number, block in enumerate(blocks):
+                seconds = settings.seconds
+                if seconds is not None:
+                    left = max(0.0, seconds - (time.monotonic() - start))
+                    seconds = left * cost / max(cost, total - spent)
+                order = torch.arange(space.block, device="cpu")
+                if seconds != 0:
+                    order = search_channel_order(
+                        block,
+                        seed=settings.seed,
+                        effort=settings.effort,
+                        seconds=seconds,
+                        device=device,
+                        progress=lambda x, a=spent, b=cost: bar.update((a + x * b) / total),  # type: ignore[misc]
+                    ).order
+                orders.append(order + number * space.block)
+                spent += cost
+                bar.update(spent / total)
+            self._orders[space] = torch.cat(orders)
+
+    def _agree(self, group: Any) -> None:
+        """A clock gives each rank its own orders, so all take the first rank's."""
+        orders = [list(self._orders.values())]
+        source = 0 if group is None else torch.distributed.get_global_rank(group, 0)
+        torch.distributed.broadcast_object_list(orders, source, group)
+        self._orders = dict(zip(self._orders, orders[0], strict=True))
+
+    def _move(self, orders: dict[Space, torch.Tensor]) -> None:
+        for tensor, bindings in self._bindings.of.items():
+            moves = [
+                (b, index) for b in bindings.values() if (index := b.index(orders)) is not None
+            ]
+            if not moves:
+                continue
+
+            def move(_key: str, follower: torch.Tensor, moves: Any = moves) -> None:
+                for binding, index in moves:
+                    binding.permute(follower, index)
+
+            for optimizer, trained in self._optimizers:
+                if tensor in trained:
+                    _optimizers.edit_state(optimizer, tensor, move)
+            move("weight", tensor)
+            if tensor.grad is not None:
+                gradient = tensor.grad.to_dense()
+                move("gradient", gradient)
+                tensor.grad = gradient.to_sparse(1) if tensor.grad.is_sparse else tensor.grad
+
+    def _differs(self, expected: list[torch.Tensor], inputs: Any) -> bool:
+        """By more than summing in another order explains. TF32 rounds as fp16 does."""
+        rounding = max(torch.finfo(layer.weight.dtype).eps for layer in self._layers)
+        tolerance = max(8 * rounding, 4e-3 if self._layers[0].weight.is_cuda else 1e-4)
+        return any(
+            bool((old - new).nan_to_num().norm() > tolerance * old.nan_to_num(0, 0, 0).norm())
+            for old, new in zip(expected, _outputs(self._model, inputs), strict=True)
+        )
+
+    def run(self, settings: SearchSettings, inputs: Any, group: Any, show_progress: bool) -> None:
+        if inputs is not None:
+            self._check_ranks(inputs)
+        bar = _ProgressBar(show_progress)
+        try:
+            self._search(settings, bar)
+        finally:
+            bar.close()
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if settings.seconds is not None and distributed:
+            self._agree(group)
+        self._orders = {
+            space: order for space, order in self._orders.items() if (order.diff() != 1).any()
+        }
+        if not self._orders:
+            return
+        expected = None if inputs is None else _outputs(self._model, inputs)
+        self._move(self._orders)
+        if expected is not None and self._differs(expected, inputs):
+            self._move({space: order.argsort() for space, order in self._orders.items()})
+            self._orders, self._failure = {}, "it changed the output for example_inputs"
+        for name, module in self._model.named_modules():
+            if module in self._assumed_flat and any(map(self.moved, _trace.tensors_of(module))):
+                _modules.FlatInputCheck(module, name)
+
+    def moved(self, tensor: torch.Tensor) -> bool:
+        bindings = self._bindings.of.get(tensor, {}).values()
+        return any(binding.index(self._orders) is not None for binding in bindings)
+
+    def describe(self, report: Report) -> None:
+        for layer in self._layers:
+            row, binding = report.layers[layer.name], self._inputs_of(layer)
+            row.permuted = binding is not None and binding.index(self._orders) is not None
+            if binding is None:
+                row.permutation_note = self._bindings.why_pinned(layer.weight) or "no trace uses it"
+            elif not row.permuted:
+                reasons = filter(None, (_why_fixed(*part) for part in binding.parts()))
+                row.permutation_note = next(reasons, self._failure or "no better order was found")

@@ -1,0 +1,391 @@
+"""Permutation leaves a model's output as it was, and gains wherever that is safe."""
+
+import copy
+import logging
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import gpumemd
+from gpumemd.sparsity import ASP
+
+
+class Net(nn.Module):
+    def __init__(self, run, **parts):
+        super().__init__()
+        self.run = run
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x):
+        return self.run(self, x)
+
+
+class Untraceable(nn.Module):
+    def forward(self, x):
+        return x.flip(-1) if x.sum() > -1e30 else x
+
+
+def conv(inputs=32, outputs=32, size=1, **options):
+    return nn.Conv2d(inputs, outputs, size, padding=size // 2, **options)
+
+
+def linear(inputs=32, outputs=32):
+    return nn.Linear(inputs, outputs)
+
+
+def mlp():
+    return nn.Sequential(linear(), nn.GELU(), linear())
+
+
+def between(run, make=linear, **parts):
+    return Net(lambda m, x: m.b(run(m, m.a(x))), a=make(), b=make(), **parts)
+
+
+def convs(*middle, last=None):
+    return nn.Sequential(conv(), *middle, last or conv())
+
+
+class Stack(nn.Module):
+    """Cannot be traced, and so hides how it uses its parts."""
+
+    def __init__(self):
+        super().__init__()
+        self.called, self.iterated = mlp(), mlp()
+        self.reached = Net(lambda m, x: m.down(m.up(x)), up=linear(), down=linear())
+        self.asked = Features()
+
+    def forward(self, x):
+        x = self.reached(self.called(x)) if x.sum() > -1e30 else x
+        total = self.reached.up(x) + self.asked.features(x) + self.asked(x)
+        for layer in self.iterated:
+            x = layer(x)
+            total = total + x
+        return total
+
+
+class Features(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = linear(), linear()
+
+    def features(self, x):
+        return self.first(x)
+
+    def forward(self, x):
+        return self.second(self.features(x))
+
+
+class Optional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = linear(), linear(), linear()
+
+    def forward(self, x, gate=None):
+        x = self.a(x)
+        return self.c(self.b(x * gate if gate is not None else x.roll(1, -1)))
+
+
+class Rolled(nn.Conv2d):
+    def _conv_forward(self, x, weight, bias):
+        return super()._conv_forward(x.roll(1, 1), weight, bias)
+
+
+def hooked():
+    model = nn.Sequential(linear(), linear(), linear(), linear())
+    model[0].register_forward_hook(lambda _m, _x, y: y.cumsum(-1))
+    return model
+
+
+def tied():
+    model = nn.Sequential(linear(), linear(), linear(), linear(), linear())
+    model[3].weight = model[1].weight
+    return model
+
+
+def excite(m, x):
+    n, c, _, _ = x.size()
+    gate = m.up(m.down(functional.adaptive_avg_pool2d(x, 1).view(n, c)).relu())
+    return x * gate.sigmoid().view(n, c, 1, 1)
+
+
+def residual(m, x):
+    x = m.norm(m.a(x)).relu()
+    x = x + m.c(m.b(x).relu())
+    return m.fc(torch.flatten(m.pool(m.d(x) + m.e(x)), 1))
+
+
+def transformer(kind, **options):
+    return kind(32, 2, 64, dropout=0, batch_first=True, **options)
+
+
+VECTOR, SEQUENCE, IMAGE = (6, 32), (2, 5, 32), (3, 32, 4, 4)
+# Each model, its input, and the layers whose inputs must be permuted; no others may be.
+CASES = {
+    "mlp": (mlp, SEQUENCE, "2"),
+    "batch norm 1d": (lambda: nn.Sequential(linear(), nn.BatchNorm1d(32), linear()), VECTOR, "2"),
+    "residuals and siblings": (
+        lambda: Net(
+            residual,
+            **{name: conv(size=3) for name in "abcde"},
+            norm=nn.BatchNorm2d(32),
+            pool=nn.AdaptiveAvgPool2d(1),
+            fc=linear(),
+        ),
+        IMAGE,
+        "b c d e fc",
+    ),
+    "depthwise": (lambda: convs(conv(size=3, groups=32), nn.PReLU(32)), IMAGE, "3"),
+    "depthwise, twice as wide": (
+        lambda: between(
+            lambda m, x: x + m.narrow(m.wide(x)),
+            conv,
+            wide=conv(32, 64, groups=32),
+            narrow=conv(64),
+        ),
+        IMAGE,
+        "b narrow",
+    ),
+    "grouped": (
+        lambda: convs(conv(size=3, groups=2), nn.InstanceNorm2d(32, affine=True)),
+        IMAGE,
+        "1 3",
+    ),
+    "narrow groups": (lambda: convs(conv(groups=8)), IMAGE, ""),
+    "group norm": (lambda: convs(nn.GroupNorm(2, 32), nn.MaxPool2d(2)), IMAGE, "3"),
+    "transposed": (lambda: convs(nn.ConvTranspose2d(32, 32, 2, groups=2)), IMAGE, "2"),
+    "conv1d": (lambda: nn.Sequential(nn.Conv1d(32, 32, 3), nn.Conv1d(32, 8, 1)), (2, 32, 5), "1"),
+    "conv3d": (
+        lambda: nn.Sequential(nn.Conv3d(32, 16, 1), nn.BatchNorm3d(16), nn.Conv3d(16, 8, 2)),
+        (2, 32, 2, 2, 2),
+        "2",
+    ),
+    "concatenation": (
+        lambda: Net(
+            lambda m, x: m.c(m.norm(torch.cat([m.a(x), m.b(x)], 1))),
+            a=conv(32, 16),
+            b=conv(),
+            norm=nn.BatchNorm2d(48),
+            c=conv(48),
+        ),
+        IMAGE,
+        "c",
+    ),
+    "flattened beside a sibling": (
+        lambda: Net(
+            lambda m, x: m.fc((y := m.a(x)).view(y.size(0), -1)) + m.b(y).mean((2, 3)),
+            a=conv(),
+            b=conv(),
+            fc=linear(512),
+        ),
+        IMAGE,
+        "b fc",
+    ),
+    "squeeze and excite": (
+        lambda: between(excite, conv, down=linear(32, 16), up=linear(16)),
+        IMAGE,
+        "b down up",
+    ),
+    "channels last": (
+        lambda: between(
+            lambda m, x: (m.fc(m.norm(x.permute(0, 2, 3, 1))) * m.gain).permute(0, 3, 1, 2),
+            conv,
+            norm=nn.LayerNorm(32),
+            fc=linear(),
+            gain=nn.Parameter(torch.randn(32)),
+        ),
+        IMAGE,
+        "b fc",
+    ),
+    "gated": (
+        lambda: Net(
+            lambda m, x: m.c(functional.silu(m.a(x)) * m.b(x)), **{n: linear() for n in "abc"}
+        ),
+        SEQUENCE,
+        "c",
+    ),
+    "tied": (tied, VECTOR, "1 2 4"),
+    "attention": (
+        lambda: between(
+            lambda m, x: m.attention(x, x, x)[0],
+            attention=nn.MultiheadAttention(32, 2, add_bias_kv=True),
+        ),
+        SEQUENCE,
+        "attention attention.out_proj b",
+    ),
+    "encoder": (
+        lambda: nn.TransformerEncoder(transformer(nn.TransformerEncoderLayer), 1),
+        SEQUENCE,
+        "layers.0.self_attn.out_proj layers.0.linear2",
+    ),
+    "decoder": (
+        lambda: between(lambda m, x: m.d(x, x), d=transformer(nn.TransformerDecoderLayer)),
+        SEQUENCE,
+        "b d.linear1 d.linear2 d.self_attn d.self_attn.out_proj d.multihead_attn "
+        "d.multihead_attn.out_proj",
+    ),
+    "around an untraceable layer": (
+        lambda: nn.Sequential(linear(), linear(), Untraceable(), linear(), linear()),
+        VECTOR,
+        "1 4",
+    ),
+    "untraceable parent": (Stack, VECTOR, "called.2"),
+    "optional argument": (Optional, VECTOR, "c"),
+    "hook": (hooked, VECTOR, "2 3"),
+    "overridden helper": (lambda: nn.Sequential(conv(), Rolled(32, 32, 1), conv()), IMAGE, ""),
+    "weight norm": (
+        lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(linear()), linear()),
+        VECTOR,
+        "",
+    ),
+    "slice": (lambda: between(lambda m, x: x * x[..., :1]), VECTOR, ""),
+    "heads": (lambda: between(lambda m, x: x.view(-1, 4, 8).softmax(-1).flatten(1)), VECTOR, ""),
+    "constant": (lambda: between(lambda m, x: x * torch.arange(32, device=x.device)), VECTOR, ""),
+    "plain attribute": (
+        lambda: between(lambda m, x: x * m.gain.to(x.device), gain=torch.randn(32)),
+        VECTOR,
+        "",
+    ),
+    "only in training": (lambda: between(lambda m, x: x.flip(-1) if m.training else x), VECTOR, ""),
+    "another axis": (lambda: nn.Sequential(conv(), linear()), (2, 32, 3, 32), ""),
+    "transpose": (lambda: between(lambda m, x: x.transpose(-1, -2)), (32, 32), ""),
+    "weight read directly": (lambda: between(lambda m, x: x + m.a.weight[0, 0]), VECTOR, ""),
+    "weight read untraced": (
+        lambda: between(lambda m, x: x + next(m.parameters())[0, 0]),
+        VECTOR,
+        "",
+    ),
+    "hidden value returned": (
+        lambda: Net(lambda m, x: m.b(y := m.a(x)) + y.cumsum(-1), a=linear(), b=linear()),
+        VECTOR,
+        "",
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def exact(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+def permute(model, optimizer=None, **options):
+    """Permutes without pruning, and returns the layers whose inputs moved."""
+    ASP.init_model_for_pruning(model, torch.ones_like, verbosity=0)
+    if optimizer is not None:
+        ASP.init_optimizer_for_pruning(optimizer)
+    report = ASP.compute_sparse_masks(model, effort=0.05, **options)
+    return {name.rpartition(".")[0] for name, row in report.layers.items() if row.permuted}
+
+
+def randomized(model):
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point() and (tensor.dim() == 1 or tensor.std() == 0):
+            tensor.uniform_(0.5, 1.5)
+    return model
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_output_is_unchanged(device, case):
+    make, shape, expected = CASES[case]
+    model, x = randomized(make()).to(device), torch.randn(shape, device=device)
+    original = copy.deepcopy(model)
+    assert permute(model) == set(expected.split())
+    assert all(module.training for module in model.modules())
+    for training in (False, True):
+        ours, theirs = model.train(training)(x), original.train(training)(x)
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["GPT2", "Bert", "Llama"])
+def test_the_mlps_of_hugging_face_models_are_permuted(family):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64}
+    config = getattr(transformers, f"{family}Config")(vocab_size=64, num_hidden_layers=2, **sizes)
+    model = randomized(getattr(transformers, f"{family}Model")(config)).eval()
+    tokens = torch.randint(64, (2, 7))
+    before = model(tokens).last_hidden_state
+    name = {
+        "GPT2": "h.{}.mlp.c_proj",
+        "Bert": "encoder.layer.{}.output.dense",
+        "Llama": "layers.{}.mlp.down_proj",
+    }[family]
+    assert permute(model) >= {name.format(0), name.format(1)}
+    torch.testing.assert_close(model(tokens).last_hidden_state, before, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        torch.optim.AdamW,
+        torch.optim.Adafactor,
+        lambda p: torch.optim.SGD(p, 0.1, momentum=0.9),
+        gpumemd.optimizers.FusedAdam,
+    ],
+)
+def test_moments_and_gradients_move_with_their_weights(device, make):
+    model = nn.Sequential(linear(), nn.LayerNorm(32), nn.Tanh(), linear()).to(device)
+    twin, x = copy.deepcopy(model), torch.randn(16, 32, device=device)
+    optimizers = make(model.parameters()), make(twin.parameters())
+    for step in range(4):
+        for net, optimizer in zip((model, twin), optimizers, strict=True):
+            optimizer.zero_grad()
+            net(x).square().mean().backward()
+            if step == 2 and net is model:
+                assert permute(model, optimizer) == {"3"}
+            optimizer.step()
+    torch.testing.assert_close(model(x), twin(x))
+
+
+def test_state_that_cannot_be_moved_keeps_the_order():
+    model = mlp()
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2)
+    optimizer.step(lambda: (loss := model(torch.ones(32)).sum(), loss.backward())[0])
+    assert not permute(model, optimizer)
+    assert "LBFGS's state" in ASP.report(model).layers["2.weight"].permutation_note
+
+
+def test_a_batch_norm_over_another_dimension_is_noticed():
+    model = randomized(nn.Sequential(linear(), nn.BatchNorm1d(32), linear())).eval()
+    checked, x = copy.deepcopy(model), torch.randn(2, 32, 32)
+    before = model(x)
+    assert not permute(checked, example_inputs=x)
+    assert torch.equal(checked(x), before)
+    permute(model)
+    with pytest.raises(gpumemd.Error, match=r"'1' was permuted as if its input were \[N, C\]"):
+        model(x)
+
+
+def test_example_inputs_undo_what_a_trace_got_wrong():
+    model = between(lambda m, x: x.flip(-1) if type(x) is torch.Tensor else x)
+    x = torch.randn(VECTOR)
+    before = model(x)
+    assert not permute(model, example_inputs=(x,))
+    assert "changed the output" in ASP.report(model).layers["b.weight"].permutation_note
+    assert torch.equal(model(x), before)
+    assert permute(mlp(), example_inputs=x) == {"2"}
+
+
+def test_tracing_leaves_nothing_on_the_model():
+    def remember(m, x):
+        m.last = x
+        m.history.append(x)
+        return x
+
+    model = between(remember, last=None, history=[])
+    permute(model)
+    assert (model.last, model.history) == (None, [])
+
+
+def test_pruning_keeps_more_and_says_what_it_left_alone(device, caplog):
+    model = nn.Sequential(linear(), linear(), Untraceable(), linear()).to(device)
+    twin = copy.deepcopy(model)
+    with caplog.at_level(logging.INFO, "gpumemd"):
+        report = ASP.prune_trained_model(model, verbosity=3)
+    plain = ASP.prune_trained_model(twin, allow_permutation=False)
+    assert report.kept > plain.kept == report.kept_unpermuted
+    assert model[1].weight.abs().sum() > twin[1].weight.abs().sum()
+    assert "not permuted: they are the input of the model" in caplog.text
+    assert "not permuted: they pass through '2', a Untraceable" in caplog.text
