@@ -18,7 +18,8 @@ def kernel_time(bench: Bench, work: Callable[[], object], name: str) -> float:
     if bench.device != "cuda":
         return bench.time(work)
     work()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    on_gpu = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=on_gpu, acc_events=True) as profile:
         for _ in range(21):
             work()
     return statistics.median(e.device_time for e in profile.events() if name in e.name) / 1e3

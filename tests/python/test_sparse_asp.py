@@ -341,6 +341,8 @@ def test_an_accelerated_model_computes_the_same_and_says_how(device):
     with torch.no_grad():
         torch.testing.assert_close(model(tokens), expected, atol=1e-2, rtol=2e-2)
         torch.testing.assert_close(copy.deepcopy(model)(tokens), expected, atol=1e-2, rtol=2e-2)
+        compiled = torch.compile(model, backend="eager")
+        torch.testing.assert_close(compiled(tokens), expected, atol=1e-2, rtol=2e-2)
     layers["2"].always_sparse = True
     with pytest.raises(Error, match="cannot run sparse"):
         model(tokens)

@@ -36,7 +36,6 @@ absl::StatusOr<Cusparselt> Open() {
   };
   Cusparselt api = {};
   find(api.init, "Init");
-  find(api.destroy, "Destroy");
   find(api.dense_init, "DenseDescriptorInit");
   find(api.structured_init, "StructuredDescriptorInit");
   find(api.matrix_destroy, "MatDescriptorDestroy");
@@ -50,7 +49,6 @@ absl::StatusOr<Cusparselt> Open() {
   find(api.plan_destroy, "MatmulPlanDestroy");
   find(api.workspace_size, "MatmulGetWorkspace");
   find(api.multiply, "Matmul");
-  find(api.check_pruned, "SpMMAPruneCheck2");
   find(api.compressed_size, "SpMMACompressedSize2");
   find(api.compress, "SpMMACompress2");
   if (!missing.empty()) return Unusable("it lacks " + missing);

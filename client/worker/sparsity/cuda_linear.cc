@@ -6,6 +6,8 @@
 
 #include <algorithm>
 #include <list>
+#include <map>
+#include <mutex>
 #include <utility>
 #include <vector>
 
@@ -51,6 +53,20 @@ class Owned {
   pid_t owner_ = getpid();
 };
 
+// Held around every use of a handle.
+std::mutex library_mutex;
+
+// One for each GPU, for the life of the process. That GPU must be current.
+absl::StatusOr<const Opaque*> SharedHandle(const Cusparselt& api, int ordinal) {
+  static auto* const handles = new std::map<int, Opaque>();
+  const auto [found, is_new] = handles->try_emplace(ordinal);
+  if (const int code = is_new ? api.init(&found->second) : 0; code != 0) {
+    handles->erase(found);
+    return Cusparselt::Check(code, "start");
+  }
+  return &found->second;
+}
+
 struct Plan {
   uint64_t rows = 0;
   int32_t algorithm = 0;
@@ -71,25 +87,24 @@ class CudaLinear final : public Linear {
         bias_(options.bias) {}
 
   absl::Status Load(const void* weight, Stream stream) {
+    const std::lock_guard lock(library_mutex);
     const DeviceScope scope(ordinal_);
     RETURN_IF_ERROR(ToStatus(scope.error(), "select the GPU"));
-    RETURN_IF_ERROR(
-        handle_.Adopt(api_.init(handle_.get()), api_.destroy, "start"));
+    ASSIGN_OR_RETURN(handle_, SharedHandle(api_, ordinal_));
     RETURN_IF_ERROR(weight_.Adopt(
-        api_.structured_init(handle_.get(), weight_.get(), inputs_, outputs_,
-                             inputs_, kAlignment, type_,
-                             Cusparselt::kColumnMajor, Cusparselt::kHalfSparse),
+        api_.structured_init(handle_, weight_.get(), inputs_, outputs_, inputs_,
+                             kAlignment, type_, Cusparselt::kColumnMajor,
+                             Cusparselt::kHalfSparse),
         api_.matrix_destroy, "describe the weight"));
     RETURN_IF_ERROR(CheckPruned(weight, stream));
     size_t bytes = 0, scratch_bytes = 0;
-    RETURN_IF_ERROR(
-        Cusparselt::Check(api_.compressed_size(handle_.get(), weight_.get(),
-                                               &bytes, &scratch_bytes),
-                          "size the weight"));
+    RETURN_IF_ERROR(Cusparselt::Check(
+        api_.compressed_size(handle_, weight_.get(), &bytes, &scratch_bytes),
+        "size the weight"));
     ASSIGN_OR_RETURN(compressed_, Allocate(bytes));
     ASSIGN_OR_RETURN(const Scratch scratch, Allocate(scratch_bytes));
     RETURN_IF_ERROR(Cusparselt::Check(
-        api_.compress(handle_.get(), weight_.get(), 1, Cusparselt::kTransposed,
+        api_.compress(handle_, weight_.get(), 1, Cusparselt::kTransposed,
                       weight, compressed_.get(), scratch.get(), stream),
         "compress the weight"));
     return ToStatus(cudaStreamSynchronize(stream), "compress the weight");
@@ -97,6 +112,7 @@ class CudaLinear final : public Linear {
 
   absl::StatusOr<Choice> Tune(const Batch& batch, Stream stream) override {
     RETURN_IF_ERROR(CheckBatch(batch));
+    const std::lock_guard lock(library_mutex);
     const DeviceScope scope(ordinal_);
     RETURN_IF_ERROR(ToStatus(scope.error(), "select the GPU"));
     ASSIGN_OR_RETURN(const auto first, MakePlan(batch.rows, 0));
@@ -121,6 +137,7 @@ class CudaLinear final : public Linear {
   absl::Status Forward(const Batch& batch, int32_t algorithm,
                        Stream stream) override {
     RETURN_IF_ERROR(CheckBatch(batch));
+    const std::lock_guard lock(library_mutex);
     const DeviceScope scope(ordinal_);
     RETURN_IF_ERROR(ToStatus(scope.error(), "select the GPU"));
     auto found = std::ranges::find_if(plans_, [&](const auto& plan) {
@@ -164,18 +181,23 @@ class CudaLinear final : public Linear {
 
   // Compressing a weight that is not 2:4 would silently change it.
   absl::Status CheckPruned(const void* weight, Stream stream) {
-    ASSIGN_OR_RETURN(const Scratch flag, Allocate(sizeof(int)));
-    RETURN_IF_ERROR(Cusparselt::Check(
-        api_.check_pruned(handle_.get(), weight_.get(), 1,
-                          Cusparselt::kTransposed, weight,
-                          reinterpret_cast<int*>(flag.get()), stream),
-        "check the weight"));
-    int invalid = 0;
-    RETURN_IF_ERROR(ToStatus(cudaMemcpyAsync(&invalid, flag.get(), sizeof(int),
-                                             cudaMemcpyDeviceToHost, stream),
-                             "check the weight"));
+    constexpr char kAction[] = "check the weight";
+    const auto size = static_cast<uint64_t>(outputs_ * inputs_);
+    ASSIGN_OR_RETURN(const Scratch scratch,
+                     Allocate(size + size / 8 + sizeof(uint32_t)));
+    auto* metadata = reinterpret_cast<uint8_t*>(scratch.get() + size);
+    auto* fault = reinterpret_cast<uint32_t*>(metadata + size / 8);
+    uint32_t invalid = 0;
     RETURN_IF_ERROR(
-        ToStatus(cudaStreamSynchronize(stream), "check the weight"));
+        ToStatus(cudaMemsetAsync(fault, 0, sizeof(invalid), stream), kAction));
+    // Both 16-bit formats have the same zeros.
+    RETURN_IF_ERROR(Compress(Device::Gpu(ordinal_), weight,
+                             {scratch.get(), metadata, DType::kBFloat16, size},
+                             fault, stream));
+    RETURN_IF_ERROR(ToStatus(cudaMemcpyAsync(&invalid, fault, sizeof(invalid),
+                                             cudaMemcpyDeviceToHost, stream),
+                             kAction));
+    RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(stream), kAction));
     if (invalid == 0) return absl::OkStatus();
     return absl::InvalidArgumentError(
         "the weight is not 2:4 along its inputs; prune it first");
@@ -186,7 +208,7 @@ class CudaLinear final : public Linear {
     auto made = std::make_unique<Plan>();
     made->rows = rows;
     made->algorithm = algorithm;
-    Opaque* handle = handle_.get();
+    const Opaque* handle = handle_;
     const auto describe = [&](Owned& matrix, int64_t width) {
       return matrix.Adopt(
           api_.dense_init(handle, matrix.get(), width,
@@ -236,7 +258,7 @@ class CudaLinear final : public Linear {
   absl::Status Launch(Plan& plan, const Batch& batch, Stream stream) {
     const float one = 1, zero = 0;
     return Cusparselt::Check(
-        api_.multiply(handle_.get(), plan.plan.get(), &one, compressed_.get(),
+        api_.multiply(handle_, plan.plan.get(), &one, compressed_.get(),
                       batch.input, &zero, batch.output, batch.output,
                       plan.workspace.get(), &stream, 1),
         "multiply");
@@ -272,7 +294,7 @@ class CudaLinear final : public Linear {
   int64_t inputs_;
   int type_;
   const void* bias_;
-  Owned handle_;
+  const Opaque* handle_ = nullptr;
   Owned weight_;
   Scratch compressed_;
   std::list<std::unique_ptr<Plan>> plans_;  // The last one used comes first.

@@ -35,7 +35,6 @@ struct Cusparselt {
   static absl::Status Check(int code, std::string_view action);
 
   int (*init)(Opaque* handle);
-  int (*destroy)(const Opaque* handle);
   int (*dense_init)(const Opaque* handle, Opaque* matrix, int64_t rows,
                     int64_t columns, int64_t leading, uint32_t alignment,
                     int type, int order);
@@ -63,9 +62,6 @@ struct Cusparselt {
   int (*multiply)(const Opaque* handle, const Opaque* plan, const void* alpha,
                   const void* a, const void* b, const void* beta, const void* c,
                   void* d, void* workspace, Stream* streams, int32_t count);
-  int (*check_pruned)(const Opaque* handle, const Opaque* matrix, int is_a,
-                      int operation, const void* dense, int* invalid,
-                      Stream stream);
   int (*compressed_size)(const Opaque* handle, const Opaque* matrix,
                          size_t* bytes, size_t* scratch_bytes);
   int (*compress)(const Opaque* handle, const Opaque* matrix, int is_a,

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -17,6 +17,7 @@ from gpumemd.sparsity import _layers, _modules
 _ROW_MULTIPLE = 8
 # Sparse must win by more than the noise of a timing.
 _MARGIN = 0.97
+_NO_GAIN = "it is as fast at this size"
 _library = _native.library
 
 # By device, dtype, shape, bias and the rows' power of two: the best algorithm, and its time over
@@ -105,6 +106,7 @@ class SparseLinear(nn.Module):
         self.out_features, self.in_features = self._matrix().shape
         self.always_sparse = always_sparse
         self.path = "not run yet"
+        self._small: torch.Size | None = None
         self._stamps: tuple[Any, ...] = ()
         # The kernel, or why there is none.
         self._kernel: _Kernel | str = ""
@@ -112,7 +114,7 @@ class SparseLinear(nn.Module):
             raise InvalidArgumentError("the layer is not 2:4 along its inputs; prune it first")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_stamps": (), "_kernel": ""}
+        return {**vars(self), "_stamps": (), "_kernel": "", "_small": None}
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, {self.path}"
@@ -166,21 +168,37 @@ class SparseLinear(nn.Module):
             kernel, x = self._current_kernel(), x.to(dtype)
             if isinstance(kernel, str):
                 return kernel
-            timing = _timings[key] = timing or self._time(kernel, x)
+            try:
+                timing = _timings[key] = timing or self._time(kernel, x)
+            except Error as error:
+                if error.code != "FAILED_PRECONDITION":
+                    raise
+                _warn_once(f"a SparseLinear runs dense: {error}")
+                return str(error)
             if timing[1] < _MARGIN or self.always_sparse:
                 return kernel(x, timing[0])
-        return "it is as fast at this size"
+        return _NO_GAIN
 
-    @torch.compiler.disable  # type: ignore[misc, untyped-decorator, unused-ignore]
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        result = self._sparse(input)
+    def _choose(self, x: torch.Tensor) -> torch.Tensor:
+        result = self._sparse(x)
         if not isinstance(result, str):
             vars(self)["path"] = "sparse"
             return result
         if self.always_sparse:
             raise Error(f"this SparseLinear cannot run sparse: {result}")
         vars(self)["path"] = f"dense: {result}"
-        return self._dense(input)
+        if result == _NO_GAIN:
+            vars(self)["_small"] = x.shape
+        return self._dense(x)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if torch.compiler.is_compiling():
+            return cast(torch.Tensor, torch.compiler.disable(self._choose)(input))
+        # Where products are this short, choosing again would show.
+        if input.shape == self._small and not self.always_sparse:
+            vars(self)["path"] = f"dense: {_NO_GAIN}"
+            return self._dense(input)
+        return self._choose(input)
 
 
 @functools.cache
@@ -191,7 +209,7 @@ def _warn_once(message: str) -> None:
 def _is_two_of_four(matrix: torch.Tensor) -> bool:
     if matrix.shape[1] % 4:
         return False
-    return bool(((matrix != 0).unflatten(1, (-1, 4)).sum(2, dtype=torch.uint8) <= 2).all())
+    return bool((torch.unflatten(matrix != 0, 1, (-1, 4)).sum(2, dtype=torch.uint8) <= 2).all())
 
 
 def accelerate(model: nn.Module, *, always_sparse: bool = False) -> dict[str, SparseLinear]:

@@ -68,7 +68,7 @@ class Masking:
         self._fused = hasattr(optimizer, "set_masks")
         self._packed: dict[torch.Tensor, torch.Tensor] = {}
         self._seen: list[tuple[Any, ...]] = []
-        self._lookups = [
+        self._lookups: list[tuple[Any, str, Any]] = [
             (module._buffers, mask_key(key), module._parameters[key])
             for module, key in self._owners
             if module is not None

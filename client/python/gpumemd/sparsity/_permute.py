@@ -119,7 +119,7 @@ class Permutation:
         start, total, spent = time.monotonic(), sum(task.cost() for task in tasks), 0.0
         for task in tasks:
             space, device = task.space, task.readers[0][0].tensor.device
-            blocks = task.matrix().split(space.block, dim=1)
+            blocks = torch.split(task.matrix(), space.block, dim=1)
             cost, orders = task.cost() / len(blocks), []
             for number, block in enumerate(blocks):
                 seconds = settings.seconds

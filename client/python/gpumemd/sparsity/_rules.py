@@ -76,7 +76,7 @@ class Rules:
         # The batch norms whose input is taken to be [N, C], which a trace cannot tell.
         self.assumed_flat: set[torch.nn.Module] = set()
         self.table: dict[str, Callable[..., Any]] = dict.fromkeys(_POINTWISE, self.pointwise)
-        for names, rule in {
+        rules: dict[str, Callable[..., Any]] = {
             "linear": self.linear,
             "conv1d conv2d conv3d": self.convolution,
             "batch_norm instance_norm": self.batch_norm,
@@ -97,7 +97,8 @@ class Rules:
             "interpolate": self.interpolate,
             "pad": self.pad,
             "stochastic_depth": self.unchanged,
-        }.items():
+        }
+        for names, rule in rules.items():
             self.table |= dict.fromkeys(names.split(), rule)
         for dims in (1, 2, 3):
             for kind in ("avg", "max", "lp"):

@@ -100,7 +100,9 @@ class Binding:
 
     def columns(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor as a matrix, with a column for each place of the layout."""
-        moved = tensor.unflatten(0, (self.groups, -1)).movedim(self.dim + 1, -1).movedim(0, -2)
+        moved = (
+            torch.unflatten(tensor, 0, (self.groups, -1)).movedim(self.dim + 1, -1).movedim(0, -2)
+        )
         return moved.reshape(-1, width(self.layout))
 
     def index(self, orders: dict[Space, torch.Tensor]) -> torch.Tensor | None:
