@@ -74,11 +74,5 @@ def measure(bench: Bench) -> None:
         bench.report("log", sum(run.pool.tensor(name).nbytes for name in log) / 2**20, "MiB")
         run.finish()
 
-    for weight in model.prunable():
-        optimizer.prune(weight)
-    for parameter, gradient in zip(parameters, outside, strict=True):
-        parameter.grad = gradient
-    time("FusedAdam with 2:4 masks", optimizer.step, clips=False)
-
 
 SECTIONS = {"step": measure}

@@ -49,8 +49,7 @@ def train(args: argparse.Namespace) -> Iterator[tuple[int, float]]:
         scheduler.step()
         optimizer.zero_grad()
         if run.step + 1 == dense_steps(args):
-            for weight in model.prunable():
-                optimizer.prune(weight)
+            optimizer.set_masks({w: packed(two_of_four(w.detach())) for w in model.prunable()})
         yield run.step, loss.item()
         run.commit()
     run.finish()
@@ -72,12 +71,12 @@ def train_reference(args: argparse.Namespace) -> list[float]:
             for weight, mask in masks.items():
                 weight.grad *= mask
             torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
-            optimizer.step()
-            scheduler.step()
-            optimizer.zero_grad()
             losses.append(loss.item())
             if len(losses) == dense_steps(args):
                 masks = {weight: two_of_four(weight.detach()) for weight in model.prunable()}
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
             for weight, mask in masks.items():
                 weight.data *= mask
             if len(losses) == args.steps:
@@ -87,6 +86,10 @@ def train_reference(args: argparse.Namespace) -> list[float]:
 def two_of_four(weight: torch.Tensor) -> torch.Tensor:
     fours = weight.abs().view(-1, 4)
     return torch.zeros_like(fours).scatter_(1, fours.topk(2).indices, 1).view_as(weight)
+
+
+def packed(mask: torch.Tensor) -> torch.Tensor:
+    return (mask.view(-1, 8) * 2 ** torch.arange(8, device=mask.device)).sum(1).byte()
 
 
 def dense_steps(args: argparse.Namespace) -> int:

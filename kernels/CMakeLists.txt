@@ -13,6 +13,9 @@ set_source_files_properties(${sources} PROPERTIES
   COMPILE_OPTIONS "-O3;-fno-math-errno;-ffp-contract=off")
 
 if(GPUMEMD_HAS_CUDA)
+  # See MultiplyAdd.
+  set_source_files_properties(cuda/cuda_kernels.cu PROPERTIES
+    COMPILE_OPTIONS -fmad=false)
   # The static runtime loads the driver when first used, so one build runs with
   # or without a GPU.
   target_link_libraries(gpumemd_kernels PUBLIC gpumemd_cuda_headers

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "kernels/rules/select.h"
 #include "kernels/step.h"
 
 namespace gpumemd::kernels {
@@ -26,29 +27,57 @@ GPUMEMD_PORTABLE double UnscaleFactor(const Step& step) {
          (step.loss_scale != nullptr ? *step.loss_scale : 1.0);
 }
 
+// The greater, or NaN if either is.
+GPUMEMD_PORTABLE double Larger(double a, double b) {
+  return a > b || std::isnan(a) ? a : b;
+}
+
+GPUMEMD_PORTABLE TileSums Combine(const Step& step, TileSums a, TileSums b) {
+  return {a.first + b.first, step.rule == Rule::kLamb
+                                 ? a.second + b.second
+                                 : Larger(a.second, b.second)};
+}
+
+GPUMEMD_PORTABLE void StoreTensorSums(const Step& step, uint32_t index,
+                                      TileSums sums) {
+  const double replicas = step.tensors[index].replicas;
+  step.tensor_sums[index] = sums.first / replicas;
+  step.tensor_sums[step.tensor_count + index] =
+      step.rule == Rule::kLamb ? sums.second / replicas : sums.second;
+}
+
+GPUMEMD_PORTABLE bool FoundInf(const Step& step) {
+  return step.found_inf != nullptr && *step.found_inf != 0;
+}
+
+// As in torch.nn.utils.clip_grad_norm_. NaN stays NaN.
+GPUMEMD_PORTABLE double ClipFactor(double norm, double max_norm) {
+  const double factor = max_norm / (norm + 1e-6);
+  return factor > 1 ? 1 : factor;
+}
+
 struct Verdict {
   double norm;
-  double gradient_factor;
+  double clip_factor;
   bool skip;
 };
 
-GPUMEMD_PORTABLE Verdict Judge(const Step& step, double squared_norm) {
-  Verdict verdict = {
-      .norm = NAN,
-      .gradient_factor = UnscaleFactor(step),
-      .skip = step.found_inf != nullptr && *step.found_inf != 0,
-  };
-  if (step.max_norm > 0) {
-    verdict.norm = sqrt(squared_norm);
-    verdict.skip = verdict.skip || !(verdict.norm < INFINITY);
-    // The small term is that of torch.nn.utils.clip_grad_norm_.
-    const double clip = step.max_norm / (verdict.norm + 1e-6);
-    if (clip < 1) verdict.gradient_factor *= clip;
-  }
-  return verdict;
+GPUMEMD_PORTABLE Verdict Judge(const Step& step, double sum_of_parts) {
+  if (step.max_norm <= 0) return {NAN, 1, FoundInf(step)};
+  const double norm =
+      sqrt(step.squared_norm != nullptr ? *step.squared_norm : sum_of_parts);
+  return {norm, ClipFactor(norm, step.max_norm),
+          FoundInf(step) || !(norm < INFINITY)};
+}
+
+// How many of norm_parts Judge wants summed.
+GPUMEMD_PORTABLE uint32_t PartsToJudge(const Step& step) {
+  return step.max_norm > 0 && step.squared_norm == nullptr ? NormParts(step)
+                                                           : 0;
 }
 
 GPUMEMD_PORTABLE void Report(const Step& step, const Verdict& verdict) {
+  if (step.overflow != nullptr && verdict.skip) *step.overflow = 1;
   if (step.report == nullptr) return;
   step.report[0] = static_cast<float>(verdict.norm);
   step.report[1] = verdict.skip ? 1 : 0;
@@ -61,16 +90,50 @@ GPUMEMD_PORTABLE void DecideTensor(const Step& step, const Verdict& verdict,
   TensorDecision& decision = step.decisions[index];
   decision.active = input.gradient != nullptr && !verdict.skip;
   if (!decision.active) return;
+  const Group& group = step.groups[tensor.group];
+  const int64_t count = *tensor.step_count + 1;
+  const double factor = UnscaleFactor(step) * verdict.clip_factor;
   decision.masked = input.masked;
-  decision.step_count = *tensor.step_count + 1;
-  decision.coefficients = Adam::Prepare(
-      step.groups[tensor.group], decision.step_count, verdict.gradient_factor);
+  decision.step_count = count;
+  switch (step.rule) {
+    case Rule::kAdam:
+      decision.coefficients = Adam::Prepare(group, count, factor);
+      break;
+    case Rule::kSgd:
+      decision.coefficients = Momentum::PrepareSgd(group, count, factor);
+      break;
+    case Rule::kLamb:
+      decision.coefficients = Lamb::Prepare(group, count, factor);
+      break;
+    case Rule::kAdagrad:
+      decision.coefficients = CommonCoefficients(group, factor);
+      break;
+    case Rule::kNovoGrad: {
+      const double norm = group.max_norm
+                              ? step.tensor_sums[step.tensor_count + index]
+                              : sqrt(step.tensor_sums[index]);
+      decision.gradient_norm = Momentum::BlendNorm(
+          group, count, *tensor.gradient_norm, norm * verdict.clip_factor);
+      decision.coefficients = Momentum::PrepareNovoGrad(group, count, factor,
+                                                        decision.gradient_norm);
+    }
+  }
 }
 
-// Idempotent, so that a repair may repeat it.
+GPUMEMD_PORTABLE void AdaptTensor(const Step& step, uint32_t index) {
+  step.decisions[index].coefficients.step_size = Lamb::Adapt(
+      step.groups[step.tensors[index].group], step.tensor_sums[index],
+      step.tensor_sums[step.tensor_count + index]);
+}
+
+// Stores a tensor's scalar state. Idempotent, so that a repair may repeat it.
 GPUMEMD_PORTABLE void CountStep(const Step& step, uint32_t index) {
   const TensorDecision& decision = step.decisions[index];
-  if (decision.active) *step.tensors[index].step_count = decision.step_count;
+  if (!decision.active) return;
+  *step.tensors[index].step_count = decision.step_count;
+  if (step.rule == Rule::kNovoGrad) {
+    *step.tensors[index].gradient_norm = decision.gradient_norm;
+  }
 }
 
 }  // namespace gpumemd::kernels

@@ -84,6 +84,19 @@ GPUMEMD_PORTABLE void WithFormat(FloatType type, Body&& body) {
   }
 }
 
+// The same, where `type` is known to have 16 bits.
+#ifdef __NVCC__
+#pragma nv_exec_check_disable
+#endif
+template <typename Body>
+GPUMEMD_PORTABLE void WithHalfFormat(FloatType type, Body&& body) {
+  if (type == FloatType::kBFloat16) {
+    body(BFloat16{});
+  } else {
+    body(Float16{});
+  }
+}
+
 }  // namespace gpumemd::kernels
 
 #endif  // GPUMEMD_KERNELS_FLOAT_TYPE_H_

@@ -6,6 +6,8 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "kernels/axpby.h"
+#include "kernels/loss_scale.h"
 #include "kernels/step.h"
 
 struct CUstream_st;
@@ -26,11 +28,8 @@ class Kernels {
  public:
   virtual ~Kernels() = default;
 
-  // One pass over the gradients: sums their squares if step.max_norm is set,
-  // and copies those that have a kept_gradient elsewhere.
-  virtual absl::Status Scan(const Step& step, Stream stream) const = 0;
-  // Fills step.decisions and step.report, and changes no state.
-  virtual absl::Status Decide(const Step& step, Stream stream) const = 0;
+  virtual absl::Status Run(Pass pass, const Step& step,
+                           Stream stream) const = 0;
   // Carries out step.decisions. With a log, it leaves out the tiles marked
   // done, and a kill at any instant can be repaired by Replay, then Update.
   virtual absl::Status Update(const Step& step, const RedoLog& log,
@@ -38,9 +37,15 @@ class Kernels {
   // Writes in place the tiles that an Update had logged when it was killed.
   virtual absl::Status Replay(const Step& step, const RedoLog& log,
                               Stream stream) const = 0;
-  // See PruneByte. `tensor.size` is a multiple of 4 * stride.
-  virtual absl::Status Prune(const TensorEntry& tensor, uint64_t stride,
+  // See SetMaskByte.
+  virtual absl::Status SetMask(const TensorEntry& tensor, const uint8_t* mask,
+                               Stream stream) const = 0;
+  // `sizes` gives the tensors and their tiles.
+  virtual absl::Status Axpby(const Step& sizes, const AxpbyInput& input,
                              Stream stream) const = 0;
+  virtual absl::Status UpdateLossScale(LossScale* state,
+                                       const LossScaleOptions& options,
+                                       Stream stream) const = 0;
   // `ranges` is on the device. Each is copied by one block or thread.
   virtual absl::Status Copy(const CopyRange* ranges, uint32_t count,
                             Stream stream) const = 0;

@@ -6,8 +6,8 @@
 
 #include <cstdint>
 
-#include "kernels/adam.h"
-#include "kernels/float_type.h"
+#include "kernels/column.h"
+#include "kernels/rules/rule.h"
 
 namespace gpumemd::kernels {
 
@@ -19,18 +19,24 @@ inline constexpr uint32_t kMaxNormParts = 1024;
 
 // What stays the same from step to step.
 struct TensorEntry {
-  void* weight;
-  // If set, Scan copies the gradient here and Update reads it here.
+  Column weight;
+  Column master;
+  Column first_moment;
+  Column second_moment;
+  // If set, the scan copies the gradient here and the update reads it here.
   void* kept_gradient;
-  float* first_moment;
-  float* second_moment;
   // Bit i % 8 of byte i / 8 is set if element i is kept.
   uint8_t* mask;
   int64_t* step_count;
+  float* gradient_norm;  // NovoGrad's.
   uint64_t size;
   uint32_t first_tile;
   uint32_t group;
-  FloatType type;
+  uint32_t replicas;  // Divides its squared norms.
+  FloatType gradient_type;
+  Master master_kind;
+  bool aligned;  // Every column is, to four elements.
+  bool plain;    // All is float32, with no master and no scales.
 };
 
 struct TensorInput {
@@ -42,9 +48,17 @@ struct TensorInput {
 // pointer, so another process can finish the step from it.
 struct TensorDecision {
   int64_t step_count;
-  Adam::Coefficients coefficients;
+  Coefficients coefficients;
+  float gradient_norm;
   bool active;
   bool masked;
+};
+
+// The scan sums a gradient's squares and finds its largest magnitude. LAMB's
+// first pass sums the squares of the weights and of their update.
+struct TileSums {
+  double first;
+  double second;
 };
 
 struct Step {
@@ -52,18 +66,40 @@ struct Step {
   const uint32_t* tile_owners;  // The index of each tile's tensor.
   uint32_t tensor_count;
   uint32_t tile_count;
+  Rule rule;
+  bool logged;
+  bool scan_sums;          // The scan fills norm_parts.
+  bool scan_sums_by_tile;  // And tile_sums too.
 
   const TensorInput* inputs;
-  const Adam::Group* groups;
+  const Group* groups;
   double gradient_factor;
-  double max_norm;          // 0 for neither norm nor clipping.
-  const float* loss_scale;  // Optional.
-  const float* found_inf;   // Optional; nonzero skips the step.
+  double max_norm;             // 0 for neither norm nor clipping.
+  const float* loss_scale;     // Optional.
+  const float* found_inf;      // Optional; nonzero skips the step.
+  const double* squared_norm;  // Optional; read in place of norm_parts.
 
-  double* norm_parts;         // kMaxNormParts of scratch.
+  double* norm_parts;  // kMaxNormParts of scratch.
+  double* total;
+  TileSums* tile_sums;
+  double* tensor_sums;        // Each tensor's first, then each one's second.
   uint32_t* ticket;           // Scratch; 0 between launches.
   TensorDecision* decisions;  // One per tensor.
-  float* report;  // Optional: the norm before clipping, and 1 if skipped.
+  float* report;    // Optional: the norm before clipping, and 1 if skipped.
+  float* overflow;  // Optional; set to 1 if skipped.
+};
+
+// The launches that lead up to an update, in their order.
+enum class Pass : uint8_t {
+  // Over the gradients: sums them as Step says, and copies those that have a
+  // kept_gradient elsewhere.
+  kScan,
+  kTotal,       // norm_parts into `total`, which found_inf makes NaN.
+  kLargest,     // The greatest second of tensor_sums into `total`.
+  kSumTensors,  // tile_sums into tensor_sums.
+  kDecide,      // Fills the decisions and the report.
+  kLambNorms,   // Unless the step is logged, this moves the moments too.
+  kAdapt,       // LAMB's step sizes, from tensor_sums.
 };
 
 // A tile's new values.

@@ -9,39 +9,26 @@
 
 namespace gpumemd::kernels {
 
-struct Tile {
-  void* weight;
-  const void* gradient;
-  float* first_moment;
-  float* second_moment;
-  const uint8_t* mask;  // Null if dense.
-  Adam::Coefficients coefficients;
-  uint32_t size;  // 0 if there is nothing to do.
-  FloatType type;
-};
+// The gradient that the update reads.
+GPUMEMD_PORTABLE const void* GradientOf(const TensorEntry& tensor,
+                                        const void* given) {
+  return tensor.kept_gradient != nullptr ? tensor.kept_gradient : given;
+}
 
-// `owner` is step.tile_owners[index].
-GPUMEMD_PORTABLE Tile LocateTile(const Step& step, uint32_t index,
-                                 uint32_t owner) {
-  const TensorEntry tensor = step.tensors[owner];
-  const TensorDecision decision = step.decisions[owner];
-  const void* gradient = tensor.kept_gradient;
-  if (gradient == nullptr) gradient = step.inputs[owner].gradient;
-  if (!decision.active) return {};
-  const uint64_t start = uint64_t{index - tensor.first_tile} * kTileElements;
-  const uint64_t offset = start * SizeOf(tensor.type);
+// The first element of tile `index`, which is one of this tensor's.
+GPUMEMD_PORTABLE uint64_t TileStart(const TensorEntry& tensor, uint32_t index) {
+  return uint64_t{index - tensor.first_tile} * kTileElements;
+}
+
+GPUMEMD_PORTABLE uint32_t TileSize(const TensorEntry& tensor, uint64_t start) {
   const uint64_t rest = tensor.size - start;
-  return {
-      .weight = static_cast<char*>(tensor.weight) + offset,
-      .gradient = static_cast<const char*>(gradient) + offset,
-      .first_moment = tensor.first_moment + start,
-      .second_moment = tensor.second_moment + start,
-      .mask = decision.masked ? tensor.mask + start / 8 : nullptr,
-      .coefficients = decision.coefficients,
-      .size =
-          rest < kTileElements ? static_cast<uint32_t>(rest) : kTileElements,
-      .type = tensor.type,
-  };
+  return rest < kTileElements ? static_cast<uint32_t>(rest) : kTileElements;
+}
+
+// The tile after the tensor's last.
+GPUMEMD_PORTABLE uint32_t EndTile(const Step& step, uint32_t tensor) {
+  return tensor + 1 < step.tensor_count ? step.tensors[tensor + 1].first_tile
+                                        : step.tile_count;
 }
 
 // The part of one tensor's gradient that lies in a range of tiles.
@@ -51,6 +38,7 @@ struct GradientSpan {
   const uint8_t* mask;  // Null if dense.
   uint64_t size;        // 0 if there is nothing to do.
   uint32_t next_tile;
+  uint32_t replicas;
   FloatType type;
 };
 
@@ -60,17 +48,17 @@ GPUMEMD_PORTABLE GradientSpan LocateSpan(const Step& step, uint32_t first,
   const uint32_t owner = step.tile_owners[first];
   const TensorEntry& tensor = step.tensors[owner];
   const TensorInput& input = step.inputs[owner];
-  const uint64_t start = uint64_t{first - tensor.first_tile} * kTileElements;
+  const uint64_t start = TileStart(tensor, first);
   const uint64_t room = uint64_t{end - first} * kTileElements;
   const uint64_t size = tensor.size - start < room ? tensor.size - start : room;
   const auto next_tile =
       static_cast<uint32_t>(first + (size + kTileElements - 1) / kTileElements);
   const bool copy =
       tensor.kept_gradient != nullptr && tensor.kept_gradient != input.gradient;
-  if (input.gradient == nullptr || (!copy && step.max_norm <= 0)) {
-    return {.next_tile = next_tile};
+  if (input.gradient == nullptr || (!copy && !step.scan_sums)) {
+    return {.next_tile = next_tile, .replicas = 1};
   }
-  const uint64_t offset = start * SizeOf(tensor.type);
+  const uint64_t offset = start * SizeOf(tensor.gradient_type);
   return {
       .source = static_cast<const char*>(input.gradient) + offset,
       .copy =
@@ -78,7 +66,8 @@ GPUMEMD_PORTABLE GradientSpan LocateSpan(const Step& step, uint32_t first,
       .mask = input.masked ? tensor.mask + start / 8 : nullptr,
       .size = size,
       .next_tile = next_tile,
-      .type = tensor.type,
+      .replicas = tensor.replicas,
+      .type = tensor.gradient_type,
   };
 }
 

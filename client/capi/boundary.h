@@ -14,7 +14,7 @@
 #include "absl/status/statusor.h"
 #include "gpumemd/client.h"
 #include "gpumemd/communicator.h"
-#include "gpumemd/fused_adam.h"
+#include "gpumemd/fused_optimizer.h"
 #include "gpumemd/gpumemd.h"
 #include "platform/status_macros.h"
 
@@ -27,8 +27,8 @@ struct gpumemd_pool {
 struct gpumemd_tensor {
   gpumemd::Tensor tensor;
 };
-struct gpumemd_adam {
-  gpumemd::FusedAdam adam;
+struct gpumemd_optimizer {
+  gpumemd::FusedOptimizer optimizer;
 };
 struct gpumemd_communicator {
   gpumemd::Communicator communicator;

@@ -1,9 +1,11 @@
 #include "gpumemd/run.h"
 
+#include <algorithm>
 #include <span>
 #include <utility>
 
 #include "client/capi/boundary.h"
+#include "client/capi/optimizer.h"
 
 struct gpumemd_run {
   gpumemd::Run run;
@@ -20,17 +22,27 @@ namespace {
 absl::StatusOr<gpumemd::RunSpec> ToRunSpec(const gpumemd_run_spec& spec) {
   REQUIRE_ARRAY(spec.trained, spec.trained_count);
   REQUIRE_ARRAY(spec.settings, spec.setting_count);
+  REQUIRE_ARRAY(spec.rules, spec.optimizer_count);
   gpumemd::RunSpec converted;
   ASSIGN_OR_RETURN(converted.weights, ToSpecs(spec.weights, spec.weight_count));
   ASSIGN_OR_RETURN(converted.buffers, ToSpecs(spec.buffers, spec.buffer_count));
-  converted.optimizers.resize(spec.optimizer_count);
+  for (const int32_t rule : std::span(spec.rules, spec.optimizer_count)) {
+    converted.optimizers.push_back({static_cast<gpumemd::Rule>(rule)});
+  }
   for (const auto& trained : std::span(spec.trained, spec.trained_count)) {
     if (trained.optimizer >= spec.optimizer_count) {
       return absl::InvalidArgumentError(
           "a trained weight's optimizer must be below optimizer_count");
     }
-    converted.optimizers[trained.optimizer].push_back(
-        {trained.weight, trained.group, trained.masked != 0});
+    converted.optimizers[trained.optimizer].parameters.push_back({
+        .weight = trained.weight,
+        .group = trained.group,
+        .masked = trained.masked != 0,
+        .master = trained.master != 0,
+        .momentum = trained.no_momentum == 0,
+        .gradient_dtype = gpumemd::capi::OptionalDType(trained.gradient_dtype),
+        .replicas = std::max(trained.replicas, 1U),
+    });
   }
   for (uint64_t i = 0; i < spec.setting_count; ++i) {
     REQUIRE(spec.settings[2 * i]);
@@ -130,14 +142,14 @@ int gpumemd_run_pool(gpumemd_run* run, gpumemd_pool** pool) {
 }
 
 int gpumemd_run_optimizer(gpumemd_run* run, uint32_t index,
-                          gpumemd_adam** adam) {
+                          gpumemd_optimizer** optimizer) {
   return Guard([&] {
     RETURN_IF_ERROR(CheckLive(run));
-    REQUIRE(adam);
+    REQUIRE(optimizer);
     if (index >= run->optimizer_count) {
       return absl::InvalidArgumentError("index must be below optimizer_count");
     }
-    *adam = new gpumemd_adam{run->run.optimizer(index)};
+    *optimizer = new gpumemd_optimizer{run->run.optimizer(index)};
     return absl::OkStatus();
   });
 }
@@ -148,6 +160,17 @@ int gpumemd_run_begin(gpumemd_run* run, const char* state, uint64_t bytes,
     REQUIRE(run);
     REQUIRE_ARRAY(state, bytes);
     return run->run.Begin({state, bytes}, AsStream(stream));
+  });
+}
+
+int gpumemd_run_update_loss_scale(gpumemd_run* run, gpumemd_loss_scale* state,
+                                  const gpumemd_loss_scale_options* options) {
+  return Guard([&] {
+    REQUIRE(run);
+    REQUIRE(options);
+    return run->run.UpdateLossScale(
+        reinterpret_cast<gpumemd::LossScale*>(state),
+        gpumemd::capi::ToLossScaleOptions(*options));
   });
 }
 

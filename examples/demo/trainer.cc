@@ -29,9 +29,9 @@ constexpr uint64_t kReports = 15;
 int64_t SizeOf(const WeightShape& shape) { return shape.rows * shape.columns; }
 
 gpumemd::RunSpec DescribeJob() {
-  gpumemd::RunSpec spec = {.optimizers = {{}}};
+  gpumemd::RunSpec spec = {.optimizers = {{.rule = gpumemd::Rule::kAdam}}};
   for (const WeightShape& shape : kWeights) {
-    spec.optimizers[0].push_back({.weight = spec.weights.size()});
+    spec.optimizers[0].parameters.push_back({.weight = spec.weights.size()});
     spec.weights.push_back(
         {shape.name, DType::kFloat32, {shape.rows, shape.columns}});
   }
@@ -46,6 +46,7 @@ class Trainer {
 
   // `pool` holds what need not outlive the process.
   absl::Status Prepare(gpumemd::Pool& pool, const std::string& text) {
+    scratch_ = &pool;
     // The gradients and the loss share one registered buffer and one sum.
     for (const WeightShape& shape : kWeights) bucket_size_ += SizeOf(shape);
     ASSIGN_OR_RETURN(
@@ -79,20 +80,42 @@ class Trainer {
         group_.AllReduce(memory_.loss, bucket_size_, DType::kFloat32));
     const double progress =
         static_cast<double>(step) / static_cast<double>(options_.steps);
-    const gpumemd::AdamOptions adam = {
+    const gpumemd::GroupOptions adam = {
         .learning_rate = 2e-3 * (1.1 + std::cos(progress * std::numbers::pi)),
         .weight_decay = 0.01};
-    gpumemd::FusedAdam optimizer = run_.optimizer(0);
+    gpumemd::FusedOptimizer optimizer = run_.optimizer(0);
     RETURN_IF_ERROR(optimizer.Step({.groups = {&adam, 1},
                                     .gradients = gradients_,
                                     .gradient_factor = 1.0 / kRanks,
                                     .max_grad_norm = 1}));
     for (size_t i = 0; i < kWeights.size() && step + 1 == DenseSteps(); ++i) {
       if (!kWeights[i].prunable) continue;
-      RETURN_IF_ERROR(optimizer.Prune(i, kWeights[i].columns));
+      ASSIGN_OR_RETURN(const uint8_t* mask, MaskOf(i));
+      RETURN_IF_ERROR(optimizer.SetMask(i, mask));
     }
     RETURN_IF_ERROR(run_.Commit());
     return group_.rank() == 0 ? Report() : absl::OkStatus();
+  }
+
+  // Of every four inputs, it keeps the two largest.
+  absl::StatusOr<const uint8_t*> MaskOf(size_t index) {
+    const int64_t stride = kWeights[index].columns;
+    std::vector<float> weight(SizeOf(kWeights[index]));
+    RETURN_IF_ERROR(model_.Copy(weight.data(), memory_.weights[index],
+                                weight.size() * sizeof(float)));
+    std::vector<uint8_t> bits(weight.size() / 8);
+    for (int64_t i = 0; i < std::ssize(weight); ++i) {
+      const int64_t first = i - i / stride % 4 * stride;
+      int ahead = 0;
+      for (int64_t j = first; j < first + 4 * stride; j += stride) {
+        ahead += std::pair(std::abs(weight[j]), -j) >
+                 std::pair(std::abs(weight[i]), -i);
+      }
+      if (ahead < 2) bits[i / 8] |= 1 << i % 8;
+    }
+    ASSIGN_OR_RETURN(void* mask, scratch_->Allocate(bits.size()));
+    RETURN_IF_ERROR(model_.Copy(mask, bits.data(), bits.size()));
+    return static_cast<const uint8_t*>(mask);
   }
 
   // Checks that the pruned matrices are 2:4, and prints a hash of all weights.
@@ -155,6 +178,7 @@ class Trainer {
   gpumemd::Communicator& group_;
   gpumemd::Run& run_;
   Model& model_;
+  gpumemd::Pool* scratch_ = nullptr;
   Memory memory_ = {};
   int64_t bucket_size_ = kLossFloats;
   std::vector<const void*> gradients_;

@@ -11,7 +11,7 @@
 #include "kernels/cpu/tile_math.h"
 #include "kernels/decide.h"
 #include "kernels/kernels.h"
-#include "kernels/prune.h"
+#include "kernels/mask.h"
 #include "kernels/tile.h"
 
 namespace gpumemd::kernels {
@@ -34,10 +34,6 @@ void StoreInOrder(uint64_t& word, uint64_t value) {
   std::atomic_signal_fence(std::memory_order_seq_cst);
 }
 
-Tile Locate(const Step& step, uint32_t index) {
-  return LocateTile(step, index, step.tile_owners[index]);
-}
-
 void UpdateTiles(const Step& step, const RedoLog& log, int thread,
                  int threads) {
   const auto boundary = [&](int i) {
@@ -47,15 +43,14 @@ void UpdateTiles(const Step& step, const RedoLog& log, int thread,
   uint32_t slot = 0;
   const uint32_t end = boundary(thread + 1);
   for (uint32_t index = boundary(thread); index < end; ++index) {
-    const Tile tile = Locate(step, index);
-    if (tile.size == 0) continue;
+    if (!step.decisions[step.tile_owners[index]].active) continue;
     if (writer == nullptr) {
-      cpu::UpdateInPlace(tile);
+      cpu::UpdateInPlace(step, index);
     } else if (log.done[index] == 0) {
-      cpu::UpdateInto(tile, writer->slots[slot]);
+      cpu::UpdateInto(step, index, writer->slots[slot]);
       StoreInOrder(writer->cursor, LogCursor(log.owner, index, slot));
       log.done[index] = 1;
-      cpu::WriteBack(writer->slots[slot], tile);
+      cpu::WriteBack(step, index, writer->slots[slot]);
       slot ^= 1;
     }
   }
@@ -71,30 +66,87 @@ double ScanPart(const Step& step, uint32_t part) {
     if (span.copy != nullptr) {
       std::memcpy(span.copy, span.source, span.size * SizeOf(span.type));
     }
-    if (step.max_norm > 0) sum += cpu::SquaredNorm(span, factor);
+    const TileSums sums =
+        step.scan_sums ? cpu::SumSpan(span, factor) : TileSums{};
+    sum += sums.first / span.replicas;
+    if (step.scan_sums_by_tile) {
+      step.tile_sums[tile] = sums;
+      std::fill(step.tile_sums + tile + 1, step.tile_sums + span.next_tile,
+                TileSums{});
+    }
     tile = span.next_tile;
   }
   return sum;
 }
 
+void Scan(const Step& step) {
+  const uint32_t parts = NormParts(step);
+#pragma omp parallel for num_threads(ThreadsFor(step.tile_count))
+  for (uint32_t part = 0; part < parts; ++part) {
+    step.norm_parts[part] = ScanPart(step, part);
+  }
+}
+
+double SumParts(const Step& step, uint32_t parts) {
+  return std::accumulate(step.norm_parts, step.norm_parts + parts, 0.0);
+}
+
+void SumTensors(const Step& step) {
+  for (uint32_t i = 0; i < step.tensor_count; ++i) {
+    TileSums sums = {};
+    for (uint32_t tile = step.tensors[i].first_tile; tile < EndTile(step, i);
+         ++tile) {
+      sums = Combine(step, sums, step.tile_sums[tile]);
+    }
+    StoreTensorSums(step, i, sums);
+  }
+}
+
+void Decide(const Step& step) {
+  const Verdict verdict = Judge(step, SumParts(step, PartsToJudge(step)));
+  Report(step, verdict);
+  for (uint32_t i = 0; i < step.tensor_count; ++i) {
+    DecideTensor(step, verdict, i);
+  }
+}
+
+void MeasureLamb(const Step& step) {
+#pragma omp parallel for num_threads(ThreadsFor(step.tile_count))
+  for (uint32_t index = 0; index < step.tile_count; ++index) {
+    if (!step.decisions[step.tile_owners[index]].active) continue;
+    step.tile_sums[index] = cpu::MeasureLamb(step, index);
+  }
+}
+
 class CpuKernels final : public Kernels {
  public:
-  absl::Status Scan(const Step& step, Stream) const override {
-    const uint32_t parts = NormParts(step);
-#pragma omp parallel for num_threads(ThreadsFor(step.tile_count))
-    for (uint32_t part = 0; part < parts; ++part) {
-      step.norm_parts[part] = ScanPart(step, part);
-    }
-    return absl::OkStatus();
-  }
-
-  absl::Status Decide(const Step& step, Stream) const override {
-    const uint32_t parts = step.max_norm > 0 ? NormParts(step) : 0;
-    const Verdict verdict = Judge(
-        step, std::accumulate(step.norm_parts, step.norm_parts + parts, 0.0));
-    Report(step, verdict);
-    for (uint32_t i = 0; i < step.tensor_count; ++i) {
-      DecideTensor(step, verdict, i);
+  absl::Status Run(Pass pass, const Step& step, Stream) const override {
+    switch (pass) {
+      case Pass::kScan:
+        Scan(step);
+        break;
+      case Pass::kTotal:
+        *step.total = FoundInf(step) ? NAN : SumParts(step, NormParts(step));
+        break;
+      case Pass::kLargest: {
+        const double* each = step.tensor_sums + step.tensor_count;
+        *step.total = 0;
+        for (uint32_t i = 0; i < step.tensor_count; ++i) {
+          *step.total = Larger(*step.total, each[i]);
+        }
+        break;
+      }
+      case Pass::kSumTensors:
+        SumTensors(step);
+        break;
+      case Pass::kDecide:
+        Decide(step);
+        break;
+      case Pass::kLambNorms:
+        MeasureLamb(step);
+        break;
+      case Pass::kAdapt:
+        for (uint32_t i = 0; i < step.tensor_count; ++i) AdaptTensor(step, i);
     }
     return absl::OkStatus();
   }
@@ -114,27 +166,45 @@ class CpuKernels final : public Kernels {
       if (!CursorIsOf(writer.cursor, log.owner)) continue;
       const uint32_t index = CursorTile(writer.cursor);
       if (index >= step.tile_count) continue;
-      cpu::WriteBack(writer.slots[CursorSlot(writer.cursor)],
-                     Locate(step, index));
+      cpu::WriteBack(step, index, writer.slots[CursorSlot(writer.cursor)]);
       log.done[index] = 1;
       StoreInOrder(writer.cursor, 0);
     }
     return absl::OkStatus();
   }
 
-  absl::Status Prune(const TensorEntry& tensor, uint64_t stride,
-                     Stream) const override {
-    // A block of this many bytes holds whole groups, so threads share none.
-    const uint64_t block = 4 * stride;
+  absl::Status SetMask(const TensorEntry& tensor, const uint8_t* mask,
+                       Stream) const override {
     const uint64_t bytes = (tensor.size + 7) / 8;
-    WithFormat(tensor.type, [&]<typename Format>(Format) {
 #pragma omp parallel for num_threads(ThreadsFor(tensor.size / kTileElements))
-      for (uint64_t start = 0; start < bytes; start += block) {
-        for (uint64_t i = start; i < std::min(bytes, start + block); ++i) {
-          PruneByte<Format>(tensor, stride, i);
-        }
-      }
-    });
+    for (uint64_t byte = 0; byte < bytes; ++byte) {
+      SetMaskByte(tensor, mask, byte);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Axpby(const Step& sizes, const AxpbyInput& input,
+                     Stream) const override {
+    const float a = FactorOfX(input);
+    if (input.norm != nullptr && a == 1) return absl::OkStatus();
+    bool finite = true;
+#pragma omp parallel for num_threads(ThreadsFor(sizes.tile_count)) \
+    reduction(& : finite)
+    for (uint32_t tile = 0; tile < sizes.tile_count; ++tile) {
+      const uint32_t owner = sizes.tile_owners[tile];
+      const uint64_t start = TileStart(sizes.tensors[owner], tile);
+      finite &=
+          cpu::AxpbyTile(input.operands[owner], a, static_cast<float>(input.b),
+                         start, TileSize(sizes.tensors[owner], start));
+    }
+    if (!finite && input.overflow != nullptr) *input.overflow = 1;
+    return absl::OkStatus();
+  }
+
+  absl::Status UpdateLossScale(LossScale* state,
+                               const LossScaleOptions& options,
+                               Stream) const override {
+    *state = NextLossScale(*state, options);
     return absl::OkStatus();
   }
 

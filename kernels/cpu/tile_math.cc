@@ -2,96 +2,44 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 
-// One build runs on any x86-64, with the widest vectors that it has.
-#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
-#define GPUMEMD_WIDEST_VECTORS \
-  __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define GPUMEMD_WIDEST_VECTORS
-#endif
+#include "kernels/cpu/columns.h"
+#include "kernels/rules/select.h"
 
 namespace gpumemd::kernels::cpu {
 namespace {
 
-struct Columns {
+struct Floats {
   float* weight;
   float* first_moment;
   float* second_moment;
 };
 
-// `values` as floats: itself, or `buffer` filled from it.
-GPUMEMD_PORTABLE const float* AsFloats(const void* values, FloatType type,
-                                       uint32_t size, float* buffer) {
-  if (type == FloatType::kFloat32) return static_cast<const float*>(values);
-  const auto* bits = static_cast<const uint16_t*>(values);
-  if (type == FloatType::kBFloat16) {
-    for (uint32_t i = 0; i < size; ++i) buffer[i] = BFloat16::Widen(bits[i]);
-  } else {
-    for (uint32_t i = 0; i < size; ++i) buffer[i] = Float16::Widen(bits[i]);
-  }
-  return buffer;
-}
-
-GPUMEMD_PORTABLE void StoreWeights(const float* values, const Tile& tile) {
-  WithFormat(tile.type, [&]<typename Format>(Format) {
-    auto* weight = static_cast<typename Format::Storage*>(tile.weight);
-    const uint32_t size = tile.size;
-    for (uint32_t i = 0; i < size; ++i) weight[i] = Format::Narrow(values[i]);
-  });
-}
-
-GPUMEMD_PORTABLE void ZeroDropped(const uint8_t* mask, uint32_t size,
-                                  float* values) {
-  for (uint32_t start = 0; start < size; start += 32) {
-    const uint32_t count = std::min(32U, size - start);
-    uint32_t bits = 0;
-    for (uint32_t byte = 0; byte * 8 < count; ++byte) {
-      bits |= uint32_t{mask[start / 8 + byte]} << (8 * byte);
-    }
-    float* word = values + start;
-#pragma omp simd
-    for (uint32_t i = 0; i < count; ++i) {
-      const uint32_t keep = 0U - ((bits >> i) & 1U);
-      word[i] = BitCast<float>(BitCast<uint32_t>(word[i]) & keep);
-    }
-  }
-}
-
-// `out` may be the tile's own memory.
-GPUMEMD_WIDEST_VECTORS void Compute(const Tile& tile, Columns out) {
-  float widened[2][kTileElements];
-  const uint32_t size = tile.size;
-  const float* weight = AsFloats(tile.weight, tile.type, size, widened[0]);
-  const float* gradient = AsFloats(tile.gradient, tile.type, size, widened[1]);
-  const float* first = tile.first_moment;
-  const float* second = tile.second_moment;
-  const Adam::Coefficients coefficients = tile.coefficients;
+// `out` may be `in`.
+template <typename Pass>
+GPUMEMD_WIDEST_VECTORS void Apply(Coefficients coefficients, Floats in,
+                                  const float* gradient, uint32_t size,
+                                  Floats out) {
 #pragma GCC ivdep
   for (uint32_t i = 0; i < size; ++i) {
-    const Element next = Adam::Apply(
-        coefficients, {weight[i], first[i], second[i]}, gradient[i]);
+    const Element next = Pass::Apply(
+        coefficients,
+        {in.weight[i], Pass::kHasFirstMoment ? in.first_moment[i] : 0,
+         Pass::kHasSecondMoment ? in.second_moment[i] : 0},
+        Pass::kReadsGradient ? gradient[i] : 0);
     out.weight[i] = next.weight;
-    out.first_moment[i] = next.first_moment;
-    out.second_moment[i] = next.second_moment;
-  }
-  if (tile.mask == nullptr) return;
-  for (float* column : {out.weight, out.first_moment, out.second_moment}) {
-    ZeroDropped(tile.mask, size, column);
+    if constexpr (Pass::kHasFirstMoment && Pass::kReadsGradient) {
+      out.first_moment[i] = next.first_moment;
+    }
+    if constexpr (Pass::kHasSecondMoment && Pass::kReadsGradient) {
+      out.second_moment[i] = next.second_moment;
+    }
   }
 }
 
-GPUMEMD_WIDEST_VECTORS double SumOfSquares(const void* source, FloatType type,
-                                           const uint8_t* mask, uint32_t size,
-                                           float factor) {
-  float buffer[kTileElements];
-  const float* values = AsFloats(source, type, size, buffer);
-  if (mask != nullptr) {
-    if (values != buffer) std::copy_n(values, size, buffer);
-    ZeroDropped(mask, size, buffer);
-    values = buffer;
-  }
+// Of factor * values: the sum of the squares, and the largest magnitude.
+GPUMEMD_WIDEST_VECTORS TileSums Sum(const float* values, uint32_t size,
+                                    float factor) {
   // A fixed number of lanes gives the same sum at every vector width.
   constexpr uint32_t kLanes = 32;
   float lanes[kLanes] = {};
@@ -106,41 +54,171 @@ GPUMEMD_WIDEST_VECTORS double SumOfSquares(const void* source, FloatType type,
   }
   double sum = 0;
   for (const float lane : lanes) sum += lane;
-  return sum;
+  uint32_t largest = 0;
+  for (uint32_t i = 0; i < size; ++i) {
+    largest = std::max(largest, MagnitudeBits(values[i]));
+  }
+  return {sum, BitCast<float>(largest) * factor};
+}
+
+TileSums SumKept(const float* values, const uint8_t* mask, uint32_t size,
+                 float factor) {
+  if (mask == nullptr) return Sum(values, size, factor);
+  float kept[kTileElements];
+  std::copy_n(values, size, kept);
+  ZeroDropped(mask, size, kept);
+  return Sum(kept, size, factor);
+}
+
+GPUMEMD_WIDEST_VECTORS bool Combine(float a, const float* x, float b,
+                                    const float* y, uint32_t size, float* out) {
+  uint32_t largest = 0;
+#pragma GCC ivdep
+  for (uint32_t i = 0; i < size; ++i) {
+    out[i] = y != nullptr ? a * x[i] + b * y[i] : a * x[i];
+    largest = std::max(largest, MagnitudeBits(out[i]));
+  }
+  return IsFinite(BitCast<float>(largest));
+}
+
+// One tile, with room to widen its columns.
+class Tile {
+ public:
+  Tile(const Step& step, uint32_t index)
+      : step_(step),
+        owner_(step.tile_owners[index]),
+        tensor_(step.tensors[owner_]),
+        extent_{TileStart(tensor_, index),
+                TileSize(tensor_, TileStart(tensor_, index))} {}
+
+  // In the tensor's own memory where that is float32.
+  template <typename Pass>
+  Floats Read() {
+    Floats in = {LoadWeights(tensor_, extent_, widened_.weight)};
+    if (Pass::kHasFirstMoment) {
+      in.first_moment =
+          Load(tensor_.first_moment, extent_, widened_.first_moment);
+    }
+    if (Pass::kHasSecondMoment) {
+      in.second_moment =
+          Load(tensor_.second_moment, extent_, widened_.second_moment);
+    }
+    return in;
+  }
+
+  template <typename Pass>
+  void Compute(Floats in, Floats out) {
+    const void* source = GradientOf(tensor_, step_.inputs[owner_].gradient);
+    const float* gradient =
+        Pass::kReadsGradient
+            ? Load({const_cast<void*>(source), nullptr, tensor_.gradient_type},
+                   extent_, gradient_)
+            : nullptr;
+    Apply<Pass>(step_.decisions[owner_].coefficients, in, gradient,
+                extent_.size, out);
+    if (mask() == nullptr) return;
+    ZeroDropped(mask(), extent_.size, out.weight);
+    if (!Pass::kWritesMoments) return;
+    for (float* moment : {out.first_moment, out.second_moment}) {
+      if (moment != nullptr) ZeroDropped(mask(), extent_.size, moment);
+    }
+  }
+
+  template <typename Pass>
+  void Write(const float* weight, const float* first,
+             const float* second) const {
+    if (Pass::kWritesWeight) StoreWeights(tensor_, extent_, weight);
+    if (!Pass::kWritesMoments) return;
+    Store(tensor_.first_moment, extent_, first);
+    Store(tensor_.second_moment, extent_, second);
+  }
+
+  double SquaresOf(const float* values) const {
+    return SumKept(values, mask(), extent_.size, 1).first;
+  }
+
+ private:
+  const uint8_t* mask() const {
+    return step_.decisions[owner_].masked ? tensor_.mask + extent_.start / 8
+                                          : nullptr;
+  }
+
+  const Step& step_;
+  uint32_t owner_;
+  const TensorEntry& tensor_;
+  Extent extent_;
+  LogSlot widened_;
+  float gradient_[kTileElements];
+};
+
+Floats FloatsOf(LogSlot& slot) {
+  return {slot.weight, slot.first_moment, slot.second_moment};
 }
 
 }  // namespace
 
-double SquaredNorm(const GradientSpan& span, float factor) {
-  double sum = 0;
+TileSums SumSpan(const GradientSpan& span, float factor) {
+  const Column column = {const_cast<void*>(span.source), nullptr, span.type};
+  TileSums sums = {};
   for (uint64_t start = 0; start < span.size; start += kTileElements) {
-    sum += SumOfSquares(
-        static_cast<const char*>(span.source) + start * SizeOf(span.type),
-        span.type, span.mask != nullptr ? span.mask + start / 8 : nullptr,
-        std::min<uint64_t>(kTileElements, span.size - start), factor);
+    const auto size = static_cast<uint32_t>(
+        std::min<uint64_t>(kTileElements, span.size - start));
+    float buffer[kTileElements];
+    const TileSums tile = SumKept(
+        Load(column, {start, size}, buffer),
+        span.mask != nullptr ? span.mask + start / 8 : nullptr, size, factor);
+    sums = {sums.first + tile.first, Larger(sums.second, tile.second)};
   }
-  return sum;
+  return sums;
 }
 
-void UpdateInPlace(const Tile& tile) {
-  if (tile.type == FloatType::kFloat32) {
-    Compute(tile, {static_cast<float*>(tile.weight), tile.first_moment,
-                   tile.second_moment});
-    return;
+TileSums MeasureLamb(const Step& step, uint32_t index) {
+  using Pass = LambNorms<true>;
+  Tile tile(step, index);
+  const Floats in = tile.Read<Pass>();
+  LogSlot scratch;
+  Floats out = step.logged ? FloatsOf(scratch) : in;
+  out.weight = scratch.weight;
+  tile.Compute<Pass>(in, out);
+  if (!step.logged) {
+    tile.Write<Pass>(nullptr, out.first_moment, out.second_moment);
   }
-  float weight[kTileElements];
-  Compute(tile, {weight, tile.first_moment, tile.second_moment});
-  StoreWeights(weight, tile);
+  return {tile.SquaresOf(in.weight), tile.SquaresOf(out.weight)};
 }
 
-void UpdateInto(const Tile& tile, LogSlot& slot) {
-  Compute(tile, {slot.weight, slot.first_moment, slot.second_moment});
+void UpdateInPlace(const Step& step, uint32_t index) {
+  WithUpdatePass<false>(step.rule, [&]<typename Pass>(Pass) {
+    Tile tile(step, index);
+    const Floats values = tile.Read<Pass>();
+    tile.Compute<Pass>(values, values);
+    tile.Write<Pass>(values.weight, values.first_moment, values.second_moment);
+  });
 }
 
-void WriteBack(const LogSlot& slot, const Tile& tile) {
-  StoreWeights(slot.weight, tile);
-  std::copy_n(slot.first_moment, tile.size, tile.first_moment);
-  std::copy_n(slot.second_moment, tile.size, tile.second_moment);
+void UpdateInto(const Step& step, uint32_t index, LogSlot& slot) {
+  WithUpdatePass<true>(step.rule, [&]<typename Pass>(Pass) {
+    Tile tile(step, index);
+    tile.Compute<Pass>(tile.Read<Pass>(), FloatsOf(slot));
+  });
+}
+
+void WriteBack(const Step& step, uint32_t index, const LogSlot& slot) {
+  Tile(step, index)
+      .Write<PassTraits>(slot.weight, slot.first_moment, slot.second_moment);
+}
+
+bool AxpbyTile(const AxpbyOperands& operands, float a, float b, uint64_t start,
+               uint32_t size) {
+  const Extent extent = {start, size};
+  float buffers[2][kTileElements];
+  const float* x = Load(operands.x, extent, buffers[0]);
+  const float* y = operands.y.data != nullptr
+                       ? Load(operands.y, extent, buffers[1])
+                       : nullptr;
+  float* out = HomeOf(operands.out, extent, buffers[0]);
+  const bool finite = Combine(a, x, b, y, size, out);
+  Store(operands.out, extent, out);
+  return finite;
 }
 
 }  // namespace gpumemd::kernels::cpu

@@ -3,18 +3,28 @@
 #ifndef GPUMEMD_KERNELS_CPU_TILE_MATH_H_
 #define GPUMEMD_KERNELS_CPU_TILE_MATH_H_
 
+#include <cstdint>
+
+#include "kernels/axpby.h"
 #include "kernels/step.h"
 #include "kernels/tile.h"
 
 namespace gpumemd::kernels::cpu {
 
-// The sum of (factor * gradient)^2 over the span's kept elements.
-double SquaredNorm(const GradientSpan& span, float factor);
+// Of factor * gradient over the span's kept elements: the sum of the squares,
+// and the largest magnitude.
+TileSums SumSpan(const GradientSpan& span, float factor);
 
-void UpdateInPlace(const Tile& tile);
+// `index` is a tile of an active tensor.
+TileSums MeasureLamb(const Step& step, uint32_t index);
+void UpdateInPlace(const Step& step, uint32_t index);
 // Computes the tile's new values and leaves the tile as it is.
-void UpdateInto(const Tile& tile, LogSlot& slot);
-void WriteBack(const LogSlot& slot, const Tile& tile);
+void UpdateInto(const Step& step, uint32_t index, LogSlot& slot);
+void WriteBack(const Step& step, uint32_t index, const LogSlot& slot);
+
+// Returns whether every result is finite.
+bool AxpbyTile(const AxpbyOperands& operands, float a, float b, uint64_t start,
+               uint32_t size);
 
 }  // namespace gpumemd::kernels::cpu
 

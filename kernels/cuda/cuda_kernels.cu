@@ -5,11 +5,13 @@
 #include <string_view>
 
 #include "absl/status/status.h"
+#include "kernels/cuda/axpby.cuh"
+#include "kernels/cuda/decide.cuh"
 #include "kernels/cuda/runtime.h"
 #include "kernels/cuda/scan.cuh"
 #include "kernels/cuda/update.cuh"
 #include "kernels/kernels.h"
-#include "kernels/prune.h"
+#include "kernels/mask.h"
 
 namespace gpumemd::kernels {
 namespace cuda {
@@ -17,12 +19,13 @@ namespace {
 
 constexpr uint32_t kThreads = 256;
 
-__global__ void PruneKernel(TensorEntry tensor, uint64_t stride) {
+__global__ void SetMaskKernel(TensorEntry tensor, const uint8_t* mask) {
   const uint64_t byte = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (byte * 8 >= tensor.size) return;
-  WithFormat(tensor.type, [&](auto format) {
-    PruneByte<decltype(format)>(tensor, stride, byte);
-  });
+  if (byte * 8 < tensor.size) SetMaskByte(tensor, mask, byte);
+}
+
+__global__ void LossScaleKernel(LossScale* state, LossScaleOptions options) {
+  *state = NextLossScale(*state, options);
 }
 
 __global__ void CopyKernel(const CopyRange* ranges) {
@@ -52,20 +55,38 @@ uint32_t BlocksFor(uint64_t items, uint32_t threads) {
   return static_cast<uint32_t>((items + threads - 1) / threads);
 }
 
+using TileKernel = void (*)(Step, RedoLog);
+
+template <bool kLogged>
+TileKernel UpdateKernelOf(Rule rule) {
+  return WithUpdatePass<kLogged>(rule, [](auto pass) -> TileKernel {
+    return UpdateKernel<decltype(pass), kLogged>;
+  });
+}
+
+TileKernel LambNormsKernel(bool logged) {
+  return logged ? UpdateKernel<LambNorms<false>, false>
+                : UpdateKernel<LambNorms<true>, false>;
+}
+
 // CUDA loads a kernel at its first use, which a standby cannot wait for.
 cudaError_t LoadKernels() {
-  const auto address = [](auto* kernel) {
-    return reinterpret_cast<const void*>(kernel);
+  cudaError_t error = cudaSuccess;
+  const auto load = [&error](auto*... kernels) {
+    for (const void* kernel : {reinterpret_cast<const void*>(kernels)...}) {
+      cudaFuncAttributes attributes;
+      if (error != cudaSuccess) return;
+      error = cudaFuncGetAttributes(&attributes, kernel);
+    }
   };
-  for (const void* kernel :
-       {address(ScanKernel), address(DecideKernel), address(UpdateKernel<true>),
-        address(UpdateKernel<false>), address(ReplayKernel),
-        address(PruneKernel), address(CopyKernel), address(StoreWordKernel)}) {
-    cudaFuncAttributes attributes;
-    const cudaError_t error = cudaFuncGetAttributes(&attributes, kernel);
-    if (error != cudaSuccess) return error;
+  load(ScanKernel, TotalKernel, SumTensorsKernel, DecideKernel, AdaptKernel,
+       LambNormsKernel(true), ReplayKernel, SetMaskKernel, LossScaleKernel,
+       CopyKernel, StoreWordKernel);
+  for (const Rule rule :
+       {Rule::kAdam, Rule::kSgd, Rule::kLamb, Rule::kAdagrad}) {
+    load(UpdateKernelOf<true>(rule));
   }
-  return cudaSuccess;
+  return error;
 }
 
 class CudaKernels final : public Kernels {
@@ -73,26 +94,39 @@ class CudaKernels final : public Kernels {
   CudaKernels(int ordinal, uint32_t multiprocessors)
       : ordinal_(ordinal), multiprocessors_(multiprocessors) {}
 
-  absl::Status Scan(const Step& step, Stream stream) const override {
-    return Launch("scan the gradients", ScanKernel,
-                  {NormParts(step), kScanThreads, stream}, step);
-  }
-
-  absl::Status Decide(const Step& step, Stream stream) const override {
-    const uint32_t blocks = BlocksFor(step.tensor_count, kDecideThreads);
-    return Launch("prepare the step", DecideKernel,
-                  {std::max(blocks, 1U), kDecideThreads, stream}, step);
+  absl::Status Run(Pass pass, const Step& step, Stream stream) const override {
+    const auto small = [&](void (*kernel)(Step), uint32_t blocks) {
+      return Launch("prepare the step", kernel,
+                    {blocks, kDecideThreads, stream}, step);
+    };
+    const uint32_t by_tensor = BlocksFor(step.tensor_count, kDecideThreads);
+    switch (pass) {
+      case Pass::kScan:
+        return Launch("scan the gradients", ScanKernel,
+                      {NormParts(step), kScanThreads, stream}, step);
+      case Pass::kTotal:
+        return small(TotalKernel, 1);
+      case Pass::kLargest:
+        return small(LargestKernel, 1);
+      case Pass::kSumTensors:
+        return small(SumTensorsKernel, step.tensor_count);
+      case Pass::kDecide:
+        return small(DecideKernel, std::max(by_tensor, 1U));
+      case Pass::kAdapt:
+        return small(AdaptKernel, by_tensor);
+      case Pass::kLambNorms:
+        break;
+    }
+    return Launch("measure the update", LambNormsKernel(step.logged),
+                  TileGrid(step, stream), step, RedoLog{});
   }
 
   absl::Status Update(const Step& step, const RedoLog& log,
                       Stream stream) const override {
-    const bool logged = log.writers != nullptr;
-    const uint32_t resident =
-        std::min(multiprocessors_ * kUpdateBlocksPerSm, kLogWriters);
-    return Launch(
-        "update the weights", logged ? UpdateKernel<true> : UpdateKernel<false>,
-        {std::clamp(step.tile_count, 1U, resident), kUpdateThreads, stream},
-        step, log);
+    return Launch("update the weights",
+                  step.logged ? UpdateKernelOf<true>(step.rule)
+                              : UpdateKernelOf<false>(step.rule),
+                  TileGrid(step, stream), step, log);
   }
 
   absl::Status Replay(const Step& step, const RedoLog& log,
@@ -101,11 +135,27 @@ class CudaKernels final : public Kernels {
                   {kLogWriters, kTileThreads, stream}, step, log);
   }
 
-  absl::Status Prune(const TensorEntry& tensor, uint64_t stride,
-                     Stream stream) const override {
-    return Launch("prune", PruneKernel,
+  absl::Status SetMask(const TensorEntry& tensor, const uint8_t* mask,
+                       Stream stream) const override {
+    return Launch("set a mask", SetMaskKernel,
                   {BlocksFor(tensor.size, kThreads * 8), kThreads, stream},
-                  tensor, stride);
+                  tensor, mask);
+  }
+
+  absl::Status Axpby(const Step& sizes, const AxpbyInput& input,
+                     Stream stream) const override {
+    // Several waves even out the SMs' speeds.
+    const uint32_t blocks =
+        std::min(sizes.tile_count, multiprocessors_ * kAxpbyBlocksPerSm * 16);
+    return Launch("scale the tensors", AxpbyKernel,
+                  {blocks, kAxpbyThreads, stream}, sizes, input);
+  }
+
+  absl::Status UpdateLossScale(LossScale* state,
+                               const LossScaleOptions& options,
+                               Stream stream) const override {
+    return Launch("update the loss scale", LossScaleKernel, {1, 1, stream},
+                  state, options);
   }
 
   absl::Status Copy(const CopyRange* ranges, uint32_t count,
@@ -126,6 +176,12 @@ class CudaKernels final : public Kernels {
     uint32_t threads;
     Stream stream;
   };
+
+  Grid TileGrid(const Step& step, Stream stream) const {
+    const uint32_t resident =
+        std::min(multiprocessors_ * kUpdateBlocksPerSm, kLogWriters);
+    return {std::clamp(step.tile_count, 1U, resident), kUpdateThreads, stream};
+  }
 
   template <typename... Arguments>
   absl::Status Launch(std::string_view action, void (*kernel)(Arguments...),

@@ -25,10 +25,15 @@ __device__ __forceinline__ void StoreInLog(float* address, Quad<float> quad) {
 #endif
 }
 
+template <typename Pass>
 __device__ __forceinline__ void WriteLog(LogSlot& slot, const NewValues& next) {
   StoreInLog(slot.weight + QuadStart(), next.weight);
-  StoreInLog(slot.first_moment + QuadStart(), next.first_moment);
-  StoreInLog(slot.second_moment + QuadStart(), next.second_moment);
+  if constexpr (Pass::kHasFirstMoment) {
+    StoreInLog(slot.first_moment + QuadStart(), next.first_moment);
+  }
+  if constexpr (Pass::kHasSecondMoment) {
+    StoreInLog(slot.second_moment + QuadStart(), next.second_moment);
+  }
 }
 
 // Gives the log's share of L2 back to the kernels that follow.

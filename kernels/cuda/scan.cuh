@@ -1,4 +1,4 @@
-// The pass over the gradients, and the decision that follows it.
+// The pass over the gradients.
 
 #ifndef GPUMEMD_KERNELS_CUDA_SCAN_CUH_
 #define GPUMEMD_KERNELS_CUDA_SCAN_CUH_
@@ -15,34 +15,47 @@ namespace gpumemd::kernels::cuda {
 // Small enough that an H100 holds all kMaxNormParts blocks at once.
 inline constexpr uint32_t kScanThreads = 128;
 inline constexpr uint32_t kScanBlocksPerSm = 8;
-inline constexpr uint32_t kDecideThreads = 512;
 
-// This thread's share of the span's squared norm; copies it if asked to.
-// Alignment changes how the values are loaded, not the order of the sum.
+struct SpanSums {
+  double squares;
+  uint32_t largest_bits;
+};
+
+// This thread's share of the span's sums; copies it if asked to. Alignment
+// changes how the values are loaded, not the order of the sum.
 template <typename Format>
-__device__ __forceinline__ double ScanSpan(const GradientSpan& span,
-                                           float factor) {
+__device__ __forceinline__ SpanSums ScanSpan(const GradientSpan& span,
+                                             float factor) {
   using Storage = typename Format::Storage;
-  constexpr uint32_t kQuads = kTileElements / 4 / kScanThreads;
+  // 64 bytes in flight per thread, whatever the format.
+  constexpr uint32_t kQuads = 64 / sizeof(Quad<Storage>);
+  constexpr uint32_t kRound = kQuads * 4 * kScanThreads;
   const auto* source = static_cast<const Storage*>(span.source);
   auto* copy = static_cast<Storage*>(span.copy);
   const bool aligned = QuadAligned(source) && QuadAligned(copy);
-  double sum = 0;
-  for (uint64_t tile = 0; tile < span.size; tile += kTileElements) {
-    const bool whole = aligned && span.size - tile >= kTileElements;
+  SpanSums sums = {};
+  for (uint64_t round = 0; round < span.size; round += kRound) {
+    const bool whole = aligned && span.size - round >= kRound;
     const auto start = [&](uint32_t q) {
-      return tile + uint64_t{q * kScanThreads + threadIdx.x} * 4;
+      return round + uint64_t{q * kScanThreads + threadIdx.x} * 4;
     };
     const auto rest = [&](uint32_t q) {
       return static_cast<int64_t>(span.size - start(q));
     };
     Quad<Storage> quads[kQuads];
     uint32_t kept[kQuads];
+    if (whole) {
 #pragma unroll
-    for (uint32_t q = 0; q < kQuads; ++q) {
-      quads[q] = whole ? LoadQuad<false>(source + start(q))
-                       : LoadEach(source + start(q), rest(q));
-      kept[q] = rest(q) > 0 ? QuadMask(span.mask, start(q)) : 0;
+      for (uint32_t q = 0; q < kQuads; ++q) {
+        quads[q] = LoadQuad<false>(source + start(q));
+        kept[q] = QuadMask(span.mask, start(q));
+      }
+    } else {
+#pragma unroll
+      for (uint32_t q = 0; q < kQuads; ++q) {
+        quads[q] = LoadEach(source + start(q), rest(q));
+        kept[q] = rest(q) > 0 ? QuadMask(span.mask, start(q)) : 0;
+      }
     }
     float squares = 0;
 #pragma unroll
@@ -55,17 +68,35 @@ __device__ __forceinline__ double ScanSpan(const GradientSpan& span,
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float value = Format::Widen(quads[q].values[i]) * factor;
-        if ((kept[q] >> i & 1) != 0) squares = fmaf(value, value, squares);
+        if ((kept[q] >> i & 1) == 0) continue;
+        squares = fmaf(value, value, squares);
+        sums.largest_bits = max(sums.largest_bits, MagnitudeBits(value));
       }
     }
-    sum += squares;
+    sums.squares += squares;
   }
-  return sum;
+  return sums;
+}
+
+// Gives the span's sums to its first tile, and zeros to its others.
+__device__ __forceinline__ void StoreSpanSums(const Step& step, uint32_t first,
+                                              uint32_t end, SpanSums sums) {
+  using Reduce = cub::BlockReduce<SpanSums, kScanThreads>;
+  __shared__ Reduce::TempStorage storage;
+  sums = Reduce(storage).Reduce(sums, [](SpanSums a, SpanSums b) {
+    return SpanSums{a.squares + b.squares, max(a.largest_bits, b.largest_bits)};
+  });
+  for (uint32_t i = first + threadIdx.x; i < end; i += kScanThreads) {
+    step.tile_sums[i] =
+        i == first ? TileSums{sums.squares, BitCast<float>(sums.largest_bits)}
+                   : TileSums{};
+  }
+  __syncthreads();
 }
 
 // One block per part of the norm.
 static __global__ void __launch_bounds__(kScanThreads, kScanBlocksPerSm)
-    ScanKernel(Step step) {
+    ScanKernel(const __grid_constant__ Step step) {
   using Reduce = cub::BlockReduce<double, kScanThreads>;
   __shared__ Reduce::TempStorage storage;
   const auto factor = static_cast<float>(UnscaleFactor(step));
@@ -73,34 +104,16 @@ static __global__ void __launch_bounds__(kScanThreads, kScanBlocksPerSm)
   double sum = 0;
   for (uint32_t tile = NormPartStart(step, blockIdx.x); tile < end;) {
     const GradientSpan span = LocateSpan(step, tile, end);
+    SpanSums sums;
     WithFormat(span.type, [&](auto format) {
-      sum += ScanSpan<decltype(format)>(span, factor);
+      sums = ScanSpan<decltype(format)>(span, factor);
     });
+    sum += span.replicas == 1 ? sums.squares : sums.squares / span.replicas;
+    if (step.scan_sums_by_tile) StoreSpanSums(step, tile, span.next_tile, sums);
     tile = span.next_tile;
   }
   sum = Reduce(storage).Sum(sum);
   if (threadIdx.x == 0) step.norm_parts[blockIdx.x] = sum;
-}
-
-// One thread per tensor. Every block reaches the same verdict by itself.
-static __global__ void __launch_bounds__(kDecideThreads)
-    DecideKernel(Step step) {
-  using Reduce = cub::BlockReduce<double, kDecideThreads>;
-  __shared__ Reduce::TempStorage storage;
-  __shared__ Verdict verdict;
-  const uint32_t parts = step.max_norm > 0 ? NormParts(step) : 0;
-  double sum = 0;
-  for (uint32_t i = threadIdx.x; i < parts; i += kDecideThreads) {
-    sum += step.norm_parts[i];
-  }
-  sum = Reduce(storage).Sum(sum);
-  if (threadIdx.x == 0) {
-    verdict = Judge(step, sum);
-    if (blockIdx.x == 0) Report(step, verdict);
-  }
-  __syncthreads();
-  const uint32_t index = blockIdx.x * kDecideThreads + threadIdx.x;
-  if (index < step.tensor_count) DecideTensor(step, verdict, index);
 }
 
 }  // namespace gpumemd::kernels::cuda

@@ -4,9 +4,8 @@
 #define GPUMEMD_KERNELS_CUDA_TASK_CUH_
 
 #include <cstdint>
-#include <type_traits>
 
-#include "kernels/cuda/quad.cuh"
+#include "kernels/cuda/access.cuh"
 #include "kernels/tile.h"
 
 namespace gpumemd::kernels::cuda {
@@ -14,122 +13,163 @@ namespace gpumemd::kernels::cuda {
 // A block does one tile at a time, and a thread one quad of it. One more warp,
 // the scout, finds the next tile.
 inline constexpr uint32_t kTileThreads = kTileElements / 4;
-inline constexpr uint32_t kUpdateThreads = kTileThreads + 32;
+inline constexpr uint32_t kUpdateThreads = kTileThreads + kWarpThreads;
 // On an H100 with the log on, 1 block reaches 77% of copy bandwidth, 2 blocks
 // 91%, and 3 blocks 79%, since their log no longer stays in L2.
 inline constexpr uint32_t kUpdateBlocksPerSm = 2;
 
-// A tile, as the scout hands it to the block.
+// A tile, as the scout hands it to the block: one word from each of its lanes.
 struct Task {
-  Tile tile;
+  TensorEntry tensor;
+  TensorDecision decision;
+  const void* given_gradient;
   uint32_t index;
-  bool whole;  // Of full size, and aligned for quads.
+  uint32_t done;
 };
-
-__device__ __forceinline__ Task MakeTask(const Step& step, uint32_t index,
-                                         uint32_t owner) {
-  const Tile tile = LocateTile(step, index, owner);
-  const auto bits = [](const void* p) {
-    return reinterpret_cast<uintptr_t>(p);
-  };
-  const uintptr_t misaligned =
-      ((bits(tile.weight) | bits(tile.gradient)) &
-       (4 * SizeOf(tile.type) - 1)) |
-      ((bits(tile.first_moment) | bits(tile.second_moment)) & 15);
-  return {tile, index, tile.size == kTileElements && misaligned == 0};
-}
+static_assert(sizeof(Task) <= kWarpThreads * sizeof(uint64_t));
 
 struct NewValues {
   Quad<float> weight;
   Quad<float> first_moment;
   Quad<float> second_moment;
+  float weight_squares;  // Of the old weights, if the pass measures.
 };
 
 __device__ __forceinline__ uint32_t QuadStart() { return threadIdx.x * 4; }
 
-// This thread's quad of one of a tile's arrays.
-template <bool kEvictFirst, bool kWhole, typename T>
-__device__ __forceinline__ Quad<T> Load(const void* array, uint32_t size) {
-  const T* address = static_cast<const T*>(array) + QuadStart();
-  return kWhole ? LoadQuad<kEvictFirst>(address)
-                : LoadEach(address, int64_t{size} - QuadStart());
+__device__ __forceinline__ Column GradientColumn(const Task& task) {
+  return {const_cast<void*>(GradientOf(task.tensor, task.given_gradient)),
+          nullptr, task.tensor.gradient_type};
 }
 
-template <bool kEvictFirst, bool kWhole, typename T>
-__device__ __forceinline__ void Store(void* array, uint32_t size,
-                                      Quad<T> quad) {
-  T* address = static_cast<T*>(array) + QuadStart();
-  if constexpr (kWhole) {
-    StoreQuad<kEvictFirst>(address, quad);
+// Calls body(access), on the fastest path that the tile allows.
+template <bool kEvictFirst, typename Body>
+__device__ __forceinline__ void WithAccess(const Task& task, Body body) {
+  const TensorEntry& tensor = task.tensor;
+  const uint64_t tile_start = TileStart(tensor, task.index);
+  const uint32_t size = TileSize(tensor, tile_start);
+  const uint64_t start = tile_start + QuadStart();
+  const Column gradient = GradientColumn(task);
+  if (size < kTileElements || !tensor.aligned ||
+      !QuadAligned(gradient.data, gradient.type)) {
+    body(Access<Path::kRagged, kEvictFirst>{
+        start, static_cast<int32_t>(size - QuadStart())});
+  } else if (tensor.plain) {
+    body(Access<Path::kPlain, kEvictFirst>{start, 4});
   } else {
-    StoreEach(address, quad, int64_t{size} - QuadStart());
+    body(Access<Path::kWhole, kEvictFirst>{start, 4});
   }
 }
 
-// Calls body(format, whole), with both known at compile time.
-template <typename Body>
-__device__ __forceinline__ void Specialize(const Task& task, Body body) {
-  WithFormat(task.tile.type, [&](auto format) {
-    if (task.whole) {
-      body(format, std::true_type{});
-    } else {
-      body(format, std::false_type{});
-    }
-  });
+template <Path kPath, bool kEvictFirst>
+__device__ __forceinline__ Master MasterOf(const TensorEntry& tensor,
+                                           Access<kPath, kEvictFirst>) {
+  return kPath == Path::kPlain ? Master::kNone : tensor.master_kind;
 }
 
-template <bool kEvictFirst>
-__device__ __forceinline__ void Compute(const Task& task, NewValues& next) {
-  Specialize(task, [&](auto format, auto whole) {
-    using Format = decltype(format);
-    using Storage = typename Format::Storage;
-    constexpr bool kWhole = decltype(whole)::value;
-    const Tile& tile = task.tile;
-    const uint32_t size = tile.size;
-    const auto weight = Load<kEvictFirst, kWhole, Storage>(tile.weight, size);
-    const auto gradient =
-        Load<kEvictFirst, kWhole, Storage>(tile.gradient, size);
-    const auto first =
-        Load<kEvictFirst, kWhole, float>(tile.first_moment, size);
-    const auto second =
-        Load<kEvictFirst, kWhole, float>(tile.second_moment, size);
-    const uint32_t kept =
-        kWhole || QuadStart() < size ? QuadMask(tile.mask, QuadStart()) : 0;
+// The weights as the rule sees them.
+template <typename Access>
+__device__ __forceinline__ Quad<float> PreciseWeights(const TensorEntry& tensor,
+                                                      Access access,
+                                                      const Loaded& weight,
+                                                      const Loaded& master) {
+  const Master kind = MasterOf(tensor, access);
+  if (kind == Master::kNone) return access.Widen(tensor.weight, weight);
+  Quad<float> quad;
+  if (kind == Master::kRemainder) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const bool keep = (kept >> i & 1) != 0;
-      // A dropped element's zeros would send the square root and the division
-      // down their slow paths, so it computes on ones.
-      const Element element =
-          Adam::Apply(tile.coefficients,
-                      {Format::Widen(weight.values[i]),
-                       keep ? first.values[i] : 1, keep ? second.values[i] : 1},
-                      Format::Widen(gradient.values[i]));
-      next.weight.values[i] = keep ? element.weight : 0;
-      next.first_moment.values[i] = keep ? element.first_moment : 0;
-      next.second_moment.values[i] = keep ? element.second_moment : 0;
+      quad.values[i] =
+          Join({HalvesOf(weight).values[i], HalvesOf(master).values[i]});
     }
-  });
+    return quad;
+  }
+  quad = access.Widen(tensor.master, master);
+  if (kind == Master::kFollowing) {
+    WithHalfFormat(tensor.weight.type, [&](auto format) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        quad.values[i] = FollowWeight<decltype(format)>(
+            quad.values[i], format.Widen(HalvesOf(weight).values[i]));
+      }
+    });
+  }
+  return quad;
 }
 
-template <bool kEvictFirst>
-__device__ __forceinline__ void WriteInPlace(const Task& task,
+template <typename Pass, typename Access>
+__device__ __forceinline__ void Compute(const Task& task, Access access,
+                                        NewValues& next) {
+  const TensorEntry& tensor = task.tensor;
+  const Master kind = MasterOf(tensor, access);
+  const Column gradient_column = GradientColumn(task);
+  const auto load = [&](bool wanted, const Column& column) {
+    return wanted ? access.Load(column) : Loaded{};
+  };
+  const Loaded weight = load(kind != Master::kLeading, tensor.weight);
+  const Loaded master = load(kind != Master::kNone, tensor.master);
+  const Loaded gradient = load(Pass::kReadsGradient, gradient_column);
+  const Loaded first = load(Pass::kHasFirstMoment, tensor.first_moment);
+  const Loaded second = load(Pass::kHasSecondMoment, tensor.second_moment);
+  const uint32_t kept =
+      access.count > 0
+          ? QuadMask(task.decision.masked ? tensor.mask : nullptr, access.start)
+          : 0;
+
+  const Quad<float> w = PreciseWeights(tensor, access, weight, master);
+  const Quad<float> g = access.Widen(gradient_column, gradient);
+  const Quad<float> m = access.Widen(tensor.first_moment, first);
+  const Quad<float> v = access.Widen(tensor.second_moment, second);
+  next.weight_squares = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const bool keep = (kept >> i & 1) != 0 && i < access.count;
+    // A dropped element's zeros would send the square root and the division
+    // down their slow paths, so it computes on ones.
+    const Element element = Pass::Apply(
+        task.decision.coefficients,
+        {w.values[i], keep ? m.values[i] : 1, keep ? v.values[i] : 1},
+        g.values[i]);
+    next.weight.values[i] = keep ? element.weight : 0;
+    next.first_moment.values[i] = keep ? element.first_moment : 0;
+    next.second_moment.values[i] = keep ? element.second_moment : 0;
+    if (Pass::kMeasures && keep) {
+      next.weight_squares = fmaf(w.values[i], w.values[i], next.weight_squares);
+    }
+  }
+}
+
+template <typename Access>
+__device__ __forceinline__ void StoreWeights(const TensorEntry& tensor,
+                                             Access access, Quad<float> quad) {
+  const Master kind = MasterOf(tensor, access);
+  if (kind != Master::kRemainder) {
+    if (kind != Master::kNone) access.Store(tensor.master, quad);
+    return access.Store(tensor.weight, quad);
+  }
+  Quad<uint16_t> weight;
+  Quad<uint16_t> remainder;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const Halves halves = Split(quad.values[i]);
+    weight.values[i] = halves.weight;
+    remainder.values[i] = halves.remainder;
+  }
+  access.StoreAs(tensor.weight.data, weight);
+  access.StoreAs(tensor.master.data, remainder);
+}
+
+template <typename Pass, typename Access>
+__device__ __forceinline__ void WriteInPlace(const TensorEntry& tensor,
+                                             Access access,
                                              const NewValues& next) {
-  Specialize(task, [&](auto format, auto whole) {
-    using Format = decltype(format);
-    using Storage = typename Format::Storage;
-    constexpr bool kWhole = decltype(whole)::value;
-    const Tile& tile = task.tile;
-    Quad<Storage> weight;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      weight.values[i] = Format::Narrow(next.weight.values[i]);
-    }
-    Store<kEvictFirst, kWhole>(tile.weight, tile.size, weight);
-    Store<kEvictFirst, kWhole>(tile.first_moment, tile.size, next.first_moment);
-    Store<kEvictFirst, kWhole>(tile.second_moment, tile.size,
-                               next.second_moment);
-  });
+  if constexpr (Pass::kWritesWeight) StoreWeights(tensor, access, next.weight);
+  if constexpr (Pass::kWritesMoments && Pass::kHasFirstMoment) {
+    access.Store(tensor.first_moment, next.first_moment);
+  }
+  if constexpr (Pass::kWritesMoments && Pass::kHasSecondMoment) {
+    access.Store(tensor.second_moment, next.second_moment);
+  }
 }
 
 }  // namespace gpumemd::kernels::cuda

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import random
+import warnings
 
 import numpy
 import torch
@@ -10,7 +11,14 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import gpumemd
-from gpumemd.optimizers import FusedAdam
+from gpumemd.optimizers import (
+    FusedAdagrad,
+    FusedAdam,
+    FusedLAMB,
+    FusedNovoGrad,
+    FusedSGD,
+    LossScaler,
+)
 
 NAME = "kill-job"
 ACCUMULATION = 2
@@ -18,6 +26,9 @@ PRUNE_AT = 3
 # In elements. A killed process's GPU queue drains for about 100 ms before the driver stops
 # it, so the 8 commits that it can hold must take longer than that.
 LONG_UPDATE = {"cpu": 1 << 22, "cuda": 1 << 31}
+
+# A wide and a narrow matrix for each optimizer.
+BALLAST = [(104, torch.float32), (101, torch.bfloat16)] * 5
 
 
 class Noisy(Dataset):
@@ -42,8 +53,9 @@ class Net(nn.Module):
         self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
         # Outside the graph; their gradients are made up, at little cost.
         rows = ballast // 1024
-        wide, narrow = torch.empty(rows, 512, device="meta"), torch.empty(rows, 511, device="meta")
-        self.ballast = nn.ParameterList([wide, narrow.bfloat16()])
+        self.ballast = nn.ParameterList(
+            torch.empty(rows, columns, dtype=dtype, device="meta") for columns, dtype in BALLAST
+        )
 
     def forward(self, x):
         self.calls = self.calls + 1
@@ -56,6 +68,12 @@ def noise_like(matrix):
     return torch.outer(rows, columns)
 
 
+def striped_mask(tensor):
+    return torch.full(
+        ((tensor.numel() + 7) // 8,), 0b10010110, dtype=torch.uint8, device=tensor.device
+    )
+
+
 def initialize(model):
     for parameter in model.ballast:
         parameter.data.copy_(noise_like(parameter))
@@ -63,6 +81,7 @@ def initialize(model):
 
 class Job:
     def __init__(self, device, workers=0, ballast=None, resumes=True):
+        warnings.filterwarnings("ignore", ".*master_weights")
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.manual_seed(0)
         random.seed(0)
@@ -74,12 +93,19 @@ class Job:
             self.model.ballast.to_empty(device=device)
             initialize(self.model)
         small = [p for name, p in self.model.named_parameters() if "ballast" not in name]
+        pairs = (list(self.model.ballast)[i : i + 2] for i in range(0, len(BALLAST), 2))
+        shared = {"lr": 0.01, "weight_decay": 0.1, "master_weights": True}
         self.optimizers = [
             FusedAdam(small, lr=0.01, weight_decay=0.1, max_grad_norm=1.0),
-            FusedAdam(self.model.ballast, lr=0.01, weight_decay=0.1, adam_w_mode=False),
+            FusedAdam(next(pairs), lr=0.01, weight_decay=0.1, adam_w_mode=False),
+            FusedSGD(next(pairs), **shared, momentum=0.9, nesterov=True),
+            FusedLAMB(next(pairs), **shared),
+            FusedNovoGrad(next(pairs), **shared),
+            FusedAdagrad(next(pairs), **shared),
         ]
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizers[0], 0.999)
         self.scaler = torch.amp.GradScaler(device, growth_interval=5)
+        self.ballast_scaler = LossScaler(4.0, growth_interval=3, hysteresis=2)
         self.counts = {"samples": 0}
         self.loader = DataLoader(
             Noisy(),
@@ -92,6 +118,7 @@ class Job:
 
     def resume(self, **options):
         extra = {"scheduler": self.scheduler, "scaler": self.scaler, "counts": self.counts}
+        extra["ballast scaler"] = self.ballast_scaler
         return gpumemd.resume(
             NAME, self.model, self.optimizers, extra, initialize=initialize, **options
         )
@@ -105,13 +132,18 @@ class Job:
     def update(self, step):
         for parameter in self.model.ballast:
             parameter.grad = noise_like(parameter)
+        if step % 11 in (8, 9):
+            self.model.ballast[step % len(BALLAST)].grad[-1, -1].fill_(float("nan"))
         self.scaler.step(self.optimizers[0])
         self.scaler.update()
-        self.optimizers[1].step()
+        for optimizer in self.optimizers[1:]:
+            self.ballast_scaler.step(optimizer)
+        self.ballast_scaler.update()
         self.scheduler.step()
         if step == PRUNE_AT:
-            self.optimizers[0].prune(self.model.twin.weight)
-            self.optimizers[1].prune(self.model.ballast[0])
+            pruned = [self.model.twin.weight, *list(self.model.ballast)[::2]]
+            for optimizer, weight in zip(self.optimizers, pruned, strict=True):
+                optimizer.set_masks({weight: striped_mask(weight)})
         self.model.zero_grad(set_to_none=step % 2 == 0)
 
     def train(self, run, steps, before_commit=lambda: None):
@@ -147,7 +179,7 @@ class Job:
             **{name: digest(tensor) for name, tensor in tensors.items()},
             "generators": (random.random(), numpy.random.rand()),
             "lr": self.optimizers[0].param_groups[0]["lr"],
-            "scaler": self.scaler.state_dict(),
+            "scaler": [self.scaler.state_dict(), self.ballast_scaler.state_dict()],
             "counts": dict(self.counts),
         }
 

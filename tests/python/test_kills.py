@@ -31,12 +31,12 @@ def victim(pipe, device, workers):
     warm_up(device)
     job = Job(device, workers)
     pipe.send("ready")
-    pipe.recv()
+    announces = pipe.recv()
     run = job.resume()
     if device == "cuda":
         torch.cuda._sleep(60_000_000)  # About 30 ms, for the host to get ahead.
     pipe.send((run.step, run.repaired))
-    job.train(run, FOREVER)
+    job.train(run, FOREVER, before_commit=lambda: announces and pipe.send("committing"))
 
 
 @pytest.mark.parametrize(
@@ -58,9 +58,12 @@ def test_kills_at_random_instants(daemon, device, kills, workers):
         while queue:
             process = queue.popleft()
             assert process.receive() == "ready"
-            process.send("go")
-            # Some die while they create the job or recover it, the others while they train.
-            if chance.random() < 0.25:
+            # Some die while they create the job or recover it, the others while they train. The
+            # host spends little of its time in updates, so there some kills are aimed at one.
+            fate = chance.random()
+            aimed = device == "cpu" and fate > 0.6
+            process.send(aimed)
+            if fate < 0.25:
                 time.sleep(chance.uniform(0, 0.03))
                 process.kill()
                 process.wait()
@@ -69,7 +72,9 @@ def test_kills_at_random_instants(daemon, device, kills, workers):
                 unfinished_resumes += not said
             else:
                 found.append(process.receive())
-                time.sleep(chance.uniform(0, 0.2))
+                if aimed:
+                    process.receive()
+                time.sleep(chance.uniform(0, 0.025 if aimed else 0.2))
                 process.kill()
             assert process.wait() == -signal.SIGKILL
             queue.extend(process for process in [next(started, None)] if process)

@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 import torch
+from kill_job import striped_mask
 from torch import nn
 
 import gpumemd
@@ -65,7 +66,7 @@ def test_the_first_time_moves_all_state_into_the_pool(daemon, device):
     for protected in (False, True):
         model, optimizer = build(device)
         train(model, optimizer, None, 2)
-        optimizer.prune(model[0].weight)
+        optimizer.set_masks({model[0].weight: striped_mask(model[0].weight)})
         backward(model)
         run = gpumemd.resume("job", model, optimizer) if protected else None
         moved = model[0].weight.grad
@@ -326,7 +327,7 @@ def test_ctrl_c_just_after_the_commit_repeats_no_step(job, monkeypatch):
 def test_an_ended_run_no_longer_touches_its_pool(daemon, bin_dir, device, end):
     model, optimizer = build(device)
     run = gpumemd.resume("job", model, optimizer)
-    optimizer.prune(model[0].weight)
+    optimizer.set_masks({model[0].weight: striped_mask(model[0].weight)})
     run.commit()
     train(model, optimizer, run, 2)
     expected = snapshot(model, optimizer)
@@ -399,7 +400,7 @@ def test_a_scaler_must_be_in_extra(job):
     model, optimizer, _ = job
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(model(torch.randn(4, 8)).sum()).backward()
-    with pytest.raises(gpumemd.Error, match="put the GradScaler in `extra`"):
+    with pytest.raises(gpumemd.Error, match="put the scaler in `extra`"):
         scaler.step(optimizer)
 
 

@@ -49,10 +49,12 @@ static int Train(gpumemd_client* client, gpumemd_pool* pool,
   MUST(gpumemd_communicator_register(group, gradient));
 
   const gpumemd_trained trained = {.weight = 0};
+  const int32_t rule = GPUMEMD_RULE_ADAM;
   const gpumemd_run_spec spec = {.weights = &weight,
                                  .weight_count = 1,
                                  .trained = &trained,
                                  .trained_count = 1,
+                                 .rules = &rule,
                                  .optimizer_count = 1};
   gpumemd_run* run = NULL;
   gpumemd_run_info found;
@@ -62,20 +64,20 @@ static int Train(gpumemd_client* client, gpumemd_pool* pool,
          found.state);
   if (!found.resumed) MUST(gpumemd_run_begin(run, NULL, 0, NULL));
 
-  gpumemd_adam* adam = NULL;
-  const gpumemd_adam_options options = {0.1, 0.9, 0.999, 1e-8, 0, 1, 1};
+  gpumemd_optimizer* adam = NULL;
+  const gpumemd_group_options options = {0.1, 0.9, 0.999, 1e-8};
   const void* gradients[] = {info.data};
   const gpumemd_step_input input = {&options, 1, gradients, 1};
   MUST(gpumemd_run_optimizer(run, 0, &adam));
   MUST(
       gpumemd_communicator_all_reduce(group, info.data, 8, weight.dtype, NULL));
-  MUST(gpumemd_adam_step(adam, &input, NULL));
+  MUST(gpumemd_optimizer_step(adam, &input, NULL));
   MUST(gpumemd_run_commit(run, "hello", 5, NULL));
   MUST(gpumemd_run_clear_gradients(run, NULL));
   MUST(gpumemd_communicator_synchronize(group, NULL));
   MUST(gpumemd_run_close(run, NULL));
 
-  gpumemd_adam_release(adam);
+  gpumemd_optimizer_release(adam);
   gpumemd_run_release(run);
   gpumemd_communicator_release(group);
   gpumemd_tensors_release(&gradient, 1);

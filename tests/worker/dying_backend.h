@@ -39,13 +39,15 @@ class DyingBackend final : public Backend, kernels::Kernels {
                      Stream stream) override {
     return Call(*real_, &Backend::Write, destination, bytes, stream);
   }
+  absl::Status Copy(void* destination, const void* source, uint64_t bytes,
+                    Stream stream) override {
+    return Call(*real_, &Backend::Copy, destination, source, bytes, stream);
+  }
 
  private:
-  absl::Status Scan(const kernels::Step& step, Stream stream) const override {
-    return Call(real_->kernels(), &Kernels::Scan, step, stream);
-  }
-  absl::Status Decide(const kernels::Step& step, Stream stream) const override {
-    return Call(real_->kernels(), &Kernels::Decide, step, stream);
+  absl::Status Run(kernels::Pass pass, const kernels::Step& step,
+                   Stream stream) const override {
+    return Call(real_->kernels(), &Kernels::Run, pass, step, stream);
   }
   absl::Status Update(const kernels::Step& step, const kernels::RedoLog& log,
                       Stream stream) const override {
@@ -55,9 +57,20 @@ class DyingBackend final : public Backend, kernels::Kernels {
                       Stream stream) const override {
     return Call(real_->kernels(), &Kernels::Replay, step, log, stream);
   }
-  absl::Status Prune(const kernels::TensorEntry& tensor, uint64_t stride,
+  absl::Status SetMask(const kernels::TensorEntry& tensor, const uint8_t* mask,
+                       Stream stream) const override {
+    return Call(real_->kernels(), &Kernels::SetMask, tensor, mask, stream);
+  }
+  absl::Status Axpby(const kernels::Step& sizes,
+                     const kernels::AxpbyInput& input,
                      Stream stream) const override {
-    return Call(real_->kernels(), &Kernels::Prune, tensor, stride, stream);
+    return Call(real_->kernels(), &Kernels::Axpby, sizes, input, stream);
+  }
+  absl::Status UpdateLossScale(kernels::LossScale* state,
+                               const kernels::LossScaleOptions& options,
+                               Stream stream) const override {
+    return Call(real_->kernels(), &Kernels::UpdateLossScale, state, options,
+                stream);
   }
   absl::Status Copy(const kernels::CopyRange* ranges, uint32_t count,
                     Stream stream) const override {

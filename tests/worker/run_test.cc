@@ -1,6 +1,7 @@
 #include "gpumemd/run.h"
 
 #include <latch>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -20,7 +21,8 @@ RunSpec Job() {
   return {.weights = {{"a", DType::kFloat32, {kSize}},
                       {"b", DType::kBFloat16, {kSize}}},
           .buffers = {{"count", DType::kInt64, {}}},
-          .optimizers = {{{.weight = 0}}, {{.weight = 1}}},
+          .optimizers = {{Rule::kAdam, {{.weight = 0}}},
+                         {Rule::kLamb, {{.weight = 1, .master = true}}}},
           .settings = {{"the learning rate", "0.1"}}};
 }
 
@@ -34,7 +36,8 @@ class RunTest : public DeviceTest {
   }
 
   // All that step number `step` does before its commit. The second prunes.
-  void Stage(FusedAdam a, FusedAdam b, const Tensor& count, int64_t step) {
+  void Stage(FusedOptimizer a, FusedOptimizer b, const Tensor& count,
+             int64_t step) {
     std::vector<float> wide(kSize);
     std::vector<uint16_t> narrow(kSize);
     for (int64_t i = 0; i < kSize; ++i) {
@@ -44,10 +47,12 @@ class RunTest : public DeviceTest {
     Write(a.parameters()[0].gradient, wide);
     Write(b.parameters()[0].gradient, narrow);
     Write<int64_t>(count.data(), {step + 1});
-    const AdamOptions options = {.learning_rate = 0.1};
+    const GroupOptions options = {.learning_rate = 0.1};
     Must(a.Step({.groups = {&options, 1}, .max_grad_norm = 1}));
     Must(b.Step({.groups = {&options, 1}}));
-    if (step == 1) Must(a.Prune(0));
+    if (step != 1) return;
+    const std::lock_guard lock(placing_);
+    Must(a.SetMask(0, Place(std::vector<uint8_t>(kSize / 8, 0b01101001))));
   }
 
   absl::Status Step(gpumemd::Run& run) {
@@ -103,8 +108,8 @@ class RunTest : public DeviceTest {
                     Communicator* group = nullptr) {
     int left = 1000;
     const auto doomed = Doomed(name, left, group);
-    Stage(FusedAdam(doomed->optimizer(0)), FusedAdam(doomed->optimizer(1)),
-          doomed->layout().buffers[0], 1);
+    Stage(FusedOptimizer(doomed->optimizer(0)),
+          FusedOptimizer(doomed->optimizer(1)), doomed->layout().buffers[0], 1);
     left = calls;
     return doomed->Commit(3, "after 2", nullptr).ok();
   }
@@ -120,6 +125,8 @@ class RunTest : public DeviceTest {
     left = calls;
     return doomed->Recover(found, record, nullptr).ok();
   }
+
+  std::mutex placing_;  // Ranks may be threads.
 };
 ON_HOST_AND_GPU(RunTest);
 
@@ -161,8 +168,9 @@ TEST_P(RunTest, ATornTileIsRewrittenFromTheLog) {
   constexpr size_t kTile = kernels::kTileElements;
   const std::pair<float*, float*> columns[] = {
       {static_cast<float*>(a.weight), writer->slots[1].weight},
-      {a.exp_avg, writer->slots[1].first_moment},
-      {a.exp_avg_sq, writer->slots[1].second_moment}};
+      {static_cast<float*>(a.first_moment.data), writer->slots[1].first_moment},
+      {static_cast<float*>(a.second_moment.data),
+       writer->slots[1].second_moment}};
   for (const auto& [in_place, logged] : columns) {
     Write(logged, Read<float>(in_place + kTile, kTile));
     Write(in_place + kTile + 100, std::vector<float>(kSize - kTile - 100));
@@ -195,8 +203,8 @@ TEST_P(RunTest, MisuseThatWouldLoseAnUpdateIsRefused) {
   EXPECT_TRUE(Fails(run.Commit(), kPrecondition, "call Begin"));
   Must(run.Begin());
   EXPECT_TRUE(Fails(run.Begin(), kPrecondition, "begun already"));
-  FusedAdam adam = run.optimizer(0);
-  const AdamOptions options;
+  FusedOptimizer adam = run.optimizer(0);
+  const GroupOptions options;
   const StepInput input = {.groups = {&options, 1}};
   Must(adam.Step(input));
   EXPECT_TRUE(Fails(adam.Step(input), kPrecondition, "not committed"));

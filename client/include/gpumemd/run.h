@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -16,7 +17,8 @@
 #include "gpumemd/client.h"
 #include "gpumemd/communicator.h"
 #include "gpumemd/device.h"
-#include "gpumemd/fused_adam.h"
+#include "gpumemd/fused_optimizer.h"
+#include "gpumemd/loss_scale.h"
 #include "gpumemd/pool.h"
 #include "gpumemd/tensor.h"
 
@@ -30,6 +32,16 @@ struct RunSpec {
     // Whether a new job starts with the mask in force that it writes before
     // Begin. A successor need not match this.
     bool masked = false;
+    // For 16-bit weights: a float32 master that follows them.
+    bool master = false;
+    bool momentum = true;                 // False saves SGD its first moment.
+    std::optional<DType> gradient_dtype;  // By default the weight's.
+    uint32_t replicas = 1;                // As Parameter::replicas.
+  };
+
+  struct Optimizer {
+    Rule rule = Rule::kAdam;
+    std::vector<Trained> parameters;
   };
 
   // Changed by the optimizers alone, or never.
@@ -37,8 +49,7 @@ struct RunSpec {
   // Changed at will between commits, such as batch-norm statistics. Each
   // commit copies them.
   std::vector<TensorSpec> buffers;
-  // The parameters of each FusedAdam.
-  std::vector<std::vector<Trained>> optimizers;
+  std::vector<Optimizer> optimizers;
   // Whatever else must match, as names and values: hyperparameters, say.
   std::vector<std::pair<std::string, std::string>> settings;
 };
@@ -74,7 +85,8 @@ struct Recovery {
 // order the streams yourself.
 //
 // The pool's tensors are "weights/NAME" and "buffers/NAME", and for a trained
-// weight "gradients/NAME", "exp_avg/NAME", "exp_avg_sq/NAME" and "masks/NAME".
+// weight "gradients/NAME", "masks/NAME", and where it has them "masters/NAME"
+// and its first and second moments, "exp_avg/NAME" and "exp_avg_sq/NAME".
 // Gradients are not state: a successor finds zeros.
 class Run {
  public:
@@ -106,10 +118,15 @@ class Run {
   Pool pool() const;
   Tensor weight(size_t index) const;
   Tensor buffer(size_t index) const;
-  FusedAdam optimizer(size_t index) const;
+  FusedOptimizer optimizer(size_t index) const;
 
   // Makes what the pool holds now the state of step 0.
   absl::Status Begin(std::string_view state = {}, Stream stream = nullptr);
+
+  // Stages UpdateLossScale, to follow the next commit's steps. Keep `state` in
+  // a buffer.
+  absl::Status UpdateLossScale(LossScale* state,
+                               const LossScaleOptions& options);
 
   // Queues one transaction: what the optimizers have staged, the buffers, and
   // `state`, which holds whatever else the job needs in order to go on. The

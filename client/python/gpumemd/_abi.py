@@ -2,6 +2,7 @@
 
 from ctypes import (
     CFUNCTYPE,
+    POINTER,
     Structure,
     c_char_p,
     c_double,
@@ -15,6 +16,18 @@ from typing import Any
 
 POOL_DURABLE, POOL_READ_ONLY, POOL_ADOPT, POOL_STAGED, POOL_SHARED = 1, 2, 4, 8, 16
 RUN_FRESH, RUN_STANDBY = 1, 2
+RULE_ADAM, RULE_SGD, RULE_LAMB, RULE_NOVOGRAD, RULE_ADAGRAD = range(5)
+MASTER_FOLLOWING, MASTER_LEADING = 0, 1
+SUM_OF_SQUARES, LARGEST_MAGNITUDE = 0, 1
+GROUP_FLAGS = {
+    "decoupled_decay": 1,
+    "bias_correction": 2,
+    "gradient_averaging": 4,
+    "nesterov": 8,
+    "always_adapt": 16,
+    "max_norm": 32,
+    "norm_starts_at_zero": 64,
+}
 
 WaitCallback = CFUNCTYPE(c_int, c_char_p, c_void_p)
 
@@ -55,38 +68,60 @@ class PoolOptions(Structure):
     )
 
 
-class AdamOptions(Structure):
+class GroupOptions(Structure):
     _fields_ = (
-        *_all(c_double, "learning_rate beta1 beta2 epsilon weight_decay"),
-        *_all(c_int32, "adam_w_mode bias_correction"),
+        *_all(c_double, "learning_rate beta1 beta2 epsilon weight_decay dampening"),
+        ("flags", c_uint32),
+        ("device_learning_rate", c_void_p),
     )
+
+
+class StateArray(Structure):
+    _fields_ = (("data", c_void_p), ("dtype", c_int32), ("scales", c_void_p))
 
 
 class Parameter(Structure):
     _fields_ = (
-        ("dtype", c_int32),
-        ("group", c_uint32),
+        *_all(c_int32, "dtype gradient_dtype"),
         ("size", c_uint64),
-        *_all(c_void_p, "weight gradient exp_avg exp_avg_sq step_count mask"),
-        ("masked", c_int32),
+        *_all(c_void_p, "weight gradient"),
+        *_all(StateArray, "master first_moment second_moment"),
+        *_all(c_void_p, "gradient_norm step_count mask"),
+        *_all(c_int32, "masked master_kind"),
+        *_all(c_uint32, "group replicas"),
     )
 
 
 class StepInput(Structure):
     _fields_ = (
-        ("groups", c_void_p),
+        ("groups", POINTER(GroupOptions)),
         ("group_count", c_uint64),
         ("gradients", c_void_p),
         *_all(c_double, "gradient_factor max_grad_norm"),
-        *_all(c_void_p, "loss_scale found_inf report"),
+        ("mesh", POINTER(c_void_p)),
+        ("mesh_count", c_uint64),
+        *_all(c_void_p, "loss_scale found_inf squared_norm report overflow"),
     )
+
+
+class LossScaleOptions(Structure):
+    _fields_ = (
+        *_all(c_double, "growth_factor backoff_factor"),
+        *_all(c_int32, "growth_interval hysteresis"),
+        ("min_scale", c_double),
+    )
+
+
+class Operands(Structure):
+    _fields_ = _all(c_void_p, "data dtypes")
 
 
 class Trained(Structure):
     _fields_ = (
         ("weight", c_uint64),
         *_all(c_uint32, "optimizer group"),
-        ("masked", c_int32),
+        *_all(c_int32, "masked master no_momentum gradient_dtype"),
+        ("replicas", c_uint32),
     )
 
 
@@ -100,6 +135,7 @@ class RunSpec(Structure):
         ("trained_count", c_uint64),
         ("settings", c_void_p),
         ("setting_count", c_uint64),
+        ("rules", c_void_p),
         ("optimizer_count", c_uint32),
     )
 
@@ -144,15 +180,22 @@ FALLIBLE: dict[str, list[Any]] = {
     "pool_list_tensors": [_P, _N, _P, _P],
     "tensor_describe": [_P, _P],
     "tensors_export": [_P, _N, _P],
-    "adam_create": [_S, _P, _N, _P, _P],
-    "adam_step": [_P, _P, _P],
-    "adam_prune": [_P, _N, _N, _P],
-    "adam_parameters": [_P, _P, _N],
+    "optimizer_create": [_S, c_int32, _P, _N, _P, _P],
+    "optimizer_step": [_P, _P, _P],
+    "optimizer_squared_norm": [_P, _P, _P, _P],
+    "optimizer_set_mask": [_P, _N, _P, _P],
+    "optimizer_parameters": [_P, _P, _N],
+    "loss_scale_update": [_S, _P, _P, _P],
+    "multi_tensor_create": [_S, _P, _N, _P, _P],
+    "multi_tensor_reduce": [_P, c_int32, _P, _P, _P, _P],
+    "multi_tensor_clip": [_P, c_int32, _P, c_double, _P, _P],
+    "multi_tensor_axpby": [_P, c_double, _P, c_double, _P, _P, _P, _P, _P],
     "run_resume": [_P, _S, _S, _P, _P, _P],
     "run_describe": [_P, _P],
     "run_pool": [_P, _P],
     "run_optimizer": [_P, c_uint32, _P],
     "run_begin": [_P, _S, _N, _P],
+    "run_update_loss_scale": [_P, _P, _P],
     "run_commit": [_P, _S, _N, _P],
     "run_close": [_P, _P],
     "run_finish": [_P, _P],
@@ -167,6 +210,7 @@ INFALLIBLE: dict[str, tuple[Any, list[Any]]] = {
     "pool_release": (None, [_P]),
     "tensors_release": (None, [_P, _N]),
     "export_release": (None, [_P]),
-    "adam_release": (None, [_P]),
+    "optimizer_release": (None, [_P]),
+    "multi_tensor_release": (None, [_P]),
     "run_release": (None, [_P]),
 }

@@ -4,9 +4,16 @@ import torch
 
 from gpumemd.errors import InvalidArgumentError
 
+FLOATS = frozenset((torch.float32, torch.float16, torch.bfloat16))
+FLOAT_NAMES = "float32, float16 or bfloat16"
+
 
 def current_stream(device: torch.device) -> int | None:
     return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -17,9 +24,16 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.detach().permute(order).is_contiguous()
 
 
+def dense_layout(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor with the strides that a copy of this one would have."""
+    return tensor if is_dense(tensor) else torch.empty_like(tensor, device="meta")
+
+
 def same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether equal indices have equal offsets in both."""
-    return a.shape == b.shape and all(
+    if a.shape != b.shape:
+        return False
+    return a.stride() == b.stride() or all(
         size < 2 or x == y for size, x, y in zip(a.shape, a.stride(), b.stride(), strict=True)
     )
 
@@ -32,3 +46,12 @@ def require_plain(tensor: torch.Tensor, what: str) -> None:
         raise InvalidArgumentError(f"{what} is sparse, quantized or nested; use a dense tensor")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise InvalidArgumentError(f"{what} is a {type(tensor).__name__}; use a plain tensor")
+
+
+def require_float(tensor: torch.Tensor, what: str) -> None:
+    """Refuses a tensor that the kernels cannot compute on."""
+    require_plain(tensor, what)
+    if tensor.dtype not in FLOATS:
+        raise InvalidArgumentError(f"{what} is {tensor.dtype}; use {FLOAT_NAMES}")
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise InvalidArgumentError(f"{what} is on {tensor.device}; move it to cuda or cpu")

@@ -45,18 +45,27 @@ class Backend {
   virtual absl::Status Zero(void* memory, uint64_t bytes, Stream stream) = 0;
 
   // Queues a copy of `pieces`, end to end, through a ring of pinned memory:
-  // for what changes at every step. The pieces may be reused at once.
+  // for what changes at every step. The pieces may be reused at once. A
+  // graph that captures it keeps a copy of them for as long as this lives.
   virtual absl::Status Upload(void* destination,
                               std::initializer_list<std::string_view> pieces,
                               Stream stream) = 0;
   // Like Upload, for one-off copies; it may wait for the stream.
   virtual absl::Status Write(void* destination, std::string_view bytes,
                              Stream stream) = 0;
+  // Within the device.
+  virtual absl::Status Copy(void* destination, const void* source,
+                            uint64_t bytes, Stream stream) = 0;
   // Waits for the stream.
   virtual absl::Status Read(void* destination, const void* source,
                             uint64_t bytes, Stream stream) = 0;
   virtual absl::Status Synchronize(Stream stream) = 0;
+  // Whether a CUDA graph is capturing the stream.
+  virtual absl::StatusOr<bool> Capturing(Stream /*stream*/) { return false; }
 };
+
+// The kernels alone, for a caller that copies nothing.
+absl::StatusOr<std::unique_ptr<kernels::Kernels>> MakeKernels(Device device);
 
 std::unique_ptr<Backend> MakeHostBackend();
 absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(int ordinal);

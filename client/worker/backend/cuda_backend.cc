@@ -16,6 +16,12 @@ using kernels::cuda::Event;
 using kernels::cuda::OnDevice;
 using kernels::cuda::Releaser;
 
+void Concatenate(std::initializer_list<std::string_view> pieces, char* into) {
+  for (const std::string_view piece : pieces) {
+    into = std::copy(piece.begin(), piece.end(), into);
+  }
+}
+
 class CudaBackend final : public Backend {
  public:
   CudaBackend(int ordinal, std::unique_ptr<kernels::Kernels> kernels)
@@ -46,9 +52,11 @@ class CudaBackend final : public Backend {
   absl::Status Upload(void* destination,
                       std::initializer_list<std::string_view> pieces,
                       Stream stream) override {
-    RETURN_IF_ERROR(RefuseCapture(stream));
     uint64_t bytes = 0;
     for (const std::string_view piece : pieces) bytes += piece.size();
+    if (bytes == 0) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const bool capturing, Capturing(stream));
+    if (capturing) return UploadInGraph(destination, pieces, bytes, stream);
     if (bytes > slot_bytes_) RETURN_IF_ERROR(GrowRing(bytes));
     const uint64_t index = uploads_++ % kUploadDepth;
     char* slot = rings_.back().get() + index * slot_bytes_;
@@ -56,10 +64,7 @@ class CudaBackend final : public Backend {
     return OnDevice(ordinal_, "queue the step", [&] {
       cudaError_t error = cudaEventSynchronize(copied);
       if (error != cudaSuccess) return error;
-      char* at = slot;
-      for (const std::string_view piece : pieces) {
-        at = std::copy(piece.begin(), piece.end(), at);
-      }
+      Concatenate(pieces, slot);
       error =
           cudaMemcpyAsync(destination, slot, bytes, cudaMemcpyDefault, stream);
       return error != cudaSuccess ? error : cudaEventRecord(copied, stream);
@@ -73,6 +78,15 @@ class CudaBackend final : public Backend {
     return OnDevice(ordinal_, "copy to the GPU", [&] {
       return cudaMemcpyAsync(destination, bytes.data(), bytes.size(),
                              cudaMemcpyHostToDevice, stream);
+    });
+  }
+
+  absl::Status Copy(void* destination, const void* source, uint64_t bytes,
+                    Stream stream) override {
+    if (bytes == 0) return absl::OkStatus();
+    return OnDevice(ordinal_, "copy on the GPU", [&] {
+      return cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault,
+                             stream);
     });
   }
 
@@ -90,29 +104,45 @@ class CudaBackend final : public Backend {
                     [&] { return cudaStreamSynchronize(stream); });
   }
 
- private:
-  static constexpr uint64_t kFirstSlotBytes = 64 << 10;
-
-  // A graph would replay one slot of the ring, with stale contents.
-  absl::Status RefuseCapture(Stream stream) const {
+  absl::StatusOr<bool> Capturing(Stream stream) override {
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
     RETURN_IF_ERROR(OnDevice(ordinal_, "use the stream", [&] {
       return cudaStreamIsCapturing(stream, &capture);
     }));
-    if (capture == cudaStreamCaptureStatusNone) return absl::OkStatus();
-    return absl::FailedPreconditionError(
-        "a step cannot be captured in a CUDA graph; capture forward and "
-        "backward, and step outside the graph");
+    return capture != cudaStreamCaptureStatusNone;
+  }
+
+ private:
+  static constexpr uint64_t kFirstSlotBytes = 64 << 10;
+
+  absl::StatusOr<Scratch> AllocatePinned(uint64_t bytes) const {
+    void* memory = nullptr;
+    RETURN_IF_ERROR(OnDevice(ordinal_, "allocate pinned memory", [&] {
+      // In any other mode, allocating would end a capture.
+      cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+      cudaThreadExchangeStreamCaptureMode(&mode);
+      const cudaError_t error = cudaMallocHost(&memory, bytes);
+      cudaThreadExchangeStreamCaptureMode(&mode);
+      return error;
+    }));
+    return Scratch(static_cast<char*>(memory),
+                   Releaser(ordinal_, cudaFreeHost));
+  }
+
+  // Each replay reads the source again, so it cannot be a slot of the ring.
+  absl::Status UploadInGraph(void* destination,
+                             std::initializer_list<std::string_view> pieces,
+                             uint64_t bytes, Stream stream) {
+    ASSIGN_OR_RETURN(Scratch source, AllocatePinned(bytes));
+    Concatenate(pieces, source.get());
+    captured_.push_back(std::move(source));
+    return Copy(destination, captured_.back().get(), bytes, stream);
   }
 
   absl::Status GrowRing(uint64_t slot_bytes) {
     slot_bytes = std::bit_ceil(slot_bytes);
-    void* memory = nullptr;
-    RETURN_IF_ERROR(OnDevice(ordinal_, "allocate pinned memory", [&] {
-      return cudaMallocHost(&memory, slot_bytes * kUploadDepth);
-    }));
-    rings_.emplace_back(static_cast<char*>(memory),
-                        Releaser(ordinal_, cudaFreeHost));
+    ASSIGN_OR_RETURN(Scratch ring, AllocatePinned(slot_bytes * kUploadDepth));
+    rings_.push_back(std::move(ring));
     slot_bytes_ = slot_bytes;
     return absl::OkStatus();
   }
@@ -121,6 +151,7 @@ class CudaBackend final : public Backend {
   std::unique_ptr<kernels::Kernels> kernels_;
   // The last is in use. Freeing an outgrown one would wait for the GPU.
   std::vector<Scratch> rings_;
+  std::vector<Scratch> captured_;
   std::array<Event, kUploadDepth> copied_;
   uint64_t slot_bytes_ = 0;
   uint64_t uploads_ = 0;

@@ -41,6 +41,11 @@ class HostBackend final : public Backend {
     return Upload(destination, {bytes}, stream);
   }
 
+  absl::Status Copy(void* destination, const void* source, uint64_t bytes,
+                    Stream stream) override {
+    return Read(destination, source, bytes, stream);
+  }
+
   absl::Status Read(void* destination, const void* source, uint64_t bytes,
                     Stream stream) override {
     return Write(destination, {static_cast<const char*>(source), bytes},

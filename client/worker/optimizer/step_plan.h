@@ -10,7 +10,9 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "client/worker/backend/backend.h"
-#include "gpumemd/fused_adam.h"
+#include "client/worker/optimizer/step_tables.h"
+#include "gpumemd/communicator.h"
+#include "gpumemd/fused_optimizer.h"
 #include "kernels/step.h"
 
 namespace gpumemd {
@@ -23,14 +25,11 @@ struct StepJournal {
 
 // A StepInput, checked and copied.
 struct CheckedStep {
-  std::vector<kernels::Adam::Group> groups;
+  std::vector<kernels::Group> groups;
   std::vector<kernels::TensorInput> tensors;
+  std::vector<Communicator> mesh;
   StepInput scalars;  // Its spans are empty.
 };
-
-// Empty for a dtype that cannot be trained.
-std::optional<kernels::FloatType> FloatTypeOf(DType dtype);
-uint64_t TilesOf(uint64_t elements);
 
 // One optimizer's tables on its device, and the launches that use them.
 class StepPlan {
@@ -38,7 +37,8 @@ class StepPlan {
   // With a journal, updates are logged, and read their gradients from
   // Parameter::gradient, to which any others are first copied.
   static absl::StatusOr<StepPlan> Create(
-      std::unique_ptr<Backend> backend, std::span<const Parameter> parameters,
+      std::unique_ptr<Backend> backend, Rule rule,
+      std::span<const Parameter> parameters,
       const std::optional<StepJournal>& journal, Stream stream);
 
   std::span<const Parameter> parameters() const { return parameters_; }
@@ -46,30 +46,36 @@ class StepPlan {
     parameters_[index].masked = masked;
   }
 
-  absl::StatusOr<CheckedStep> Check(const StepInput& input) const;
-  absl::Status CheckPrune(size_t index, uint64_t stride) const;
+  // Leaves out the groups if only a norm is wanted.
+  absl::StatusOr<CheckedStep> Check(const StepInput& input,
+                                    bool for_norm = false) const;
+  absl::Status CheckMask(size_t index, const uint8_t* mask) const;
 
-  // Takes the gradients' norm and settles what Update will do. It changes no
-  // weight, moment or count.
-  absl::Status Decide(const CheckedStep& step, Stream stream);
+  absl::Status SquaredNorm(CheckedStep& step, double* result, Stream stream);
+  // Takes the norms and settles what Update, which must follow, will do. With
+  // a journal it changes no state.
+  absl::Status Decide(CheckedStep& step, Stream stream);
   absl::Status Update(Stream stream) const;
   // After a kill inside Update: call this, then Update again.
   absl::Status Replay(Stream stream) const;
-  absl::Status Prune(size_t index, uint64_t stride, Stream stream);
+  // May be killed and repeated.
+  absl::Status SetMask(size_t index, const uint8_t* mask, Stream stream);
 
  private:
   StepPlan() = default;
 
-  absl::Status UploadTables(const std::optional<StepJournal>& journal,
-                            Stream stream);
+  absl::Status Upload(const CheckedStep& step, Stream stream);
+  bool CopiesGradients(const CheckedStep& step) const;
+  absl::Status Run(kernels::Pass pass, Stream stream) const;
+  absl::Status Total(CheckedStep& step, double* result, Stream stream) const;
+  absl::Status SumTensors(CheckedStep& step, Stream stream) const;
 
   std::unique_ptr<Backend> backend_;
+  Rule rule_ = Rule::kAdam;
   std::vector<Parameter> parameters_;
   std::vector<kernels::TensorEntry> entries_;
   uint64_t group_count_ = 0;
-  Scratch scratch_;
-  char* upload_ = nullptr;  // Where step_.inputs, then step_.groups, lie.
-  kernels::Step step_ = {};
+  StepTables tables_;  // Uploads hold the inputs, then the groups.
   kernels::RedoLog log_ = {};
 };
 

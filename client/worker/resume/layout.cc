@@ -6,16 +6,17 @@
 #include <string>
 #include <utility>
 
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "client/worker/optimizer/describe.h"
 #include "client/worker/resume/record.h"
 #include "platform/status_macros.h"
+#include "platform/text.h"
 
 namespace gpumemd {
 namespace {
 
 // The sizes are part of the stored format.
-static_assert(sizeof(Control) == 48 && sizeof(kernels::TensorDecision) == 48);
+static_assert(sizeof(Control) == 48 && sizeof(kernels::TensorDecision) == 72);
 static_assert(sizeof(kernels::LogWriter) == 49280);
 
 // Empty unless the tensor fills a block of memory, in any order of dimensions.
@@ -45,8 +46,7 @@ std::optional<uint64_t> DenseElements(const TensorSpec& spec) {
 }
 
 absl::Status Refuse(const std::string& name, const char* why) {
-  return absl::InvalidArgumentError(
-      absl::StrCat("\"", absl::Utf8SafeCEscape(name), "\" ", why));
+  return absl::InvalidArgumentError(absl::StrCat(Quote(name), " ", why));
 }
 
 // A list of tensors to ask for. Each call returns the new one's index.
@@ -80,36 +80,51 @@ class Request {
 
 struct OptimizerIndices {
   struct Trained {
-    size_t gradient, exp_avg, exp_avg_sq, mask;
+    size_t gradient, mask;
+    std::optional<size_t> master, first_moment, second_moment;
     uint64_t elements;
   };
   std::vector<Trained> trained;
-  size_t step_counts, decisions, done;
+  size_t step_counts, gradient_norms, next_masks, decisions, done;
 };
 
 OptimizerIndices AskForOptimizer(const RunSpec& spec, size_t index,
                                  Request& request) {
+  const Rule rule = spec.optimizers[index].rule;
   OptimizerIndices indices;
   uint64_t tiles = 0;
-  for (const RunSpec::Trained& trained : spec.optimizers[index]) {
+  uint64_t mask_bytes = 0;
+  for (const RunSpec::Trained& trained : spec.optimizers[index].parameters) {
     const TensorSpec& weight = spec.weights[trained.weight];
     const uint64_t elements = *DenseElements(weight);
+    const auto state = [&](bool wanted, const char* prefix) {
+      return wanted
+                 ? std::optional(request.Like(prefix, weight, DType::kFloat32))
+                 : std::nullopt;
+    };
     tiles += TilesOf(elements);
+    mask_bytes += MaskBytes(elements);
     indices.trained.push_back({
-        .gradient = request.Like("gradients/", weight),
-        .exp_avg = request.Like("exp_avg/", weight, DType::kFloat32),
-        .exp_avg_sq = request.Like("exp_avg_sq/", weight, DType::kFloat32),
-        .mask = request.Bytes("masks/" + weight.name, (elements + 7) / 8),
+        .gradient = request.Like("gradients/", weight, trained.gradient_dtype),
+        .mask = request.Bytes("masks/" + weight.name, MaskBytes(elements)),
+        .master = state(trained.master, "masters/"),
+        .first_moment =
+            state(rule == Rule::kSgd ? trained.momentum : HasFirstMoment(rule),
+                  "exp_avg/"),
+        .second_moment = state(HasSecondMoment(rule), "exp_avg_sq/"),
         .elements = elements,
     });
   }
-  const size_t count = indices.trained.size();
-  indices.step_counts = request.Like(
-      "step_counts/",
-      {absl::StrCat(index), DType::kInt64, {static_cast<int64_t>(count)}});
-  indices.decisions = request.Bytes(absl::StrCat("run/decisions/", index),
+  const std::string number = absl::StrCat(index);
+  const auto count = static_cast<int64_t>(indices.trained.size());
+  indices.step_counts =
+      request.Like("step_counts/", {number, DType::kInt64, {count}});
+  indices.gradient_norms =
+      request.Like("gradient_norms/", {number, DType::kFloat32, {count}});
+  indices.next_masks = request.Bytes("run/next_masks/" + number, mask_bytes);
+  indices.decisions = request.Bytes("run/decisions/" + number,
                                     count * sizeof(kernels::TensorDecision));
-  indices.done = request.Bytes(absl::StrCat("run/done/", index), tiles);
+  indices.done = request.Bytes("run/done/" + number, tiles);
   return indices;
 }
 
@@ -130,7 +145,8 @@ absl::Status CheckRunSpec(const RunSpec& spec) {
   }
   std::vector<bool> is_trained(spec.weights.size());
   for (const auto& optimizer : spec.optimizers) {
-    for (const RunSpec::Trained& trained : optimizer) {
+    RETURN_IF_ERROR(CheckRule(optimizer.rule));
+    for (const RunSpec::Trained& trained : optimizer.parameters) {
       if (trained.weight >= spec.weights.size()) {
         return absl::InvalidArgumentError(
             absl::StrCat("an optimizer names weight ", trained.weight, " of ",
@@ -142,9 +158,13 @@ absl::Status CheckRunSpec(const RunSpec& spec) {
                       "is trained twice; give it to one optimizer");
       }
       is_trained[trained.weight] = true;
-      if (!FloatTypeOf(weight.dtype)) {
+      if (!FloatTypeOf(weight.dtype) ||
+          !FloatTypeOf(trained.gradient_dtype.value_or(weight.dtype))) {
         return Refuse(weight.name,
                       "must be float32, float16 or bfloat16 to be trained");
+      }
+      if (trained.master && weight.dtype == DType::kFloat32) {
+        return Refuse(weight.name, "is float32, so it takes no master");
       }
       if (!DenseElements(weight)) {
         return Refuse(weight.name,
@@ -199,22 +219,33 @@ absl::StatusOr<RunLayout> MapRun(Pool& pool, const RunSpec& spec,
                          {.writers = As<kernels::LogWriter>(tensors[log]),
                           .done = As<uint8_t>(tensors[at.done]),
                           .owner = i}};
+    optimizer.rule = spec.optimizers[i].rule;
+    const auto state = [&tensors](std::optional<size_t> index) {
+      return StateArray{index ? tensors[*index].data() : nullptr};
+    };
+    auto* next_mask = As<uint8_t>(tensors[at.next_masks]);
     for (size_t j = 0; j < at.trained.size(); ++j) {
-      const RunSpec::Trained& trained = spec.optimizers[i][j];
+      const RunSpec::Trained& trained = spec.optimizers[i].parameters[j];
       const Tensor& weight = layout.weights[trained.weight];
       layout.gradients.push_back(tensors[at.trained[j].gradient]);
       optimizer.parameters.push_back({
           .dtype = weight.spec().dtype,
+          .gradient_dtype = trained.gradient_dtype,
           .size = at.trained[j].elements,
           .weight = weight.data(),
           .gradient = layout.gradients.back().data(),
-          .exp_avg = As<float>(tensors[at.trained[j].exp_avg]),
-          .exp_avg_sq = As<float>(tensors[at.trained[j].exp_avg_sq]),
+          .master = state(at.trained[j].master),
+          .first_moment = state(at.trained[j].first_moment),
+          .second_moment = state(at.trained[j].second_moment),
+          .gradient_norm = As<float>(tensors[at.gradient_norms]) + j,
           .step_count = As<int64_t>(tensors[at.step_counts]) + j,
           .mask = As<uint8_t>(tensors[at.trained[j].mask]),
           .masked = trained.masked,
           .group = trained.group,
+          .replicas = trained.replicas,
       });
+      optimizer.next_masks.push_back(next_mask);
+      next_mask += MaskBytes(at.trained[j].elements);
     }
   }
   return layout;

@@ -37,7 +37,10 @@ struct Control {
 
 struct RunLayout {
   struct Optimizer {
+    Rule rule;
     std::vector<Parameter> parameters;
+    // Where each parameter's new mask waits until its commit is decided.
+    std::vector<uint8_t*> next_masks;
     StepJournal journal;
   };
 
@@ -51,6 +54,8 @@ struct RunLayout {
   std::vector<Tensor> records;
   std::array<std::vector<Tensor>, 2> shadows;
 };
+
+inline uint64_t MaskBytes(uint64_t elements) { return (elements + 7) / 8; }
 
 absl::Status CheckRunSpec(const RunSpec& spec);
 

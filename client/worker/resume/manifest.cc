@@ -16,6 +16,9 @@ namespace {
 
 using Entries = std::vector<std::pair<std::string, std::string>>;
 
+constexpr const char* kRuleNames[] = {"Adam", "SGD", "LAMB", "NovoGrad",
+                                      "Adagrad"};
+
 void Append(std::string& manifest, const std::string& name,
             const std::string& value) {
   absl::StrAppend(&manifest, name.size(), ":", name, ",", value.size(), ":",
@@ -39,6 +42,19 @@ std::string Describe(const TensorSpec& spec) {
   if (!IsRowMajor(spec)) {
     absl::StrAppend(&text, " with strides [", absl::StrJoin(spec.strides, ", "),
                     "]");
+  }
+  return text;
+}
+
+std::string Describe(const TensorSpec& weight, Rule rule,
+                     const RunSpec::Trained& trained) {
+  std::string text = absl::StrCat(weight.name, " in group ", trained.group);
+  if (trained.master) text += " with a master";
+  if (rule == Rule::kSgd && !trained.momentum) text += " without momentum";
+  const DType gradient = trained.gradient_dtype.value_or(weight.dtype);
+  if (gradient != weight.dtype) {
+    absl::StrAppend(&text, " with ", std::string(DTypeName(gradient)),
+                    " gradients");
   }
   return text;
 }
@@ -94,12 +110,14 @@ std::string WriteManifest(const RunSpec& spec, int ranks) {
   Append(manifest, "the number of optimizers",
          absl::StrCat(spec.optimizers.size()));
   for (size_t i = 0; i < spec.optimizers.size(); ++i) {
+    const RunSpec::Optimizer& optimizer = spec.optimizers[i];
+    Append(manifest, absl::StrCat("the rule of optimizer ", i),
+           kRuleNames[static_cast<int>(optimizer.rule)]);
     size_t position = 0;
-    for (const RunSpec::Trained& trained : spec.optimizers[i]) {
+    for (const RunSpec::Trained& trained : optimizer.parameters) {
       Append(manifest,
              absl::StrCat("parameter ", position++, " of optimizer ", i),
-             absl::StrCat(spec.weights[trained.weight].name, " in group ",
-                          trained.group));
+             Describe(spec.weights[trained.weight], optimizer.rule, trained));
     }
   }
   return manifest;

@@ -2,7 +2,6 @@
 
 #include <zlib.h>
 
-#include <cstring>
 #include <initializer_list>
 
 #include "absl/strings/str_cat.h"
@@ -11,8 +10,8 @@
 namespace gpumemd {
 namespace {
 
-// Followed, for each optimizer, by a word that is 1 if it stepped and a
-// Sparsity per parameter; then by the state.
+// Followed, for each optimizer, by a byte that is 1 if it stepped and a Mask
+// per parameter; then by the state.
 struct Header {
   uint64_t checksum;  // CRC-32 of the whole record, with this field 0.
   uint64_t sequence;
@@ -20,13 +19,12 @@ struct Header {
   uint64_t state_bytes;
 };
 
-constexpr uint64_t kWord = sizeof(uint64_t);
-static_assert(sizeof(OptimizerRecord::Sparsity) == kWord);
-
 uint64_t OptimizerBytes(const RunSpec& spec) {
-  uint64_t words = 0;
-  for (const auto& trained : spec.optimizers) words += 1 + trained.size();
-  return words * kWord;
+  uint64_t bytes = 0;
+  for (const auto& optimizer : spec.optimizers) {
+    bytes += 1 + optimizer.parameters.size();
+  }
+  return bytes;
 }
 
 uint64_t Checksum(Header header, std::string_view optimizers,
@@ -50,8 +48,8 @@ absl::Status UploadRecord(Backend& backend, const Record& record,
                           const Tensor& slot, Stream stream) {
   std::string optimizers;
   for (const OptimizerRecord& optimizer : record.optimizers) {
-    optimizers += BytesOf(uint64_t{optimizer.stepped});
-    optimizers += AsBytes<OptimizerRecord::Sparsity>(optimizer.parameters);
+    optimizers += optimizer.stepped ? '\1' : '\0';
+    optimizers += AsBytes<OptimizerRecord::Mask>(optimizer.masks);
   }
   Header header = {.sequence = record.sequence,
                    .unix_nanos = absl::ToUnixNanos(record.time),
@@ -88,12 +86,9 @@ absl::StatusOr<Record> ReadRecord(Backend& backend, const RunSpec& spec,
   const char* at = body.data();
   for (const auto& trained : spec.optimizers) {
     OptimizerRecord& optimizer = record.optimizers.emplace_back();
-    optimizer.stepped = *at != 0;
-    at += kWord;
-    optimizer.parameters.resize(trained.size());
-    for (OptimizerRecord::Sparsity& sparsity : optimizer.parameters) {
-      std::memcpy(&sparsity, at, kWord);
-      at += kWord;
+    optimizer.stepped = *at++ != 0;
+    for (size_t i = 0; i < trained.parameters.size(); ++i) {
+      optimizer.masks.push_back(static_cast<OptimizerRecord::Mask>(*at++));
     }
   }
   return record;

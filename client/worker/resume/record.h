@@ -17,13 +17,11 @@
 namespace gpumemd {
 
 struct OptimizerRecord {
-  struct Sparsity {
-    uint64_t masked : 1;         // Before this commit.
-    uint64_t prune_stride : 63;  // 0 unless this commit prunes it.
-  };
+  // A parameter's mask once the commit is carried out.
+  enum class Mask : uint8_t { kNone, kKept, kNew };
 
   bool stepped = false;
-  std::vector<Sparsity> parameters;
+  std::vector<Mask> masks;
 };
 
 struct Record {

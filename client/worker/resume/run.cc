@@ -3,13 +3,14 @@
 #include <optional>
 #include <utility>
 
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "client/worker/optimizer/describe.h"
 #include "client/worker/resume/job_pool.h"
 #include "client/worker/resume/manifest.h"
 #include "client/worker/resume/transactor.h"
 #include "platform/status_macros.h"
+#include "platform/text.h"
 
 namespace gpumemd {
 
@@ -41,6 +42,7 @@ class Run::Impl {
                        " bytes, and the limit is ", kMaxStateBytes,
                        "; keep large tensors as buffers"));
     }
+    RETURN_IF_ERROR(transactor->RefuseCapture(stream));
     absl::Status status = transactor->Commit(sequence + 1, state, stream);
     if (!status.ok()) {
       unusable = absl::FailedPreconditionError(
@@ -135,8 +137,7 @@ absl::StatusOr<Run> Run::Resume(Client& client, std::string_view name,
   if (status.ok()) return Run(std::move(impl));
   absl::Status explained(
       status.code(),
-      absl::StrCat("cannot resume \"", absl::Utf8SafeCEscape(std::string(name)),
-                   "\": ", status.message(),
+      absl::StrCat("cannot resume ", Quote(name), ": ", status.message(),
                    absl::IsDataLoss(status)
                        ? ". No whole step can be restored: pass `fresh` to "
                          "start over, and load a checkpoint if you have one"
@@ -168,8 +169,8 @@ Tensor Run::buffer(size_t index) const {
   return impl_->transactor->layout().buffers[index];
 }
 
-FusedAdam Run::optimizer(size_t index) const {
-  return FusedAdam(impl_->transactor->optimizer(index));
+FusedOptimizer Run::optimizer(size_t index) const {
+  return FusedOptimizer(impl_->transactor->optimizer(index));
 }
 
 absl::Status Run::Begin(std::string_view state, Stream stream) {
@@ -183,6 +184,15 @@ absl::Status Run::Begin(std::string_view state, Stream stream) {
         "an update was staged before Begin; call Begin first");
   }
   return impl_->Commit(state, stream);
+}
+
+absl::Status Run::UpdateLossScale(LossScale* state,
+                                  const LossScaleOptions& options) {
+  RETURN_IF_ERROR(impl_->unusable);
+  ASSIGN_OR_RETURN(kernels::LossScale * on_device, Describe(state));
+  ASSIGN_OR_RETURN(const auto checked, Describe(options));
+  impl_->transactor->StageLossScale(on_device, checked);
+  return absl::OkStatus();
 }
 
 absl::Status Run::Commit(std::string_view state, Stream stream) {

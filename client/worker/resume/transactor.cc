@@ -8,6 +8,8 @@
 
 namespace gpumemd {
 
+using Mask = OptimizerRecord::Mask;
+
 absl::StatusOr<Transactor::Backends> Transactor::Backends::Create(
     Device device, size_t optimizers) {
   Backends backends;
@@ -36,11 +38,12 @@ absl::StatusOr<std::unique_ptr<Transactor>> Transactor::Create(
   for (size_t i = 0; i < mapped.optimizers.size(); ++i) {
     ASSIGN_OR_RETURN(StepPlan plan,
                      StepPlan::Create(std::move(backends.optimizers[i]),
+                                      mapped.optimizers[i].rule,
                                       mapped.optimizers[i].parameters,
                                       mapped.optimizers[i].journal, stream));
-    auto optimizer = std::make_shared<FusedAdam::Impl>(std::move(plan));
+    auto optimizer = std::make_shared<FusedOptimizer::Impl>(std::move(plan));
     optimizer->pool = self->pool_;
-    optimizer->mode = FusedAdam::Impl::Mode::kStaged;
+    optimizer->mode = FusedOptimizer::Impl::Mode::kStaged;
     self->optimizers_.push_back(std::move(optimizer));
   }
   Backend& backend = *self->backend_;
@@ -60,14 +63,23 @@ absl::StatusOr<std::unique_ptr<Transactor>> Transactor::Create(
 
 Transactor::~Transactor() {
   for (const auto& optimizer : optimizers_) {
-    optimizer->mode = FusedAdam::Impl::Mode::kRunEnded;
+    optimizer->mode = FusedOptimizer::Impl::Mode::kRunEnded;
   }
 }
 
 bool Transactor::HasStagedWork() const {
-  return std::ranges::any_of(optimizers_, [](const auto& optimizer) {
-    return !optimizer->staged.empty();
-  });
+  return !loss_scales_.empty() ||
+         std::ranges::any_of(optimizers_, [](const auto& optimizer) {
+           return !optimizer->staged.empty();
+         });
+}
+
+absl::Status Transactor::RefuseCapture(Stream stream) {
+  ASSIGN_OR_RETURN(const bool capturing, backend_->Capturing(stream));
+  if (!capturing) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "a commit cannot be captured in a CUDA graph; capture forward and "
+      "backward, and step and commit outside the graph");
 }
 
 absl::Status Transactor::Commit(uint64_t sequence, std::string_view state,
@@ -78,10 +90,10 @@ absl::Status Transactor::Commit(uint64_t sequence, std::string_view state,
     OptimizerRecord& entry = record.optimizers.emplace_back();
     entry.stepped = optimizer->staged.step.has_value();
     for (const Parameter& parameter : optimizer->plan.parameters()) {
-      entry.parameters.push_back({.masked = parameter.masked});
+      entry.masks.push_back(parameter.masked ? Mask::kKept : Mask::kNone);
     }
-    for (const auto& [index, stride] : optimizer->staged.prune_strides) {
-      entry.parameters[index].prune_stride = stride;
+    for (const auto& [index, mask] : optimizer->staged.masks) {
+      entry.masks[index] = mask != nullptr ? Mask::kNew : Mask::kNone;
     }
   }
   RETURN_IF_ERROR(Prepare(record, stream));
@@ -97,12 +109,22 @@ absl::Status Transactor::Prepare(const Record& record, Stream stream) {
   const size_t slot = record.sequence % 2;
   RETURN_IF_ERROR(
       UploadRecord(*backend_, record, layout_.records[slot], stream));
-  RETURN_IF_ERROR(save_buffers_[slot].Launch(*backend_, stream));
-  for (const auto& optimizer : optimizers_) {
-    const StagedWork work = std::exchange(optimizer->staged, {});
-    if (work.step) RETURN_IF_ERROR(optimizer->plan.Decide(*work.step, stream));
+  for (size_t i = 0; i < optimizers_.size(); ++i) {
+    StepPlan& plan = optimizers_[i]->plan;
+    StagedWork work = std::exchange(optimizers_[i]->staged, {});
+    if (work.step) RETURN_IF_ERROR(plan.Decide(*work.step, stream));
+    for (const auto& [index, mask] : work.masks) {
+      if (mask == nullptr) continue;
+      RETURN_IF_ERROR(
+          backend_->Copy(layout_.optimizers[i].next_masks[index], mask,
+                         MaskBytes(plan.parameters()[index].size), stream));
+    }
   }
-  return absl::OkStatus();
+  for (const auto& [state, options] : std::exchange(loss_scales_, {})) {
+    RETURN_IF_ERROR(
+        backend_->kernels().UpdateLossScale(state, options, stream));
+  }
+  return save_buffers_[slot].Launch(*backend_, stream);
 }
 
 absl::Status Transactor::CarryOut(const Record& record, Stream stream) {
@@ -110,9 +132,11 @@ absl::Status Transactor::CarryOut(const Record& record, Stream stream) {
     const OptimizerRecord& entry = record.optimizers[i];
     StepPlan& plan = optimizers_[i]->plan;
     if (entry.stepped) RETURN_IF_ERROR(plan.Update(stream));
-    for (size_t j = 0; j < entry.parameters.size(); ++j) {
-      const uint64_t stride = entry.parameters[j].prune_stride;
-      if (stride != 0) RETURN_IF_ERROR(plan.Prune(j, stride, stream));
+    for (size_t j = 0; j < entry.masks.size(); ++j) {
+      if (entry.masks[j] == Mask::kKept) continue;
+      const uint8_t* next = layout_.optimizers[i].next_masks[j];
+      RETURN_IF_ERROR(plan.SetMask(
+          j, entry.masks[j] == Mask::kNew ? next : nullptr, stream));
     }
   }
   return Store(&Control::committed, record.sequence, stream);
@@ -129,10 +153,9 @@ absl::Status Transactor::Recover(const Control& found, const Record& record,
     RETURN_IF_ERROR(CarryOut(record, stream));
   }
   for (size_t i = 0; i < optimizers_.size(); ++i) {
-    const auto& parameters = record.optimizers[i].parameters;
-    for (size_t j = 0; j < parameters.size(); ++j) {
-      optimizers_[i]->plan.set_masked(
-          j, parameters[j].masked != 0 || parameters[j].prune_stride != 0);
+    const std::vector<Mask>& masks = record.optimizers[i].masks;
+    for (size_t j = 0; j < masks.size(); ++j) {
+      optimizers_[i]->plan.set_masked(j, masks[j] != Mask::kNone);
     }
   }
   RETURN_IF_ERROR(

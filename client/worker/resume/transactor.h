@@ -5,12 +5,13 @@
 #include <cstdint>
 #include <memory>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "client/worker/backend/backend.h"
-#include "client/worker/optimizer/fused_adam_impl.h"
+#include "client/worker/optimizer/fused_optimizer_impl.h"
 #include "client/worker/resume/copy_list.h"
 #include "client/worker/resume/layout.h"
 #include "client/worker/resume/ranks.h"
@@ -39,10 +40,16 @@ class Transactor {
 
   Pool& pool() { return pool_; }
   const RunLayout& layout() const { return layout_; }
-  const std::shared_ptr<FusedAdam::Impl>& optimizer(size_t index) const {
+  const std::shared_ptr<FusedOptimizer::Impl>& optimizer(size_t index) const {
     return optimizers_[index];
   }
   bool HasStagedWork() const;
+  void StageLossScale(kernels::LossScale* state,
+                      const kernels::LossScaleOptions& options) {
+    loss_scales_.emplace_back(state, options);
+  }
+
+  absl::Status RefuseCapture(Stream stream);
 
   // Queues commit number `sequence`. After a failure, make no other.
   absl::Status Commit(uint64_t sequence, std::string_view state, Stream stream);
@@ -69,7 +76,9 @@ class Transactor {
   RunLayout layout_;
   std::unique_ptr<Backend> backend_;
   Ranks ranks_;
-  std::vector<std::shared_ptr<FusedAdam::Impl>> optimizers_;
+  std::vector<std::shared_ptr<FusedOptimizer::Impl>> optimizers_;
+  std::vector<std::pair<kernels::LossScale*, kernels::LossScaleOptions>>
+      loss_scales_;
   std::array<CopyList, 2> save_buffers_;
   std::array<CopyList, 2> restore_buffers_;
   CopyList clear_gradients_;

@@ -20,6 +20,10 @@ typedef struct {
   uint32_t optimizer;
   uint32_t group;
   int32_t masked;
+  int32_t master;
+  int32_t no_momentum;
+  int32_t gradient_dtype;  // 0 for the weight's.
+  uint32_t replicas;       // 0 for 1.
 } gpumemd_trained;
 
 typedef struct {
@@ -31,6 +35,7 @@ typedef struct {
   uint64_t trained_count;
   const char* const* settings;  // Name, value, name, value...
   uint64_t setting_count;       // In pairs.
+  const int32_t* rules;         // One per optimizer.
   uint32_t optimizer_count;
 } gpumemd_run_spec;
 
@@ -66,9 +71,11 @@ int gpumemd_run_describe(gpumemd_run* run, gpumemd_run_info* info);
 // These two give new handles.
 int gpumemd_run_pool(gpumemd_run* run, gpumemd_pool** pool);
 int gpumemd_run_optimizer(gpumemd_run* run, uint32_t index,
-                          gpumemd_adam** adam);
+                          gpumemd_optimizer** optimizer);
 int gpumemd_run_begin(gpumemd_run* run, const char* state, uint64_t bytes,
                       void* stream);
+int gpumemd_run_update_loss_scale(gpumemd_run* run, gpumemd_loss_scale* state,
+                                  const gpumemd_loss_scale_options* options);
 int gpumemd_run_commit(gpumemd_run* run, const char* state, uint64_t bytes,
                        void* stream);
 int gpumemd_run_clear_gradients(gpumemd_run* run, void* stream);

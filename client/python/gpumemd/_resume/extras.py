@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import GradScaler
 
+from gpumemd._native import Handle, library
 from gpumemd._resume import generators
 from gpumemd._resume.tensors import JobTensors
 from gpumemd.errors import Error, InvalidArgumentError
+from gpumemd.optimizers import LossScaler
 
 _SCALER_TENSORS = ("_scale", "_growth_tracker")
 _SCALER_SETTINGS = ("_growth_factor", "_backoff_factor", "_growth_interval")
@@ -24,6 +26,7 @@ class Extras:
         self._objects = dict(extra)
         self._access: dict[str, _Access] = {}
         self._scalers: list[Any] = []
+        self._loss_scalers: list[LossScaler] = []
         self.schedulers = {
             name: item
             for name, item in extra.items()
@@ -32,6 +35,8 @@ class Extras:
         for name, item in extra.items():
             if isinstance(item, GradScaler) and item.is_enabled():
                 self._access[name] = self._adopt_scaler(name, item, tensors, device)
+            elif isinstance(item, LossScaler) and item.is_enabled():
+                self._access[name] = self._adopt_loss_scaler(name, item, tensors, device)
             else:
                 self._access[name] = _access(name, item)
         for path, module in tensors.modules.items():
@@ -52,9 +57,27 @@ class Extras:
         self._scalers.append(scaler)
         return lambda: {key: getattr(scaler, key) for key in _SCALER_SETTINGS}, vars(scaler).update
 
+    def _adopt_loss_scaler(
+        self, name: str, scaler: LossScaler, tensors: JobTensors, device: torch.device
+    ) -> _Access:
+        scaler._place(device)
+        tensors.add_buffer(f"extra/{name}/state", (vars(scaler), "_state"))
+        self._loss_scalers.append(scaler)
+        return lambda: scaler._options, lambda options: scaler._set_options(*options.values())
+
+    def attach(self, run: Handle) -> None:
+        """A LossScaler learns of an overflow at the commit, so its update is staged too."""
+        for scaler in self._loss_scalers:
+            scaler._stage_update = partial(library.gpumemd_run_update_loss_scale, run)
+
+    def release(self) -> None:
+        for scaler in self._loss_scalers:
+            scaler._stage_update = None
+            scaler._found_inf, scaler._stepped = {}, set()
+
     @property
     def has_scaler(self) -> bool:
-        return bool(self._scalers)
+        return bool(self._scalers or self._loss_scalers)
 
     def settings(self) -> list[tuple[str, object]]:
         """Each object's kind, and the numbers that each scheduler was built with."""
@@ -77,7 +100,9 @@ class Extras:
         return marks
 
     def check_commit(self) -> None:
-        if any(scaler._per_optimizer_states for scaler in self._scalers):
+        if any(scaler._per_optimizer_states for scaler in self._scalers) or any(
+            scaler.in_iteration for scaler in self._loss_scalers
+        ):
             raise Error("a successor would miss scaler.update(); call it before run.commit()")
 
     def capture(self) -> dict[str, Any]:
@@ -93,8 +118,8 @@ def _access(name: str, item: Any) -> _Access:
         return partial(generators.get_state, item), partial(generators.set_state, item)
     if isinstance(item, torch.optim.Optimizer):
         raise InvalidArgumentError(
-            f"extra[{name!r}] is an optimizer, whose step no commit would cover; pass a "
-            "gpumemd.optimizers.FusedAdam as `optimizer`"
+            f"extra[{name!r}] is an optimizer, whose step no commit would cover; pass one "
+            "of gpumemd.optimizers as `optimizer`"
         )
     if hasattr(item, "state_dict") and hasattr(item, "load_state_dict"):
         return item.state_dict, item.load_state_dict

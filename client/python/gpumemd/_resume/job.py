@@ -13,25 +13,26 @@ from gpumemd._resume.extras import Extras
 from gpumemd._resume.stage import Stage
 from gpumemd._resume.tensors import JobTensors
 from gpumemd.errors import Error, InvalidArgumentError
-from gpumemd.optimizers import FusedAdam, _plan
+from gpumemd.optimizers import FusedOptimizer, _plan, _planner, _state
+from gpumemd.optimizers._plan import Member
 from gpumemd.pool import Pool
 
-_GROUP_SETTINGS = ("lr", "betas", "eps", "weight_decay", "bias_correction")
-_OPTIMIZER_SETTINGS = ("adam_w_mode", "max_grad_norm")
+# The pool's folder for each of a parameter's Keys that has its shape.
+_FOLDERS = {"first_moment": "exp_avg", "second_moment": "exp_avg_sq", "master": "masters"}
 
 
 class Job:
     def __init__(
         self,
         model: torch.nn.Module,
-        optimizers: Sequence[FusedAdam],
+        optimizers: Sequence[FusedOptimizer],
         extra: Mapping[str, Any],
         device: object,
     ) -> None:
         self.optimizers = optimizers
         self.tensors = JobTensors(model)
-        # For each optimizer, the parameters that get state, and their groups.
-        self._members: list[list[tuple[torch.Tensor, int]]] = []
+        # For each optimizer, the parameters that get state.
+        self._members: list[list[Member]] = []
         for number, optimizer in enumerate(optimizers):
             self._members.append(self._enlist(number, optimizer))
         self.device = _choose_device(device, self.tensors)
@@ -39,11 +40,11 @@ class Job:
         self.tensors.check_not_aliased()
         self._names = {key: entry.name for key, entry in self.tensors.weights.items()}
 
-    def _enlist(self, number: int, optimizer: FusedAdam) -> list[tuple[torch.Tensor, int]]:
-        if not isinstance(optimizer, FusedAdam):
+    def _enlist(self, number: int, optimizer: FusedOptimizer) -> list[Member]:
+        if not isinstance(optimizer, FusedOptimizer):
             raise InvalidArgumentError(
                 f"a kill would tear the step of a {type(optimizer).__name__}; use "
-                "gpumemd.optimizers.FusedAdam"
+                "one of gpumemd.optimizers, such as FusedAdam"
             )
         if optimizer._stage is not None and not optimizer._stage.released:
             raise Error("the optimizer has a live writer: its run is open; call run.close() first")
@@ -52,8 +53,14 @@ class Job:
             for position, parameter in enumerate(group["params"]):
                 self.tensors.ensure_weight(f"optimizer{number}.{index}.{position}", parameter)
                 if parameter.requires_grad:
-                    _plan.check_parameter(parameter, repr(self.tensors.weights[id(parameter)].name))
-                    members.append((parameter, index))
+                    if not parameter.is_meta:
+                        name = self.tensors.weights[id(parameter)].name
+                        _plan.check_parameter(parameter, repr(name))
+                    state = optimizer.state.get(parameter, {})
+                    keys = optimizer._keys_of(parameter, group, state)
+                    dtype = _planner.gradient_dtype(parameter)
+                    members.append(Member(parameter, index, state, keys, dtype))
+        optimizer._planner.warn_of_missing_masters(members)
         return members
 
     def open(self, name: str, flags: int) -> Handle:
@@ -62,10 +69,15 @@ class Job:
         buffers = _native.SpecArray([entry.spec() for entry in self.tensors.buffers.values()])
         index_of = {key: index for index, key in enumerate(self.tensors.weights)}
         rows = [
-            (index_of[id(parameter)], number, group, "mask" in optimizer.state.get(parameter, ()))
-            for number, optimizer in enumerate(self.optimizers)
-            for parameter, group in self._members[number]
+            (
+                *(index_of[id(member.parameter)], number, member.group, "mask" in member.state),
+                *(member.keys.master is not None, member.keys.first_moment is None),
+                _native.dtype_code(member.gradient_dtype),
+            )
+            for number, members in enumerate(self._members)
+            for member in members
         ]
+        rules = (ctypes.c_int32 * len(self.optimizers))(*[each._rule for each in self.optimizers])
         trained = _native.struct_array(_abi.Trained, rows)
         texts = [_native.encode(text, "a name") for pair in self._settings() for text in pair]
         settings = (ctypes.c_char_p * len(texts))(*texts)
@@ -74,7 +86,7 @@ class Job:
             *(buffers.address, len(self.tensors.buffers)),
             *(ctypes.addressof(trained), len(rows)),
             *(ctypes.addressof(settings), len(texts) // 2),
-            len(self.optimizers),
+            *(ctypes.addressof(rules), len(rules)),
         )
         target = _native.encode(name, "a job's name"), _native.device_name(self.device)
         stream = _torch.current_stream(self.device)
@@ -102,46 +114,55 @@ class Job:
         self.tensors.move_into(pool._find(self.tensors.pool_names()).to_torch(), copy=first_time)
         stages = []
         for number, optimizer in enumerate(self.optimizers):
-            handle = Handle("adam", library.gpumemd_run_optimizer, run, number)
-            members = [parameter for parameter, _ in self._members[number]]
-            self._move_state(number, handle, pool, first_time)
-            plan = _plan.Plan(handle, self.device, optimizer.param_groups, members, optimizer.state)
-            stage = Stage(plan, optimizer.state, self._names, pool, on_step)
-            optimizer._plans, optimizer._stage = {}, stage
-            stages.append(stage)
+            handle = Handle("optimizer", library.gpumemd_run_optimizer, run, number)
+            members = self._move_state(number, handle, pool, first_time)
+            plan = _plan.Plan(members, optimizer._rule, handle) if members else None
+            optimizer._planner.forget()
+            optimizer._stage = Stage(plan, members, self._names, pool, on_step)
+            stages.append(optimizer._stage)
+        self.extras.attach(run)
         return stages
 
-    def _move_state(self, number: int, handle: Handle, pool: Pool, first_time: bool) -> None:
+    def _move_state(
+        self, number: int, handle: Handle, pool: Pool, first_time: bool
+    ) -> list[Member]:
         optimizer, members = self.optimizers[number], self._members[number]
         described = (_abi.Parameter * len(members))()
-        library.gpumemd_adam_parameters(handle, described, len(members))
-        names = [self._names[id(parameter)] for parameter, _ in members]
-        wanted = [f"step_counts/{number}"]
-        for name, native in zip(names, described, strict=True):
-            wanted += [f"exp_avg/{name}", f"exp_avg_sq/{name}"]
-            wanted += [f"masks/{name}"] if native.masked else []
-        found = iter(pool._find(wanted).to_torch())
-        steps = next(found).unbind()
-        for (parameter, _), name, native, step in zip(
-            members, names, described, steps, strict=True
-        ):
-            homes = {"step": step, "exp_avg": next(found), "exp_avg_sq": next(found)}
-            if native.masked:
-                homes["mask"] = next(found)
-            if first_time and (state := optimizer.state.get(parameter)):
-                _plan.conform_state(parameter, state)
+        library.gpumemd_optimizer_parameters(handle, described, len(members))
+        wanted: list[dict[str, str]] = []
+        for member, native in zip(members, described, strict=True):
+            folders = {getattr(member.keys, role): folder for role, folder in _FOLDERS.items()}
+            folders["mask" if native.masked else None] = "masks"
+            name = self._names[id(member.parameter)]
+            wanted.append({key: f"{folder}/{name}" for key, folder in folders.items() if key})
+        names = [f"step_counts/{number}", f"gradient_norms/{number}"]
+        found = iter(pool._find(names + [n for each in wanted for n in each.values()]).to_torch())
+        steps, norms = next(found).unbind(), next(found)
+        moved = []
+        for index, (member, keys) in enumerate(zip(members, wanted, strict=True)):
+            parameter = member.parameter
+            homes = {"step": steps[index], **{key: next(found) for key in keys}}
+            if member.keys.grad_norm:
+                homes[member.keys.grad_norm] = norms[index]
+            if first_time and member.state:
+                _state.conform(parameter, member.state, member.keys)
                 for key, home in homes.items():
-                    home.copy_(state[key])
+                    home.copy_(member.state[key])
+            elif first_time and member.keys.master:
+                homes[member.keys.master].copy_(parameter.detach())
             optimizer.state[parameter] = homes
+            moved.append(member._replace(state=homes))
             if parameter.grad is not None:
-                gradient = pool.tensor(f"gradients/{name}")
+                gradient = pool.tensor(f"gradients/{self._names[id(parameter)]}")
                 parameter.grad = gradient.copy_(parameter.grad) if first_time else None
+        self._members[number] = [member._replace(state={}) for member in members]
+        return moved
 
     def detach(self) -> None:
         """Gives the model and the optimizers copies of all that they have in the pool."""
         self.tensors.move_out()
         for optimizer, members in zip(self.optimizers, self._members, strict=True):
-            for parameter, _ in members:
+            for parameter, *_ in members:
                 parameter.grad = None
                 state = optimizer.state[parameter]
                 state.update({key: tensor.clone() for key, tensor in state.items()})
@@ -153,7 +174,7 @@ class Job:
                     {key: value for key, value in group.items() if not key.startswith("param")}
                     for group in optimizer.param_groups
                 ],
-                **{key: getattr(optimizer, key) for key in _OPTIMIZER_SETTINGS},
+                **{key: getattr(optimizer, key) for key in optimizer._settings},
             }
             for optimizer in self.optimizers
         ]
@@ -162,7 +183,7 @@ class Job:
         for optimizer, state in zip(self.optimizers, states, strict=True):
             for group, saved in zip(optimizer.param_groups, state["groups"], strict=True):
                 group.update(saved)
-            for key in _OPTIMIZER_SETTINGS:
+            for key in optimizer._settings:
                 setattr(optimizer, key, state[key])
 
 
@@ -182,13 +203,14 @@ def _choose_device(requested: Any, tensors: JobTensors) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
-def _hyperparameters(optimizer: FusedAdam) -> list[tuple[str, object]]:
+def _hyperparameters(optimizer: FusedOptimizer) -> list[tuple[str, object]]:
     """Those that it was built with, whatever a scheduler or a checkpoint has done since."""
     first = optimizer._first_options
-    settings: list[tuple[str, object]] = [(key, first[0][key]) for key in _OPTIMIZER_SETTINGS]
+    settings: list[tuple[str, object]] = [(key, first[0][key]) for key in optimizer._settings]
+    own = [key for key in first[0] if key not in optimizer._settings]
     settings.append(("the number of groups", str(len(optimizer.param_groups))))
     for number, (options, group) in enumerate(zip(first, optimizer.param_groups, strict=False)):
-        settings += [(f"{key} of group {number}", options[key]) for key in _GROUP_SETTINGS]
+        settings += [(f"{key} of group {number}", options[key]) for key in own]
         if "max_lr" in group:  # Where OneCycleLR keeps its own.
             settings.append((f"max_lr of group {number}", group["max_lr"]))
     return settings

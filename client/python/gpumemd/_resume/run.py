@@ -22,7 +22,7 @@ from gpumemd._resume.late_changes import LateChanges
 from gpumemd._resume.loader import Source
 from gpumemd._resume.stage import Stage
 from gpumemd.errors import Error, InvalidArgumentError, RunFinishedError
-from gpumemd.optimizers import FusedAdam
+from gpumemd.optimizers import FusedOptimizer
 from gpumemd.pool import Pool
 
 _Batch = TypeVar("_Batch")
@@ -37,7 +37,7 @@ _open_runs: weakref.WeakSet["Run"] = weakref.WeakSet()
 def resume(
     name: str,
     model: torch.nn.Module,
-    optimizer: FusedAdam | Sequence[FusedAdam],
+    optimizer: FusedOptimizer | Sequence[FusedOptimizer],
     extra: Mapping[str, Any] | None = None,
     *,
     fresh: bool = False,
@@ -55,9 +55,9 @@ def resume(
     Args:
         name: The job's pool.
         model: One module; wrap several in a ModuleDict. It may be on the meta device.
-        optimizer: One FusedAdam or several, which then commit as one.
+        optimizer: One of gpumemd.optimizers, or several, which then commit as one.
         extra: Dicts, torch.Generators and objects with `state_dict`, such as schedulers and a
-            GradScaler: 16 MiB in all, pickled.
+            loss scaler: 16 MiB in all, pickled.
         fresh: Discards any state that the job has.
         standby: Waits for the job's live writer to end, where it would otherwise be refused.
         device: Where to train. By default it is where the model is, or for a meta model the
@@ -305,7 +305,7 @@ class Run:
 
     def _on_step(self, scaled: bool) -> None:
         if scaled and not self._job.extras.has_scaler:
-            raise Error("a successor would lose the loss scale; put the GradScaler in `extra`")
+            raise Error("a successor would lose the loss scale; put the scaler in `extra`")
         if not any(stage.stepped for stage in self._stages):
             self._late.check_first_step()
 
@@ -340,6 +340,9 @@ class Run:
     def _release(self, leave_pool: bool) -> None:
         for stage in self._stages:
             stage.release()
+        for optimizer in self._job.optimizers:
+            optimizer._planner.forget()
+        self._job.extras.release()
         self._open_handle = None
         self.pool.close()
         self._batches.stop_workers()

@@ -2,14 +2,15 @@
 
 import operator
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 from torch.autograd.graph import increment_version
 
 from gpumemd.errors import Error
-from gpumemd.optimizers._plan import Plan, State, gradient_of
+from gpumemd.optimizers import _planner
+from gpumemd.optimizers._plan import Member, Plan, gradient_of
+from gpumemd.optimizers.base import FusedOptimizer
 from gpumemd.pool import Pool
 
 version_of = operator.attrgetter("_version")
@@ -18,49 +19,65 @@ version_of = operator.attrgetter("_version")
 class Stage:
     def __init__(
         self,
-        plan: Plan,
-        states: Mapping[torch.Tensor, State],
+        plan: Plan | None,
+        members: list[Member],
         names: Mapping[int, str],
         pool: Pool,
         on_step: Callable[[bool], None],
     ) -> None:
-        """`names` is by the id of a parameter; `on_step` is told whether a GradScaler steps."""
+        """`names` is by the id of a parameter; `on_step` is told whether a loss scaler steps."""
         self._plan = plan
-        self._states = states
+        self._members = {id(member.parameter): member for member in members}
+        self._parameters = [member.parameter for member in members]
         self._names = names
         self._pool = pool
         self._on_step = on_step
-        self._homes = [parameter.data_ptr() for parameter in plan.members]
+        self._homes = [parameter.data_ptr() for parameter in self._parameters]
         self._gradients: list[torch.Tensor] = []
         self._versions: list[int] = []
-        self._scalars: Sequence[torch.Tensor | None] = ()
-        self._pruned: list[torch.Tensor] = []
+        self._held: list[object] = []
+        self._masks: dict[torch.Tensor, torch.Tensor | None] = {}
         self._leftovers: list[tuple[torch.Tensor, weakref.ref[torch.Tensor]]] = []
         self.stepped = False
         self.released = False
 
     @property
     def pending(self) -> bool:
-        return self.stepped or bool(self._pruned)
+        return self.stepped or bool(self._masks)
 
     def require_committed(self, action: str) -> None:
         if self.pending:
             raise Error(f"an update is staged and not committed; call run.commit() before {action}")
 
-    def checked_plan(
-        self, groups: Sequence[Mapping[str, Any]], states: Mapping[torch.Tensor, State]
-    ) -> Plan:
+    def checked_plans(self, optimizer: FusedOptimizer) -> list[Plan]:
         self._require_open()
-        if not self._plan.matches(groups, states):
+        members = []
+        for number, group in enumerate(optimizer.param_groups):
+            for parameter in group["params"]:
+                if planned := self._members.get(id(parameter)):
+                    state = optimizer.state.get(parameter, {})
+                    keys = optimizer._keys_of(parameter, group, state)
+                    members.append(planned._replace(group=number, state=state, keys=keys))
+                    self._check_gradient_dtype(planned)
+                elif parameter.grad is not None:
+                    raise Error(
+                        f"{self._names.get(id(parameter), 'a parameter')!r} was frozen when the "
+                        "job began, so it has no optimizer state; have it require a gradient at "
+                        "gpumemd.resume, and freeze it afterwards"
+                    )
+        if self._plan is None:
+            return []
+        if not self._plan.matches(members):
             raise Error(f"{self._what_changed()} after gpumemd.resume; do that before it")
-        for parameter in self._plan.others:
-            if parameter.grad is not None:
-                raise Error(
-                    f"{self._names[id(parameter)]!r} was frozen when the job began, so it has no "
-                    "optimizer state; have it require a gradient at gpumemd.resume, and freeze it "
-                    "afterwards"
-                )
-        return self._plan
+        return [self._plan]
+
+    def _check_gradient_dtype(self, member: Member) -> None:
+        dtype = _planner.gradient_dtype(member.parameter)
+        if member.parameter.grad is not None and dtype != member.gradient_dtype:
+            raise Error(
+                f"{self._names[id(member.parameter)]!r} has a {dtype} gradient and room for a "
+                f"{member.gradient_dtype} one; set its grad_dtype before gpumemd.resume"
+            )
 
     def _require_open(self) -> None:
         if self.released:
@@ -70,14 +87,14 @@ class Stage:
             )
 
     def _what_changed(self) -> str:
-        for parameter, home in zip(self._plan.members, self._homes, strict=True):
+        for parameter, home in zip(self._parameters, self._homes, strict=True):
             if parameter.data_ptr() != home:
                 return f"{self._names[id(parameter)]!r} was moved out of the pool"
-        return "the optimizer's parameters or state were replaced"
+        return "the optimizer's parameters, state or momentum were replaced"
 
-    def check_step(self, gradients: Sequence[torch.Tensor | None], scaled: bool) -> None:
+    def check_step(self, scaled: bool) -> None:
         self.require_committed("the next optimizer.step()")
-        if gradients and all(gradient is None for gradient in gradients):
+        if not self.has_gradients():
             raise Error(
                 "no parameter has a gradient. Each step takes them, so where you refill the same "
                 "tensors, as a CUDA graph does, assign them to `grad` again; or leave out this step"
@@ -91,26 +108,28 @@ class Stage:
                 )
         self._on_step(scaled)
 
-    def hold_step(
-        self, gradients: Sequence[torch.Tensor | None], scalars: Sequence[torch.Tensor | None]
-    ) -> None:
+    def hold_step(self, inputs: object) -> None:
         """Takes the gradients, so that no zero_grad or backward can change them."""
         self.stepped = True
-        self._gradients = [gradient for gradient in gradients if gradient is not None]
+        self._gradients = [g for g in map(gradient_of, self._parameters) if g is not None]
         self._versions = list(map(version_of, self._gradients))
-        self._scalars = scalars
-        for parameter in self._plan.members:
+        self._held.append(inputs)
+        for parameter in self._parameters:
             parameter.grad = None
 
-    def prune(self, parameter: torch.Tensor, stride: int) -> None:
+    def set_masks(self, masks: Mapping[torch.Tensor, torch.Tensor | None]) -> None:
         self._require_open()
-        if id(parameter) not in self._plan.index_of:
-            raise Error(f"{self._names[id(parameter)]!r} is frozen; prune it before gpumemd.resume")
-        self._plan.prune(parameter, stride)
-        self._pruned.append(parameter)
+        for parameter in masks:
+            if id(parameter) not in self._members:
+                name = self._names[id(parameter)]
+                raise Error(f"{name!r} is frozen; prune it before gpumemd.resume")
+        for parameter, mask in masks.items():
+            assert self._plan is not None
+            self._plan.set_mask(parameter, mask)
+            self._masks[parameter] = mask
 
     def has_gradients(self) -> bool:
-        return any(g is not None for g in map(gradient_of, self._plan.members))
+        return any(g is not None for g in map(gradient_of, self._parameters))
 
     def check_commit(self) -> None:
         if list(map(version_of, self._gradients)) != self._versions:
@@ -120,16 +139,19 @@ class Stage:
             )
 
     def after_commit(self) -> None:
-        for parameter in self._pruned:
-            mask = self._pool.tensor(f"masks/{self._names[id(parameter)]}")
-            self._states[parameter]["mask"] = mask
-            self._plan.masks[self._plan.index_of[id(parameter)]] = mask
+        for parameter, mask in self._masks.items():
+            assert self._plan is not None
+            state = self._members[id(parameter)].state
+            state.pop("mask", None)
+            if mask is not None:
+                state["mask"] = self._pool.tensor(f"masks/{self._names[id(parameter)]}")
+            self._plan.masks[self._plan.index_of[id(parameter)]] = state.get("mask")
         if self.pending:
-            increment_version(self._plan.members)
+            increment_version(self._parameters)
         self._discard()
         self._leftovers = [
             (parameter, weakref.ref(parameter.grad))
-            for parameter in self._plan.members
+            for parameter in self._parameters
             if parameter.grad is not None
         ]
 
@@ -137,12 +159,14 @@ class Stage:
         """The run has ended: the optimizer may now be changed, but not stepped."""
         self.released = True
         self._discard()
-        self._plan.drop_memory()
+        self._members = {}
+        if self._plan is not None:
+            self._plan.drop_memory()
         self._on_step = lambda _: None
 
     def _discard(self) -> None:
         self.stepped = False
-        self._gradients, self._versions, self._scalars, self._pruned = [], [], (), []
+        self._gradients, self._versions, self._held, self._masks = [], [], [], {}
 
     def forget_leftovers(self) -> None:
         self._leftovers = []

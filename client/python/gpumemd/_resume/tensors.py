@@ -117,6 +117,8 @@ class JobTensors:
             if tensor.is_meta:
                 twin = torch.Tensor._make_subclass(type(tensor), home, tensor.requires_grad)
                 twin.__dict__.update(tensor.__dict__)
+                if getattr(tensor, "grad_dtype", tensor.dtype) != tensor.dtype:
+                    twin.grad_dtype = tensor.grad_dtype
                 torch.utils.swap_tensors(tensor, twin)  # type: ignore[no-untyped-call, unused-ignore]
                 continue
             if copy:

@@ -1,5 +1,15 @@
 """Fused optimizers with Apex's names, for CUDA and CPU tensors. They need no daemon."""
 
-from gpumemd.optimizers.fused_adam import FusedAdam
+from gpumemd.optimizers.base import FusedOptimizer
+from gpumemd.optimizers.loss_scaler import LossScaler
+from gpumemd.optimizers.rules import FusedAdagrad, FusedAdam, FusedLAMB, FusedNovoGrad, FusedSGD
 
-__all__ = ["FusedAdam"]
+__all__ = [
+    "FusedAdagrad",
+    "FusedAdam",
+    "FusedLAMB",
+    "FusedNovoGrad",
+    "FusedOptimizer",
+    "FusedSGD",
+    "LossScaler",
+]

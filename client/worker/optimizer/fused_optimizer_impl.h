@@ -1,5 +1,5 @@
-#ifndef GPUMEMD_CLIENT_WORKER_OPTIMIZER_FUSED_ADAM_IMPL_H_
-#define GPUMEMD_CLIENT_WORKER_OPTIMIZER_FUSED_ADAM_IMPL_H_
+#ifndef GPUMEMD_CLIENT_WORKER_OPTIMIZER_FUSED_OPTIMIZER_IMPL_H_
+#define GPUMEMD_CLIENT_WORKER_OPTIMIZER_FUSED_OPTIMIZER_IMPL_H_
 
 #include <cstdint>
 #include <map>
@@ -7,20 +7,20 @@
 #include <utility>
 
 #include "client/worker/optimizer/step_plan.h"
-#include "gpumemd/fused_adam.h"
+#include "gpumemd/fused_optimizer.h"
 #include "gpumemd/pool.h"
 
 namespace gpumemd {
 
-// What a commit is to do for one optimizer: the step, then the pruning.
+// What a commit is to do for one optimizer: the step, then the masks.
 struct StagedWork {
   std::optional<CheckedStep> step;
-  std::map<size_t, uint64_t> prune_strides;  // By parameter.
+  std::map<size_t, const uint8_t*> masks;  // By parameter; null for dense.
 
-  bool empty() const { return !step && prune_strides.empty(); }
+  bool empty() const { return !step && masks.empty(); }
 };
 
-class FusedAdam::Impl {
+class FusedOptimizer::Impl {
  public:
   enum class Mode { kImmediate, kStaged, kRunEnded };
 
@@ -34,4 +34,4 @@ class FusedAdam::Impl {
 
 }  // namespace gpumemd
 
-#endif  // GPUMEMD_CLIENT_WORKER_OPTIMIZER_FUSED_ADAM_IMPL_H_
+#endif  // GPUMEMD_CLIENT_WORKER_OPTIMIZER_FUSED_OPTIMIZER_IMPL_H_

@@ -1,0 +1,153 @@
+// Reads PyTorch's tensors for the Python package, which would spend longer on
+// thousands of small ones than the GPU does. It is no part of the C ABI, and is
+// compiled against neither Python nor PyTorch: the package hands it functions
+// of their stable ABIs, and calls it with the GIL held.
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+
+namespace {
+
+using Object = const char*;
+
+template <typename T>
+using Getter = int32_t (*)(const void* tensor, T* result);
+
+// As _torch_reader.py fills it in.
+struct Reader {
+  Object (*get_attribute)(Object, Object name);
+  void (*release)(Object);
+  ptrdiff_t (*list_size)(Object);
+  Object (*list_item)(Object, ptrdiff_t);
+  int (*dict_next)(Object, ptrdiff_t*, Object* key, Object* value);
+  Getter<void*> data;
+  Getter<int64_t> rank;
+  Getter<int64_t*> sizes, strides;
+  Getter<int32_t> layout, dtype, device_type, device_index;
+  Object none, list_type, dict_type, defaultdict_type, tensor_type,
+      parameter_type;
+  uint64_t type_offset, tensor_offset;
+  int64_t strided;
+
+  Object TypeOf(Object object) const {
+    Object type = nullptr;
+    std::memcpy(static_cast<void*>(&type), object + type_offset, sizeof(type));
+    return type;
+  }
+  bool IsTensor(Object type) const {
+    return type == tensor_type || type == parameter_type;
+  }
+};
+
+// A 64-bit hash, which is 0 once it has met something that it cannot vouch for.
+class Digest {
+ public:
+  void Add(uint64_t word) {
+    state_ = (state_ ^ word) * 0x9e3779b97f4a7c15U;
+    state_ ^= state_ >> 29;
+  }
+  void Add(const void* pointer) { Add(reinterpret_cast<uintptr_t>(pointer)); }
+  uint64_t Finish(bool ok) const { return ok ? state_ | 1 : 0; }
+
+ private:
+  uint64_t state_ = 1;
+};
+
+bool AddAddresses(const Reader& reader, Object object, int depth,
+                  Digest& digest) {
+  const Object type = reader.TypeOf(object);
+  if (reader.IsTensor(type)) {
+    const void* tensor = object + reader.tensor_offset;
+    int32_t layout = 0;
+    void* data = nullptr;
+    if (reader.layout(tensor, &layout) != 0 || layout != reader.strided ||
+        reader.data(tensor, &data) != 0) {
+      return false;
+    }
+    digest.Add(object);
+    digest.Add(data);
+    return true;
+  }
+  digest.Add(type);
+  if (depth == 0) return false;
+  if (type == reader.list_type) {
+    for (ptrdiff_t i = 0, size = reader.list_size(object); i < size; ++i) {
+      const Object item = reader.list_item(object, i);
+      if (!AddAddresses(reader, item, depth - 1, digest)) return false;
+    }
+    return true;
+  }
+  if (type != reader.dict_type && type != reader.defaultdict_type) return false;
+  Object key = nullptr;
+  Object value = nullptr;
+  for (ptrdiff_t at = 0; reader.dict_next(object, &at, &key, &value) != 0;) {
+    digest.Add(key);
+    if (!AddAddresses(reader, value, depth - 1, digest)) return false;
+  }
+  return true;
+}
+
+bool AddLayout(const Reader& reader, Object object, void*& address,
+               Digest& digest) {
+  address = nullptr;
+  if (object == reader.none) {
+    digest.Add(object);
+    return true;
+  }
+  if (!reader.IsTensor(reader.TypeOf(object))) return false;
+  const void* tensor = object + reader.tensor_offset;
+  int32_t number = 0;
+  if (reader.layout(tensor, &number) != 0 || number != reader.strided) {
+    return false;
+  }
+  for (const auto get :
+       {&Reader::dtype, &Reader::device_type, &Reader::device_index}) {
+    if ((reader.*get)(tensor, &number) != 0) return false;
+    digest.Add(static_cast<uint32_t>(number));
+  }
+  int64_t rank = 0;
+  int64_t* sizes = nullptr;
+  int64_t* strides = nullptr;
+  if (reader.rank(tensor, &rank) != 0 || reader.sizes(tensor, &sizes) != 0 ||
+      reader.strides(tensor, &strides) != 0) {
+    return false;
+  }
+  digest.Add(rank);
+  for (int64_t i = 0; i < rank; ++i) {
+    digest.Add(sizes[i]);
+    digest.Add(strides[i]);
+  }
+  return reader.data(tensor, &address) == 0 && address != nullptr;
+}
+
+}  // namespace
+
+extern "C" {
+
+// A digest of which tensors these lists and dicts hold, and of their addresses.
+uint64_t gpumemd_private_digest_addresses(const void* reader, Object nested) {
+  Digest digest;
+  return digest.Finish(
+      AddAddresses(*static_cast<const Reader*>(reader), nested, 4, digest));
+}
+
+// A digest of the dtypes, devices, shapes and strides of a list's items, or of
+// that attribute of theirs. Fills in their addresses, null for None.
+uint64_t gpumemd_private_digest_layouts(const void* opaque, Object list,
+                                        Object attribute, void** addresses) {
+  const Reader& reader = *static_cast<const Reader*>(opaque);
+  Digest digest;
+  bool ok = true;
+  for (ptrdiff_t i = 0, size = reader.list_size(list); ok && i < size; ++i) {
+    Object item = reader.list_item(list, i);
+    if (attribute != reader.none) item = reader.get_attribute(item, attribute);
+    if (item == nullptr) return 0;  // With Python's exception set.
+    ok = AddLayout(reader, item, addresses[i], digest);
+    if (attribute != reader.none) reader.release(item);
+  }
+  return digest.Finish(ok);
+}
+
+}  // extern "C"

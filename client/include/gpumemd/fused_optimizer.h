@@ -1,0 +1,168 @@
+#ifndef GPUMEMD_FUSED_OPTIMIZER_H_
+#define GPUMEMD_FUSED_OPTIMIZER_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "gpumemd/device.h"
+#include "gpumemd/tensor.h"
+
+namespace gpumemd {
+
+class Communicator;
+
+// docs/optimizers.md gives each rule's formula. The values are the C ABI's.
+enum class Rule : int32_t {
+  kAdam = 0,      // Both moments.
+  kSgd = 1,       // The first moment, unless beta1 is 0.
+  kLamb = 2,      // Both moments.
+  kNovoGrad = 3,  // The first moment and gradient_norm.
+  kAdagrad = 4,   // The second moment.
+};
+
+// The hyperparameters of one group. A rule ignores those that it lacks.
+struct GroupOptions {
+  double learning_rate = 1e-3;
+  double beta1 = 0.9;  // SGD's momentum.
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
+  double weight_decay = 0;
+  double dampening = 0;  // SGD.
+  // True decays the weights directly, as AdamW does; false adds an L2 term to
+  // the gradient.
+  bool decoupled_decay = true;
+  bool bias_correction = true;
+  bool gradient_averaging = true;    // LAMB and NovoGrad.
+  bool nesterov = false;             // SGD.
+  bool always_adapt = false;         // LAMB: also where weight_decay is 0.
+  bool max_norm = false;             // NovoGrad: the L-infinity norm, not L2.
+  bool norm_starts_at_zero = false;  // NovoGrad: not at the first gradient's.
+  // Optional, in device memory: read in place of learning_rate, also by each
+  // replay of a CUDA graph.
+  const float* device_learning_rate = nullptr;
+};
+
+// One value per element of a parameter.
+struct StateArray {
+  // The elements that share one of `scales`.
+  static constexpr uint64_t kScaleBlock = 128;
+
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  // Optional, for a 16-bit dtype: a value is its stored number times its
+  // block's scale, a power of two that each step chooses anew.
+  float* scales = nullptr;
+};
+
+// What Parameter::master holds, if it is set.
+enum class MasterKind : int32_t {
+  // The weights, more precisely. An element whose weight is not its rounded
+  // master was written from outside, and the weight wins.
+  kFollowing = 0,
+  // The same, but the weights are only written, which saves reading them.
+  kLeading = 1,
+  // The low 16 bits of float32 values whose high bits, rounded half away from
+  // zero, are the bfloat16 weights. Its dtype is kInt16.
+  kRemainder = 2,
+};
+
+// One tensor, or a range of one, and its state, in device memory that the
+// caller keeps alive. All arrays have `size` elements in the same order, and
+// need no alignment beyond their element's. State starts as zeros.
+struct Parameter {
+  DType dtype = DType::kFloat32;        // float32, float16 or bfloat16.
+  std::optional<DType> gradient_dtype;  // By default the weight's.
+  uint64_t size = 0;
+  void* weight = nullptr;
+  // Read by a step that is given no gradients of its own.
+  void* gradient = nullptr;
+  StateArray master;
+  MasterKind master_kind = MasterKind::kFollowing;
+  StateArray first_moment;
+  StateArray second_moment;
+  float* gradient_norm = nullptr;  // One value.
+  int64_t* step_count = nullptr;
+  // Room for one bit per element, lowest first, set where the weight is kept.
+  // Needed only for pruning.
+  uint8_t* mask = nullptr;
+  // Whether `mask` is in force: dropped weights, masters and moments then stay
+  // zero, and their gradients do not count toward the norm.
+  bool masked = false;
+  uint32_t group = 0;
+  // How many ranks of StepInput::mesh hold this same range. Norms count it
+  // once.
+  uint32_t replicas = 1;
+};
+
+struct StepInput {
+  // Indexed by Parameter::group.
+  std::span<const GroupOptions> groups;
+  // One per parameter, where null skips it. Empty means Parameter::gradient.
+  std::span<const void* const> gradients;
+  // Multiplies every gradient; 1 / ranks turns a sum into a mean.
+  double gradient_factor = 1;
+  // Clips the norm of all gradients to this, and skips the step if that norm
+  // is not finite. Infinity only checks; 0 does neither and saves a pass over
+  // the gradients.
+  double max_grad_norm = 0;
+  // For sharded parameters: norms are summed over each of these in turn, so all
+  // their ranks clip and skip alike. For LAMB and NovoGrad, parameter i must be
+  // a shard of the same tensor on every rank.
+  std::span<Communicator* const> mesh;
+
+  // The rest is optional, and in device memory.
+  const float* loss_scale = nullptr;  // Divides every gradient.
+  const float* found_inf = nullptr;   // Nonzero skips the step.
+  // The squared norm to clip by, where SquaredNorm has found it already.
+  const double* squared_norm = nullptr;
+  // Receives two values: the norm before clipping (NaN without max_grad_norm),
+  // and 1 if the step was skipped, else 0.
+  float* report = nullptr;
+  // Set to 1 if the step is skipped, and otherwise left as it is.
+  float* overflow = nullptr;
+};
+
+// One update rule on any number of tensors, on a GPU or the host. It needs no
+// daemon, never changes a gradient, and gives the same bits on every run. Not
+// thread-safe; calls on different streams must be ordered by the caller.
+//
+// For an optimizer that belongs to a Run, Step and SetMask only stage their
+// work, and Run::Commit carries it out. What they were given in device memory
+// must stay until then.
+class FusedOptimizer {
+ public:
+  class Impl;
+
+  static absl::StatusOr<FusedOptimizer> Create(
+      Device device, Rule rule, std::span<const Parameter> parameters,
+      Stream stream = nullptr);
+  explicit FusedOptimizer(std::shared_ptr<Impl> impl);
+
+  // Queues one update. Waits for the GPU only when 8 steps ahead of it. A CUDA
+  // graph may capture it, and must not outlive the optimizer.
+  absl::Status Step(const StepInput& input, Stream stream = nullptr);
+
+  // Queues the norm's pass alone: `*result`, on the device, becomes the sum of
+  // the squares of the unscaled gradients, over the mesh.
+  absl::Status SquaredNorm(const StepInput& input, double* result,
+                           Stream stream = nullptr);
+
+  // Copies `mask`, on the device, to Parameter::mask, puts it in force, and
+  // zeroes what it drops. Null makes the parameter dense again.
+  absl::Status SetMask(size_t parameter, const uint8_t* mask,
+                       Stream stream = nullptr);
+
+  std::span<const Parameter> parameters() const;
+
+ private:
+  std::shared_ptr<Impl> impl_;
+};
+
+}  // namespace gpumemd
+
+#endif  // GPUMEMD_FUSED_OPTIMIZER_H_

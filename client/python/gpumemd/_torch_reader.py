@@ -1,0 +1,75 @@
+"""Notices changes to thousands of tensors in a native call or two.
+
+A digest of 0 vouches for nothing, and the caller then checks each tensor in Python. That is the
+answer for tensor subclasses, and always where this PyTorch cannot be read.
+"""
+
+import collections
+import ctypes
+import functools
+from array import array
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gpumemd import _log
+from gpumemd._native import library
+
+_PYTHON = ("PyObject_GetAttr", "Py_DecRef", "PyList_Size", "PyList_GetItem", "PyDict_Next")
+_GETTERS = ("data_ptr", "dim", "sizes", "strides", "layout", "dtype", "device_type", "device_index")
+_WORD = 8
+
+# These keep the GIL.
+_digest_addresses = ctypes.PYFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.py_object)(
+    ("gpumemd_private_digest_addresses", library)
+)
+_digest_layouts = ctypes.PYFUNCTYPE(
+    ctypes.c_uint64, ctypes.c_void_p, ctypes.py_object, ctypes.py_object, ctypes.c_void_p
+)(("gpumemd_private_digest_layouts", library))
+
+
+def _offset_of(owner: object, word: int, candidates: range) -> int:
+    for offset in candidates:
+        if ctypes.c_uint64.from_address(id(owner) + offset).value == word:
+            return offset
+    raise LookupError("an object is not laid out as expected")
+
+
+@functools.cache
+def _reader() -> Any:
+    """The Reader of torch_reader.cc, or None."""
+    probe = torch.empty(0, device="cpu")
+    header = object.__basicsize__
+    try:
+        stable = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+        functions = [getattr(ctypes.pythonapi, name) for name in _PYTHON]
+        functions += [getattr(stable, f"aoti_torch_get_{name}") for name in _GETTERS]
+        objects = (None, list, dict, collections.defaultdict, torch.Tensor, torch.nn.Parameter)
+        words = [
+            *(ctypes.cast(function, ctypes.c_void_p).value for function in functions),
+            *map(id, objects),
+            _offset_of(probe, id(torch.Tensor), range(0, header, _WORD)),
+            # The at::Tensor in a Python tensor is the stable ABI's handle.
+            _offset_of(probe, probe._cdata, range(header, header + 2 * _WORD, _WORD)),
+            stable.aoti_torch_layout_strided(),
+        ]
+    except (OSError, AttributeError, LookupError) as error:
+        _log.info(f"checking tensors in Python, which is slower for many small ones: {error}")
+        return None
+    return (ctypes.c_uint64 * len(words))(*words)
+
+
+def digest_addresses(nested: list[Any]) -> int:
+    """Of which tensors these lists and dicts hold, and where their data is."""
+    reader = _reader()
+    return 0 if reader is None else int(_digest_addresses(reader, nested))
+
+
+def digest_layouts(items: list[Any], attribute: str | None = None) -> tuple[int, "array[int]"]:
+    """Of all but the values and addresses of some tensors; and their addresses, 0 for None."""
+    reader = _reader()
+    addresses = array("Q", bytes(_WORD * len(items)))
+    if reader is None:
+        return 0, addresses
+    return _digest_layouts(reader, items, attribute, addresses.buffer_info()[0]), addresses

@@ -1,0 +1,331 @@
+"""What the fused optimizers share."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import torch
+from torch.autograd.graph import increment_version
+
+from gpumemd import _shards, _torch
+from gpumemd.errors import Error, InvalidArgumentError
+from gpumemd.optimizers import _planner, _state
+from gpumemd.optimizers._plan import Gradients, Plan, Scalars
+from gpumemd.optimizers._state import Keys
+
+if TYPE_CHECKING:
+    from gpumemd._resume.stage import Stage
+
+Group = dict[str, Any]
+
+_SHARED = ("set_grad_none", "capturable", "master_weights", "accumulate_in_fp32", "_first_options")
+
+
+class Options(NamedTuple):
+    """A gpumemd_group_options, but for the learning rate."""
+
+    beta1: float = 0
+    beta2: float = 0
+    epsilon: float = 0
+    weight_decay: float = 0
+    dampening: float = 0
+    flags: int = 0
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """The base of the fused optimizers. Each takes these options by keyword.
+
+    Parameters are float32, float16 or bfloat16, and state is float32. A step never changes a
+    gradient, never waits for the GPU, and gives the same bits on every run.
+
+    Args:
+        max_grad_norm: Clips the norm of all gradients, and skips the step if it is not finite.
+        master_weights: Keeps float32 copies of 16-bit parameters. They follow outside writes.
+        accumulate_in_fp32: Has autograd keep 16-bit parameters' gradients in float32.
+        capturable: Keeps learning rates on the device, so that a CUDA graph may hold the step.
+    """
+
+    _step_supports_amp_scaling = True
+    _step_checks_overflow = True
+
+    _rule: ClassVar[int]
+    # The attributes that shape the update, besides the groups' options.
+    _settings: ClassVar[tuple[str, ...]] = ("max_grad_norm",)
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        defaults: Group,
+        set_grad_none: bool,
+        *,
+        max_grad_norm: float | None = None,
+        master_weights: bool = False,
+        accumulate_in_fp32: bool = False,
+        capturable: bool = False,
+    ) -> None:
+        if max_grad_norm is not None and not max_grad_norm >= 0:
+            raise InvalidArgumentError(f"max_grad_norm is {max_grad_norm}; it must be 0 or more")
+        if accumulate_in_fp32 and not hasattr(torch.Tensor, "grad_dtype"):
+            raise Error("accumulate_in_fp32 needs Tensor.grad_dtype; use PyTorch 2.10 or later")
+        self.set_grad_none = set_grad_none
+        self.max_grad_norm = max_grad_norm
+        self.master_weights = master_weights
+        self.accumulate_in_fp32 = accumulate_in_fp32
+        self.capturable = capturable
+        # Each group's options as it was added, by which gpumemd.resume knows the job.
+        self._first_options: list[Group] = []
+        self._start()
+        self._check_group(defaults)
+        super().__init__(params, defaults)
+
+    def _start(self) -> None:
+        self._planner = _planner.Planner()
+        self._stage: Stage | None = None  # Set under gpumemd.resume.
+        self._report: torch.Tensor | None = None
+        self._captured: list[object] = []  # What CUDA graphs refer to.
+
+    def _keys(self, group: Group) -> Keys:
+        """The state that the rule needs."""
+        raise NotImplementedError
+
+    def _options(self, group: Group) -> Options:
+        raise NotImplementedError
+
+    def _keys_of(self, parameter: torch.Tensor, group: Group, state: Mapping[str, Any]) -> Keys:
+        narrow = self.master_weights and parameter.dtype != torch.float32
+        return self._keys(group)._replace(master="master" if narrow else None)
+
+    def _check_group(self, group: Group) -> None:
+        check_group(type(self).__name__, group)
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in (*_SHARED, *self._settings)}
+        return {**super().__getstate__(), **own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_planner" not in vars(self):
+            self._start()
+        for number, group in enumerate(state["param_groups"]):
+            for parameter in group["params"]:
+                if isinstance(loaded := state["state"].get(parameter), _state.Loaded):
+                    state["state"][parameter] = own = loaded.copy()
+                    keys = self._keys_of(parameter, state["param_groups"][number], own)
+                    _state.conform(parameter, own, keys)
+        super().__setstate__(state)
+        self._stage = None
+        for group in self.param_groups:
+            self._adopt(group)
+
+    @property
+    def last_grad_norm(self) -> torch.Tensor:
+        """The last step's norm before clipping, on the device; NaN if it took none."""
+        return self._last_report()[0].clone()
+
+    @property
+    def last_step_skipped(self) -> torch.Tensor:
+        """Whether the last step was skipped for an overflow, on the device."""
+        return self._last_report()[1] != 0
+
+    def _last_report(self) -> torch.Tensor:
+        if self._stage is not None:
+            self._stage.require_committed("asking how the step went")
+        return torch.tensor([math.nan, 0]) if self._report is None else self._report
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates the weights.
+
+        Under `gpumemd.resume` it takes the gradients, leaving `grad` None, and stages the update
+        for `run.commit()`.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if work := self._planner.current(self):
+            self._launch(work)
+        return loss
+
+    def _launch(self, work: list[tuple[Plan, Gradients]]) -> None:
+        home = work[0][0].device
+        if _torch.is_capturing(home) and not self.capturable:
+            raise Error("a CUDA graph would fix the learning rate; pass capturable=True")
+        if self._report is None or self._report.device != home:
+            self._report = torch.zeros(2, dtype=torch.float32, device=home)
+        # A loss scaler sets these three for the length of a step.
+        scale, found_inf, flag = map(vars(self).get, ("grad_scale", "found_inf", "overflow_flag"))
+        checks = flag is not None and found_inf is None
+        max_norm = self.max_grad_norm or (math.inf if checks else 0)
+        scalars = [
+            Scalars(self._on(plan.device, scale), self._on(plan.device, found_inf))
+            for plan, _ in work
+        ]
+        if max_norm and len(work) > 1:
+            parts = [p.squared_norm(g, s) for (p, g), s in zip(work, scalars, strict=True)]
+            total = torch.stack([part.to(home) for part in parts]).sum()
+            scalars = [
+                own._replace(squared_norm=total.to(plan.device))
+                for (plan, _), own in zip(work, scalars, strict=True)
+            ]
+        at_home = flag is not None and flag.device == home
+        scalars[0] = scalars[0]._replace(report=self._report, overflow=flag if at_home else None)
+        for (plan, gradients), own in zip(work, scalars, strict=True):
+            self._step_plan(plan, gradients, max_norm, own)
+        if flag is not None and not at_home:
+            flag.clamp_(min=self._report[1].to(flag.device))
+
+    def _step_plan(
+        self, plan: Plan, gradients: Gradients, max_norm: float, scalars: Scalars
+    ) -> None:
+        rates = [self._learning_rate(group, plan.device) for group in self.param_groups]
+        options = [
+            (0, *self._options(group), rate.data_ptr())
+            if isinstance(rate, torch.Tensor)
+            else (rate, *self._options(group), None)
+            for rate, group in zip(rates, self.param_groups, strict=True)
+        ]
+        if self._stage is not None:
+            self._stage.check_step(scalars.found_inf is not None or scalars.overflow is not None)
+        plan.step(options, gradients, max_norm, scalars)
+        if self._stage is not None:
+            self._stage.hold_step([gradients, scalars, rates])
+            return
+        if _torch.is_capturing(plan.device):
+            self._captured += plan, scalars, rates
+        increment_version(plan.parameters)
+
+    def _on(self, device: torch.device, scalar: torch.Tensor | None) -> torch.Tensor | None:
+        if scalar is None:
+            return None
+        # A staged step reads it after schedulers and scalers have moved on.
+        return _shards.local(scalar).to(device, torch.float32, copy=self._stage is not None)
+
+    def _learning_rate(self, group: Group, device: torch.device) -> torch.Tensor | float | None:
+        if self.capturable and not _torch.is_capturing(device):
+            self._move_learning_rate(group)
+        rate = group["lr"]
+        if isinstance(rate, torch.Tensor) and rate.is_cuda:
+            return self._on(device, rate)
+        return float(rate)
+
+    def _move_learning_rate(self, group: Group) -> None:
+        if group["params"] and (device := group["params"][0].device).type == "cuda":
+            group["lr"] = torch.as_tensor(group["lr"], dtype=torch.float32, device=device)
+
+    def set_masks(self, masks: Mapping[torch.Tensor, torch.Tensor | None]) -> None:
+        """Prunes parameters, and keeps them so in every later step; None makes one dense again.
+
+        In a mask, bit i % 8 of byte i // 8 is set if element i, in memory order, is kept.
+        `gpumemd.sparsity.ASP` makes them. Under `gpumemd.resume` this is staged as a step is.
+        """
+        groups = {id(p): i for i, group in enumerate(self.param_groups) for p in group["params"]}
+        if any(id(parameter) not in groups for parameter in masks):
+            raise InvalidArgumentError("cannot mask a tensor that this optimizer does not train")
+        checked = {
+            p: None if mask is None else _state.checked_mask(p, mask).to(p.device, copy=True)
+            for p, mask in masks.items()
+            if _shards.local(p).numel()
+        }
+        if self._stage is not None:
+            self._stage.set_masks(checked)
+            return
+        members: dict[torch.device, list[Any]] = {}
+        for parameter, mask in checked.items():
+            if mask is None:
+                self.state.get(parameter, {}).pop("mask", None)
+                continue
+            member = _planner.member_of(self, parameter, groups[id(parameter)])
+            # In place where it can be, since a CUDA graph may refer to it.
+            member.state.setdefault("mask", mask)
+            members.setdefault(mask.device, []).append(member)
+        for listed in members.values():
+            plan = Plan(listed, self._rule)
+            for parameter in plan.parameters:
+                plan.set_mask(parameter, checked[parameter])
+            increment_version(plan.parameters)
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+        if self._stage is not None:
+            self._stage.forget_leftovers()
+
+    def add_param_group(self, param_group: Group) -> None:
+        self._refuse_under_resume("add_param_group")
+        self._check_group({**self.defaults, **param_group})
+        super().add_param_group(param_group)
+        group = self.param_groups[-1]
+        own = {name: getattr(self, name) for name in self._settings}
+        self._first_options.append(copy.deepcopy({key: group[key] for key in self.defaults} | own))
+        self._adopt(group)
+
+    def _adopt(self, group: Group) -> None:
+        if self.capturable:
+            self._move_learning_rate(group)
+        for parameter in group["params"] if self.accumulate_in_fp32 else ():
+            if parameter.dtype in (torch.float16, torch.bfloat16):
+                gradient, parameter.grad = parameter.grad, None
+                parameter.grad_dtype = torch.float32
+                parameter.grad = None if gradient is None else gradient.float()
+
+    def state_dict(self) -> dict[str, Any]:
+        """In the form of torch.optim's, with every bit of the state."""
+        if self._stage is not None:
+            self._stage.require_committed("state_dict()")
+
+        def convert(_: object, saved: dict[str, Any]) -> None:
+            states = saved["state"].items()
+            saved["state"] = {index: _state.to_saved(state) for index, state in states if state}
+
+        with self.register_state_dict_post_hook(convert, prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes its own state, and that of its counterparts in torch.optim and Apex."""
+        self._refuse_under_resume("load_state_dict")
+        with self.register_load_state_dict_pre_hook(lambda _, saved: self._translate(saved)):
+            super().load_state_dict(state_dict)
+
+    def _translate(self, saved: dict[str, Any]) -> dict[str, Any]:
+        groups = [{**self.defaults, **group} for group in saved["param_groups"]]
+        states = {}
+        for group, own in zip(groups, self.param_groups, strict=False):
+            self._check_group(group)
+            # Apex counts steps by group, and an SGD not at all.
+            shared = {"step": group.pop("step", 1)}
+            found = {
+                i: shared | saved["state"][i] for i in group["params"] if saved["state"].get(i)
+            }
+            self._translate_group(group, own["params"], found)
+            states |= {index: _state.Loaded(state) for index, state in found.items()}
+        return {**saved, "param_groups": groups, "state": states}
+
+    def _translate_group(
+        self, group: Group, parameters: list[torch.Tensor], states: dict[Any, dict[str, Any]]
+    ) -> None:
+        """Moves what a counterpart keeps in a saved group to its parameters' states."""
+
+    def _refuse_under_resume(self, method: str) -> None:
+        if self._stage is not None and not self._stage.released:
+            raise Error(
+                f"{method}() would change the optimizer outside a commit; call it before "
+                "gpumemd.resume"
+            )
+
+
+def check_group(optimizer: str, group: Group) -> None:
+    """Refuses the options that no rule has, and values out of range."""
+    for option in ("amsgrad", "maximize", "lr_decay"):
+        if group.get(option):
+            raise InvalidArgumentError(
+                f"{optimizer} has no {option}; use an optimizer of torch.optim for it"
+            )
+    names = ("lr", "eps", "weight_decay", "momentum", "dampening")
+    limits = {name: (group[name], math.inf) for name in names if name in group}
+    if "betas" in group:
+        beta1, beta2 = group["betas"]
+        limits |= {"beta1": (beta1, 1), "beta2": (beta2, 1)}
+    for name, (value, limit) in limits.items():
+        if not 0 <= value < limit:
+            raise InvalidArgumentError(
+                f"{name} is {value}; it must be at least 0 and below {limit}"
+            )

@@ -1,0 +1,265 @@
+"""The five optimizers, with Apex's options. docs/optimizers.md gives their formulas."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from gpumemd import _abi
+from gpumemd.errors import InvalidArgumentError
+from gpumemd.optimizers._state import Keys
+from gpumemd.optimizers.base import FusedOptimizer, Group, Options
+
+_MOMENTS = Keys("exp_avg", "exp_avg_sq")
+
+
+def _flags(**switches: object) -> int:
+    return sum(_abi.GROUP_FLAGS[name] for name, on in switches.items() if on)
+
+
+def moment_options(group: Group, **switches: object) -> Options:
+    numbers = *group["betas"], group["eps"], group["weight_decay"]
+    beta1, beta2, epsilon, decay = map(float, numbers)
+    flags = _flags(
+        bias_correction=group["bias_correction"],
+        gradient_averaging=group.get("grad_averaging"),
+        **switches,
+    )
+    return Options(beta1, beta2, epsilon, decay, flags=flags)
+
+
+class FusedAdam(FusedOptimizer):
+    """AdamW, or Adam with an L2 term if `adam_w_mode` is False, with PyTorch's numbers."""
+
+    _rule = _abi.RULE_ADAM
+    _settings = ("adam_w_mode", "max_grad_norm")
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float | torch.Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
+        capturable: bool = False,
+        master_weights: bool = False,
+        **shared: Any,
+    ) -> None:
+        self._check_group({"amsgrad": amsgrad})
+        self.adam_w_mode = adam_w_mode
+        defaults = {
+            "lr": lr,
+            "bias_correction": bias_correction,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+        }
+        shared |= {"capturable": capturable, "master_weights": master_weights}
+        super().__init__(params, defaults, set_grad_none, **shared)
+
+    def _keys(self, group: Group) -> Keys:
+        return _MOMENTS
+
+    def _options(self, group: Group) -> Options:
+        return moment_options(group, decoupled_decay=self.adam_w_mode)
+
+
+class FusedSGD(FusedOptimizer):
+    """SGD with PyTorch's numbers. `wd_after_momentum` keeps the decay out of the momentum.
+
+    `materialize_master_grads` changes nothing: no step here needs such gradients.
+    """
+
+    _rule = _abi.RULE_SGD
+    _settings = ("wd_after_momentum", "max_grad_norm")
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float | torch.Tensor = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        wd_after_momentum: bool = False,
+        materialize_master_grads: bool = True,
+        set_grad_none: bool = False,
+        **shared: Any,
+    ) -> None:
+        if nesterov and (momentum <= 0 or dampening != 0):
+            raise InvalidArgumentError("nesterov needs a momentum above 0 and no dampening")
+        self.wd_after_momentum = wd_after_momentum
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+        }
+        super().__init__(params, defaults, set_grad_none, **shared)
+
+    def _keys(self, group: Group) -> Keys:
+        return Keys("momentum_buffer" if group["momentum"] else None)
+
+    def _keys_of(self, parameter: torch.Tensor, group: Group, state: Mapping[str, Any]) -> Keys:
+        keys = super()._keys_of(parameter, group, state)
+        kept = state.get("momentum_buffer") is not None
+        return keys._replace(first_moment="momentum_buffer") if kept else keys
+
+    def _options(self, group: Group) -> Options:
+        return Options(
+            beta1=float(group["momentum"]),
+            weight_decay=float(group["weight_decay"]),
+            dampening=float(group["dampening"]),
+            flags=_flags(decoupled_decay=self.wd_after_momentum, nesterov=group["nesterov"]),
+        )
+
+
+class FusedLAMB(FusedOptimizer):
+    """Adam's update, rescaled to the norm of each tensor that has weight decay.
+
+    `use_nvlamb` rescales those without decay too.
+    """
+
+    _rule = _abi.RULE_LAMB
+    _settings = ("adam_w_mode", "use_nvlamb", "max_grad_norm")
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float | torch.Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+        amsgrad: bool = False,
+        adam_w_mode: bool = True,
+        grad_averaging: bool = True,
+        set_grad_none: bool = True,
+        max_grad_norm: float | None = 1.0,
+        use_nvlamb: bool = False,
+        **shared: Any,
+    ) -> None:
+        self._check_group({"amsgrad": amsgrad})
+        self.adam_w_mode = adam_w_mode
+        self.use_nvlamb = use_nvlamb
+        defaults = {
+            "lr": lr,
+            "bias_correction": bias_correction,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "grad_averaging": grad_averaging,
+        }
+        super().__init__(params, defaults, set_grad_none, max_grad_norm=max_grad_norm, **shared)
+
+    def _keys(self, group: Group) -> Keys:
+        return _MOMENTS
+
+    def _options(self, group: Group) -> Options:
+        return moment_options(group, decoupled_decay=self.adam_w_mode, always_adapt=self.use_nvlamb)
+
+
+class FusedNovoGrad(FusedOptimizer):
+    """Momentum, divided by a running norm of each tensor's gradient.
+
+    `norm_type` is 2, or 0 for the largest magnitude.
+    """
+
+    _rule = _abi.RULE_NOVOGRAD
+    _settings = ("reg_inside_moment", "max_grad_norm")
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float | torch.Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        reg_inside_moment: bool = False,
+        grad_averaging: bool = True,
+        norm_type: int = 2,
+        init_zero: bool = False,
+        set_grad_none: bool = True,
+        **shared: Any,
+    ) -> None:
+        self._check_group({"amsgrad": amsgrad})
+        self.reg_inside_moment = reg_inside_moment
+        defaults = {
+            "lr": lr,
+            "bias_correction": bias_correction,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "grad_averaging": grad_averaging,
+            "norm_type": norm_type,
+            "init_zero": init_zero,
+        }
+        super().__init__(params, defaults, set_grad_none, **shared)
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        if group.get("norm_type", 2) not in (0, 2):
+            raise InvalidArgumentError(
+                f"norm_type is {group['norm_type']}; use 2, or 0 for the largest magnitude"
+            )
+
+    def _keys(self, group: Group) -> Keys:
+        return Keys("exp_avg", grad_norm="grad_norm")
+
+    def _options(self, group: Group) -> Options:
+        return moment_options(
+            group,
+            decoupled_decay=not self.reg_inside_moment,
+            max_norm=group["norm_type"] == 0,
+            norm_starts_at_zero=group["init_zero"],
+        )
+
+    def _translate_group(
+        self, group: Group, parameters: list[torch.Tensor], states: dict[Any, dict[str, Any]]
+    ) -> None:
+        # Apex keeps two vectors of norms: of the 16-bit parameters, and of the others.
+        if (vectors := group.pop("exp_avg_sq", None)) is None:
+            return
+        narrow, wide = map(iter, vectors)
+        for index, parameter in zip(group["params"], parameters, strict=False):
+            if index in states:
+                norms = wide if parameter.dtype == torch.float32 else narrow
+                states[index]["grad_norm"] = next(norms, 0)
+
+
+class FusedAdagrad(FusedOptimizer):
+    """Adagrad with PyTorch's numbers. `adagrad_w_mode` decays the weights directly."""
+
+    _rule = _abi.RULE_ADAGRAD
+    _settings = ("adagrad_w_mode", "max_grad_norm")
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float | torch.Tensor = 1e-2,
+        eps: float = 1e-10,
+        weight_decay: float = 0.0,
+        set_grad_none: bool = True,
+        adagrad_w_mode: bool = False,
+        **shared: Any,
+    ) -> None:
+        self.adagrad_w_mode = adagrad_w_mode
+        defaults = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, defaults, set_grad_none, **shared)
+
+    def _keys(self, group: Group) -> Keys:
+        return Keys(second_moment="sum")
+
+    def _options(self, group: Group) -> Options:
+        return Options(
+            epsilon=float(group["eps"]),
+            weight_decay=float(group["weight_decay"]),
+            flags=_flags(decoupled_decay=self.adagrad_w_mode),
+        )

@@ -1,0 +1,77 @@
+// out = a * x + b * y over lists of tensors.
+
+#ifndef GPUMEMD_KERNELS_CUDA_AXPBY_CUH_
+#define GPUMEMD_KERNELS_CUDA_AXPBY_CUH_
+
+#include <cstdint>
+
+#include "kernels/axpby.h"
+#include "kernels/cuda/access.cuh"
+#include "kernels/tile.h"
+
+namespace gpumemd::kernels::cuda {
+
+inline constexpr uint32_t kAxpbyThreads = 128;
+inline constexpr uint32_t kAxpbyBlocksPerSm = 8;
+
+// This thread's quads of one tile. Returns whether all its results are finite.
+template <Path kPath>
+__device__ __forceinline__ bool AxpbyTile(const AxpbyOperands& operands,
+                                          float a, float b, uint64_t start,
+                                          uint32_t size) {
+  constexpr uint32_t kQuads = kTileElements / 4 / kAxpbyThreads;
+  const auto access = [&](uint32_t q) {
+    const uint32_t offset = (q * kAxpbyThreads + threadIdx.x) * 4;
+    return Access<kPath, false>{start + offset,
+                                static_cast<int32_t>(size - offset)};
+  };
+  Loaded x[kQuads];
+  Loaded y[kQuads];
+#pragma unroll
+  for (uint32_t q = 0; q < kQuads; ++q) {
+    x[q] = access(q).Load({operands.x.data, nullptr, operands.x.type});
+    y[q] = access(q).Load({operands.y.data, nullptr, operands.y.type});
+  }
+  bool finite = true;
+#pragma unroll
+  for (uint32_t q = 0; q < kQuads; ++q) {
+    Quad<float> quad = access(q).Widen(operands.x, x[q]);
+    const Quad<float> added = access(q).Widen(operands.y, y[q]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      quad.values[i] *= a;
+      if (operands.y.data != nullptr) quad.values[i] += b * added.values[i];
+      finite = finite && (IsFinite(quad.values[i]) || i >= access(q).count);
+    }
+    access(q).Store({operands.out.data, nullptr, operands.out.type}, quad);
+  }
+  return finite;
+}
+
+static __global__ void __launch_bounds__(kAxpbyThreads, kAxpbyBlocksPerSm)
+    AxpbyKernel(const __grid_constant__ Step sizes, AxpbyInput input) {
+  const float a = FactorOfX(input);
+  if (input.norm != nullptr && a == 1) return;
+  const auto b = static_cast<float>(input.b);
+  bool finite = true;
+  for (uint32_t tile = blockIdx.x; tile < sizes.tile_count; tile += gridDim.x) {
+    const uint32_t owner = sizes.tile_owners[tile];
+    const AxpbyOperands operands = input.operands[owner];
+    const uint64_t start = TileStart(sizes.tensors[owner], tile);
+    const uint32_t size = TileSize(sizes.tensors[owner], start);
+    const auto aligned = [](const Column& column) {
+      return QuadAligned(column.data, column.type);
+    };
+    if (size == kTileElements && aligned(operands.x) && aligned(operands.y) &&
+        aligned(operands.out)) {
+      finite &= AxpbyTile<Path::kWhole>(operands, a, b, start, size);
+    } else {
+      finite &= AxpbyTile<Path::kRagged>(operands, a, b, start, size);
+    }
+  }
+  if (!finite && input.overflow != nullptr) *input.overflow = 1;
+}
+
+}  // namespace gpumemd::kernels::cuda
+
+#endif  // GPUMEMD_KERNELS_CUDA_AXPBY_CUH_

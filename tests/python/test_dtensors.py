@@ -1,0 +1,103 @@
+"""FSDP2's parameters, against the same model unsharded."""
+
+import contextlib
+import copy
+import functools
+import math
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from processes import Process
+from torch.distributed.checkpoint import state_dict as checkpoint
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from gpumemd.clip_grad import clip_grad_norm_
+from gpumemd.optimizers import (
+    FusedAdagrad,
+    FusedAdam,
+    FusedLAMB,
+    FusedNovoGrad,
+    FusedSGD,
+    LossScaler,
+)
+
+KINDS = [
+    FusedAdam,
+    functools.partial(FusedSGD, momentum=0.9),
+    FusedLAMB,
+    FusedNovoGrad,
+    functools.partial(FusedNovoGrad, norm_type=0),
+    FusedAdagrad,
+]
+
+
+def train_both(mesh, device, kind):
+    torch.manual_seed(0)
+    # The last layer leaves some ranks an empty shard.
+    whole = torch.nn.Sequential(torch.nn.Linear(90, 71), torch.nn.Linear(71, 1)).to(device)
+    sharded = fully_shard(copy.deepcopy(whole), mesh=mesh)
+    plain = [torch.ones(3, device=device, requires_grad=True) for _ in range(2)]
+    options = {"lr": 0.01, "weight_decay": 0.1, "max_grad_norm": 0.5}
+    jobs = [
+        (model, extra, kind([*model.parameters(), extra], **options), LossScaler(8))
+        for model, extra in zip((whole, sharded), plain, strict=True)
+    ]
+    for step in range(4):
+        x = torch.randn(5, 90, device=device)
+        norms = []
+        for model, extra, optimizer, scaler in jobs:
+            optimizer.zero_grad()
+            scaler.scale((model(x) * extra).square().mean()).backward()
+            gradient = model[0].weight.grad
+            if step in (1, 2) and (model is whole or mesh.get_coordinate()[-1] == 0):
+                (gradient if model is whole else gradient.to_local())[0, 0] = math.inf
+            if step >= 2:
+                scaler.unscale_(optimizer)
+            if step == 3:
+                listed = [*model.parameters(), extra]
+                norms += clip_grad_norm_(listed, 9, math.inf), clip_grad_norm_(listed, 0.7)
+            scaler.step(optimizer)
+            scaler.update()
+            assert bool(optimizer.last_step_skipped) == (step in (1, 2))
+            norms.append(optimizer.last_grad_norm.nan_to_num(math.inf, math.inf))
+        torch.testing.assert_close(norms[: len(norms) // 2], norms[len(norms) // 2 :])
+    assert [scaler.get_scale() for *_, scaler in jobs] == [2, 2]
+    gathered = [p.full_tensor() for p in sharded.parameters()]
+    torch.testing.assert_close([*gathered, plain[1]], [*whole.parameters(), plain[0]])
+
+    first, second = (kind(sharded.parameters()) for _ in range(2))
+    first.step()
+    sharded.zero_grad()
+    full = checkpoint.StateDictOptions(full_state_dict=True)
+    saved = checkpoint.get_optimizer_state_dict(sharded, first, options=full)
+    checkpoint.set_optimizer_state_dict(sharded, second, saved, options=full)
+    for p in sharded.parameters():
+        for key, value in first.state[p].items():
+            assert torch.equal(value, second.state[p][key]), key
+
+
+def rank_main(pipe, device, rank, shape, store):
+    # NCCL takes ranks on one GPU only for ranks of different hosts.
+    os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=math.prod(shape))
+    mesh = init_device_mesh(device, shape, mesh_dim_names=("replicas", "shards")[-len(shape) :])
+    for kind in KINDS:
+        train_both(mesh, device, kind)
+    pipe.send("agreed")
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 2)], ids=["sharded", "sharded and replicated"])
+def test_shards_train_as_the_whole_model_does(device, shape, tmp_path):
+    with contextlib.ExitStack() as stack:
+        ranks = [
+            stack.enter_context(Process(rank_main, device, rank, shape, tmp_path / "store"))
+            for rank in range(math.prod(shape))
+        ]
+        assert [rank.receive() for rank in ranks] == ["agreed"] * len(ranks)

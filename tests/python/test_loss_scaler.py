@@ -1,0 +1,115 @@
+import math
+import random
+
+import pytest
+import torch
+
+import gpumemd
+from gpumemd.optimizers import FusedAdam, FusedSGD, LossScaler
+
+
+@pytest.fixture(params=["ours", "pytorch"])
+def scaler(request, device):
+    if request.param == "ours":
+        return LossScaler(1024)
+    return torch.amp.GradScaler(device, init_scale=1024)
+
+
+def ones(size, device):
+    return torch.nn.Parameter(torch.ones(size, device=device))
+
+
+def test_an_overflow_skips_the_step_visibly(device, scaler):
+    p = ones(1, device)
+    optimizer = FusedAdam([p], lr=0.1)
+    for factor, weight, steps in [(math.inf, 1, 0), (1, 0.9, 1)]:
+        optimizer.zero_grad()
+        scaler.scale(p.sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert bool(optimizer.last_step_skipped) == (steps == 0)
+        assert (p.item(), int(optimizer.state[p]["step"])) == pytest.approx((weight, steps))
+        assert scaler.get_scale() == 512
+
+
+def test_clipping_sees_unscaled_gradients(device, scaler):
+    p = ones(2, device)
+    optimizer = FusedAdam([p], lr=0.1, max_grad_norm=1.0)
+    scaler.scale(p @ torch.tensor([3.0, 4.0], device=device)).backward()
+    scaler.step(optimizer)
+    assert p.grad.tolist() == [3072, 4096]
+    assert optimizer.last_grad_norm.item() == pytest.approx(5)
+    assert optimizer.state[p]["exp_avg"].tolist() == pytest.approx([0.06, 0.08], rel=1e-5)
+
+
+@pytest.mark.parametrize("unscales", [False, True])
+@pytest.mark.parametrize("kind", [FusedSGD, torch.optim.SGD])
+def test_two_optimizers_go_as_under_gradscaler(device, kind, unscales):
+    def history(scaler, kind):
+        chance = random.Random(0)
+        parameters = [ones(3, device), ones(1, device)]
+        optimizers = [kind([p], lr=0.25) for p in parameters]
+        seen = []
+        for _ in range(40):
+            for p, optimizer in zip(parameters, optimizers, strict=True):
+                optimizer.zero_grad(set_to_none=True)
+                scaler.scale(p.sum() * (math.nan if chance.random() < 0.1 else 2)).backward()
+                if unscales:
+                    scaler.unscale_(optimizer)
+                    seen.append(p.grad.nan_to_num().tolist())
+                scaler.step(optimizer)
+            scaler.update()
+            seen.append((scaler.get_scale(), [p.tolist() for p in parameters]))
+        return seen
+
+    options = {"init_scale": 64, "growth_factor": 4.0, "growth_interval": 3}
+    expected = history(torch.amp.GradScaler(device, **options), torch.optim.SGD)
+    assert history(LossScaler(**options), kind) == expected
+
+
+def test_hysteresis_and_the_least_scale_survive_checkpoints(device):
+    p = ones(1, device)
+    optimizer = FusedSGD([p])
+    scaler = LossScaler(16, growth_interval=2, hysteresis=2, min_scale=3)
+    scales = []
+    for overflows in (1, 0, 1, 1, 1, 1, 1, 0, 0):
+        p.grad = torch.full_like(p, math.inf if overflows else 1)
+        scaler.step(optimizer)
+        scaler.update()
+        saved, scaler = scaler.state_dict(), LossScaler()
+        scaler.load_state_dict(saved)
+        scales.append(scaler.get_scale())
+    assert scales == [16, 16, 16, 8, 4, 3, 3, 3, 6]
+    assert int(optimizer.state[p]["step"]) == 3
+
+
+def test_its_state_goes_to_gradscaler_and_back():
+    theirs, ours = torch.amp.GradScaler("cpu"), LossScaler()
+    theirs.load_state_dict({**LossScaler(8, growth_interval=5).state_dict(), "_growth_tracker": 4})
+    ours.load_state_dict(theirs.state_dict())
+    assert theirs.state_dict().items() <= ours.state_dict().items()
+    assert (ours.get_scale(), ours.state_dict()["_growth_tracker"]) == (8, 4)
+
+
+def test_misuse_is_refused():
+    p = ones(1, "cpu")
+    p.grad = torch.ones(1)
+    optimizer, scaler = FusedSGD([p]), LossScaler()
+    with pytest.raises(gpumemd.Error, match=r"call step\(\) before"):
+        scaler.update()
+    scaler.step(optimizer)
+    for again in (scaler.step, scaler.unscale_):
+        with pytest.raises(gpumemd.Error, match=r"call update\(\) first"):
+            again(optimizer)
+    for options in ({"init_scale": 0}, {"hysteresis": 0}, {"backoff_factor": 2}):
+        with pytest.raises(ValueError, match="above 0"):
+            LossScaler(**options)
+
+
+def test_a_disabled_scaler_changes_nothing():
+    p = ones(1, "cpu")
+    optimizer, scaler = FusedSGD([p], lr=1), LossScaler(enabled=False)
+    scaler.scale(p.sum()).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert (p.item(), scaler.get_scale(), scaler.state_dict()) == (0, 1, {})

@@ -1,0 +1,108 @@
+import math
+
+import pytest
+import torch
+
+from gpumemd import multi_tensor
+from gpumemd.clip_grad import clip_grad_norm_
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def awkward(device, seed, dense=False):
+    """Of every dtype, empty, misaligned, transposed, and unless `dense` with gaps."""
+    torch.manual_seed(seed)
+    shapes = [(3000, 701), (1,), (2049,), (8192,), (), (37, 129), (4097,), (10, 6), (0,)]
+    tensors = [
+        torch.randn(shape, device=device).to(DTYPES[(index + seed) % 3])
+        for index, shape in enumerate(shapes)
+    ]
+    tensors[6] = tensors[6][1:]
+    tensors[5] = tensors[5].t().contiguous().t() if seed % 2 else tensors[5]
+    tensors[7] = tensors[7][:, ::2]
+    return [tensor.clone() for tensor in tensors[:-1]] if dense else tensors
+
+
+def exact(tensors):
+    return [tensor.double() for tensor in tensors]
+
+
+def assert_rounded(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        torch.testing.assert_close(ours, theirs.to(ours.dtype))
+
+
+def test_scale_and_axpby(device):
+    xs, ys, out = (awkward(device, seed) for seed in range(3))
+    expected = [0.5 * x - 3 * y for x, y in zip(exact(xs), exact(ys), strict=True)]
+    assert not multi_tensor.axpby(0.5, xs, -3, ys, out)
+    assert_rounded(out, expected)
+    multi_tensor.axpby(0.5, xs, -3, ys)
+    assert_rounded(ys, expected)
+    expected = [x / 3 for x in exact(xs)]
+    assert not multi_tensor.scale(xs, 1 / 3)
+    assert_rounded(xs, expected)
+    xs[2][-1] = math.inf
+    assert multi_tensor.scale(xs, 1, out)
+
+
+def test_l2norm(device):
+    xs = awkward(device, 0)
+    each = torch.stack([x.norm() for x in exact(xs)])
+    total, found = multi_tensor.l2norm(xs, per_tensor=True)
+    torch.testing.assert_close((total, found), (each.norm().float(), each.float()))
+    assert multi_tensor.l2norm(xs) == total
+    assert multi_tensor.l2norm([]) == 0
+
+
+@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize("norm_type", [2, "inf", 1])
+def test_clipping_is_pytorchs(device, norm_type, dense):
+    for max_norm in (2.0, 1e9):  # The second time, the list is a known one.
+        gradients = awkward(device, 0, dense)
+        gradients = [g.float() for g in gradients] if norm_type == 1 else gradients
+        ours = [torch.zeros_like(g) for g in gradients]
+        theirs = [torch.zeros_like(g) for g in exact(gradients) if g.numel()]
+        for p, gradient in zip(ours, gradients, strict=True):
+            p.grad = gradient
+        for p, gradient in zip(theirs, exact(gradients), strict=False):
+            p.grad = gradient
+        norm = clip_grad_norm_([*ours, ours[0], torch.ones(1)], max_norm, norm_type)
+        expected = torch.nn.utils.clip_grad_norm_(theirs, max_norm, float(norm_type))
+        assert norm.item() == pytest.approx(expected.item(), rel=1e-3 if norm_type == 1 else 1e-6)
+        assert_rounded(gradients[: len(theirs)], [p.grad for p in theirs])
+
+
+@pytest.mark.parametrize("norm_type", [2, math.inf])
+def test_a_norm_that_is_not_finite(device, norm_type):
+    p = torch.zeros(5000, device=device)
+    p.grad = torch.ones_like(p)
+    p.grad[77] = math.nan
+    with pytest.raises(RuntimeError, match="non-finite"):
+        clip_grad_norm_(p, 1, norm_type, error_if_nonfinite=True)
+    assert p.grad[0] == 1
+    assert clip_grad_norm_(p, 1, norm_type).isnan()
+    assert p.grad.isnan().all()
+
+
+@pytest.mark.gpu
+def test_clipping_across_devices():
+    parameters = [torch.zeros(1, device=device) for device in ("cuda", "cpu")]
+    for p, value in zip(parameters, (3, 4), strict=True):
+        p.grad = torch.full_like(p, value)
+    assert clip_grad_norm_(parameters, 1).item() == 5
+    assert [p.grad.item() for p in parameters] == pytest.approx([0.6, 0.8])
+
+
+@pytest.mark.parametrize(
+    ("ys", "message"),
+    [
+        ([], "differ in length"),
+        ([torch.ones(3)], r"needs \[3\]"),
+        ([torch.ones(2).long()], "int64"),
+        ([torch.ones(2).to_sparse()], "sparse"),
+    ],
+)
+def test_lists_that_do_not_fit_are_refused(ys, message):
+    with pytest.raises(ValueError, match=message):
+        multi_tensor.axpby(1, [torch.ones(2)], 1, ys)
