@@ -25,7 +25,7 @@ class Net(nn.Module):
 
 class Untraceable(nn.Module):
     def forward(self, x):
-        return x.flip(-1) if x.sum() > -1e30 else x
+        return x.flip(-1) if len(x) else x
 
 
 def conv(inputs=32, outputs=32, size=1, **options):
@@ -58,7 +58,7 @@ class Stack(nn.Module):
         self.asked = Features()
 
     def forward(self, x):
-        x = self.reached(self.called(x)) if x.sum() > -1e30 else x
+        x = self.reached(self.called(x)) if len(x) else x
         total = self.reached.up(x) + self.asked.features(x) + self.asked(x)
         for layer in self.iterated:
             x = layer(x)
@@ -115,6 +115,17 @@ def residual(m, x):
     x = m.norm(m.a(x)).relu()
     x = x + m.c(m.b(x).relu())
     return m.fc(torch.flatten(m.pool(m.d(x) + m.e(x)), 1))
+
+
+def inline_block(m, x):
+    assert x.size(-1) == 32
+    x = x + functional.scaled_dot_product_attention(*m.qkv(x).chunk(3, -1))
+    return x + m.down(m.up(x).relu())
+
+
+def blocks():
+    parts = lambda: {"qkv": linear(32, 96), "up": linear(), "down": linear()}  # noqa: E731
+    return nn.Sequential(Net(inline_block, **parts()), Net(inline_block, **parts()))
 
 
 def transformer(kind, **options):
@@ -230,6 +241,17 @@ CASES = {
         lambda: nn.Sequential(linear(), linear(), Untraceable(), linear(), linear()),
         VECTOR,
         "1 4",
+    ),
+    "an assertion and a starred argument": (blocks, SEQUENCE, "0.down 1.down"),
+    "two safe branches": (
+        lambda: between(lambda m, x: x.tanh() if x.dim() > 2 else x),
+        VECTOR,
+        "b",
+    ),
+    "one unsafe branch": (
+        lambda: between(lambda m, x: x if x.dim() > 2 else x.flip(-1)),
+        VECTOR,
+        "",
     ),
     "untraceable parent": (Stack, VECTOR, "called.2"),
     "optional argument": (Optional, VECTOR, "c"),

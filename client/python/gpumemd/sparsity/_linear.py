@@ -193,7 +193,8 @@ class SparseLinear(nn.Module):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if torch.compiler.is_compiling():
-            return cast(torch.Tensor, torch.compiler.disable(self._choose)(input))
+            disable: Any = torch.compiler.disable
+            return cast(torch.Tensor, disable(self._choose)(input))
         # Where products are this short, choosing again would show.
         if input.shape == self._small and not self.always_sparse:
             vars(self)["path"] = f"dense: {_NO_GAIN}"

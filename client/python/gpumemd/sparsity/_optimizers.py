@@ -13,6 +13,16 @@ def trained_by(optimizer: Any) -> set[torch.Tensor]:
     return {parameter for group in optimizer.param_groups for parameter in group["params"]}
 
 
+def is_under_resume(optimizer: Any) -> bool:
+    """Whether its changes are staged for `run.commit()`."""
+    stage = getattr(optimizer, "_stage", None)
+    return stage is not None and not stage.released
+
+
+def _same(old: torch.Tensor | None, new: torch.Tensor) -> bool:
+    return old is not None and old.device == new.device and torch.equal(old, new)
+
+
 def _state_of(optimizer: Any, weight: torch.Tensor) -> Iterator[tuple[str, Any]]:
     """Without the fused steps' packed mask, which `set_masks` replaces."""
     for key, value in optimizer.state.get(weight, {}).items():
@@ -74,6 +84,7 @@ class Masking:
             if module is not None
         ]
         optimizer.register_step_pre_hook(self._before_step)
+        optimizer.register_load_state_dict_post_hook(self._after_load)
         if not self._fused:
             optimizer.register_step_post_hook(self._after_step)
 
@@ -84,7 +95,7 @@ class Masking:
         ]
 
     @torch.no_grad()
-    def synchronize(self, optimizer: Any) -> None:
+    def synchronize(self, optimizer: Any, stepping: bool = False) -> None:
         """Takes up the masks that changed: by pruning, a checkpoint or a move."""
         now = self._fingerprints()
         if now == self._seen:
@@ -96,8 +107,12 @@ class Masking:
             weight, old = layer.weight, self._packed.get(layer.weight)
             if layer.is_pruned():
                 new = _masks.pack(layer.masks[0], weight)
-                if old is None or old.device != new.device or not torch.equal(old, new):
-                    changed[weight] = self._packed[weight] = new
+                if stepping and is_under_resume(optimizer):
+                    # A successor finds its masks in the pool, and must stage nothing now.
+                    old = optimizer.state[weight].get("mask")
+                if not _same(old, new):
+                    changed[weight] = new
+                self._packed[weight] = new
             elif old is not None:
                 changed[weight] = None
                 del self._packed[weight]
@@ -134,7 +149,7 @@ class Masking:
     def _before_step(
         self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        self.synchronize(optimizer)
+        self.synchronize(optimizer, stepping=True)
         if self._fused:
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -150,6 +165,10 @@ class Masking:
         if len(args) > 1:
             return (args[0], masked, *args[2:]), kwargs
         return args, {**kwargs, "closure": masked}
+
+    def _after_load(self, _optimizer: Any) -> None:
+        """The loaded state may be a dense run's, so the next step hands the masks over again."""
+        self._seen, self._packed = [], {}
 
     def _after_step(self, *_: Any) -> None:
         _masks.apply_masks(self._packed.items())

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree
 
-from gpumemd.sparsity import _modules, _optimizers, _trace
+from gpumemd.sparsity import _analysis, _modules, _optimizers, _trace
 from gpumemd.sparsity._layers import Layer
 from gpumemd.sparsity._report import Report
 from gpumemd.sparsity._search import SearchSettings, search_channel_order
@@ -82,7 +82,7 @@ class Permutation:
     ) -> None:
         self._model, self._layers = model, layers
         self._optimizers = [(o, _optimizers.trained_by(o)) for o in optimizers]
-        analysis = _trace.Analysis(model)
+        analysis = _analysis.Analysis(model)
         self._bindings, self._assumed_flat = analysis.bindings, analysis.rules.assumed_flat
         self._orders: dict[Space, torch.Tensor] = {}
         self._failure = ""
@@ -106,7 +106,7 @@ class Permutation:
 
         def check(module: nn.Module, args: tuple[Any, ...]) -> None:
             if args and args[0].dim() != 2:
-                self._bindings.pin_all(_trace.tensors_of(module), "a batch norm reads [N, C, L]")
+                self._bindings.pin_all(_analysis.tensors_of(module), "a batch norm reads [N, C, L]")
             self._assumed_flat.discard(module)
 
         with _trace.undisturbed(self._model):
@@ -200,7 +200,7 @@ class Permutation:
             self._move({space: order.argsort() for space, order in self._orders.items()})
             self._orders, self._failure = {}, "it changed the output for example_inputs"
         for name, module in self._model.named_modules():
-            if module in self._assumed_flat and any(map(self.moved, _trace.tensors_of(module))):
+            if module in self._assumed_flat and any(map(self.moved, _analysis.tensors_of(module))):
                 _modules.FlatInputCheck(module, name)
 
     def moved(self, tensor: torch.Tensor) -> bool:

@@ -347,7 +347,8 @@ class Rules:
         if len(shape) < 2 or any(size != 1 for size in shape[2:]):
             raise Unknown
         by_batch = isinstance(shape[0], BatchSize) and shape[0].of is x
-        by_width = not flat.flattened and shape[1] == width(x.layout)
+        one_size = isinstance(shape[0], (int, Number))
+        by_width = one_size and not flat.flattened and shape[1] == width(x.layout)
         if not (by_batch or by_width) or (len(shape) > 2 and flat.flattened):
             raise Unknown
         return replace(flat, axis=1 - len(shape), rank=len(shape), pooled=not flat.flattened)

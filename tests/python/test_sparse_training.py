@@ -1,0 +1,141 @@
+"""ASP with the fused optimizers, under gpumemd.resume, and on several ranks."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import Crew
+from test_sparse_asp import is_two_of_four, mask_of, mlp, train
+
+import gpumemd
+from gpumemd import optimizers
+from gpumemd.sparsity import ASP
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("rule", ["Adam", "SGD", "LAMB", "NovoGrad", "Adagrad"])
+def test_pruned_gradients_reach_no_weight_master_moment_or_norm(device, rule):
+    model = mlp(device).bfloat16()
+    options = {"master_weights": True, "max_grad_norm": 1.0, "lr": 0.01}
+    options |= {"momentum": 0.9} if rule == "SGD" else {}
+    optimizer = getattr(optimizers, f"Fused{rule}")(model.parameters(), **options)
+    train(model, optimizer)
+    ASP.prune_trained_model(model, optimizer)
+    for junk in (1e30, torch.inf, torch.nan):
+        optimizer.zero_grad()
+        for layer in model[::2]:
+            layer.weight.grad = torch.ones_like(layer.weight).masked_fill(~mask_of(layer), junk)
+        optimizer.step()
+        assert float(optimizer.last_grad_norm) == pytest.approx((48 * 48 / 2) ** 0.5)
+        assert not optimizer.last_step_skipped
+    for layer in model[::2]:
+        state = optimizer.state[layer.weight]
+        assert torch.equal(state["master"] != 0, mask_of(layer))
+        for tensor in (layer.weight, *state.values()):
+            assert tensor.shape != layer.weight.shape or not tensor[~mask_of(layer)].any()
+
+
+def test_masters_keep_their_low_bits_through_permutation_and_restoring(device):
+    model = mlp(device).bfloat16()
+    optimizer = optimizers.FusedAdam(model.parameters(), master_weights=True)
+    train(model, optimizer)
+    masters = optimizer.state[model[2].weight]["master"].clone()
+    assert not torch.equal(masters, model[2].weight.float())
+    ASP.prune_trained_model(model, optimizer, allow_recompute_mask=True)
+    kept = mask_of(model[2]).clone()
+    ASP.restore_pruned_weights()
+    optimizer.param_groups[0]["lr"] = 0
+    train(model, optimizer, 1)
+    now = optimizer.state[model[2].weight]["master"]
+    assert torch.isin(now[kept], masters).all()
+    assert torch.equal(now.bfloat16(), model[2].weight)
+    assert torch.equal(now.bfloat16().sort().values, masters.bfloat16().sort().values)
+
+
+@pytest.mark.parametrize("make", [torch.optim.AdamW, optimizers.FusedAdam])
+def test_a_dense_runs_optimizer_state_does_not_undo_the_masks(device, make):
+    model = mlp(device)
+    optimizer = make(model.parameters())
+    train(model, optimizer)
+    dense = copy.deepcopy(optimizer.state_dict())
+    ASP.prune_trained_model(model, optimizer)
+    optimizer.load_state_dict(dense)
+    train(model, optimizer)
+    assert is_two_of_four(model[0].weight)
+    assert is_two_of_four(optimizer.state[model[0].weight]["exp_avg"])
+
+
+def job(device, prune_first=False):
+    model = mlp(device)
+    optimizer = optimizers.FusedAdam(model.parameters())
+    ASP.init_model_for_pruning(model)
+    ASP.init_optimizer_for_pruning(optimizer)
+    if prune_first:
+        ASP.compute_sparse_masks(model)
+    return model, optimizer, gpumemd.resume("job", model, optimizer)
+
+
+def commit_a_step(model, optimizer, run):
+    train(model, optimizer, 1)
+    run.commit()
+
+
+@pytest.mark.parametrize("prune_first", [False, True])
+def test_a_successor_goes_on_with_its_predecessors_masks(daemon, device, prune_first):
+    model, optimizer, run = job(device, prune_first)
+    with run:
+        commit_a_step(model, optimizer, run)
+        if not prune_first:
+            ASP.compute_sparse_masks(model)
+            run.commit()
+        commit_a_step(model, optimizer, run)
+        masks = [mask_of(layer).clone() for layer in model[::2]]
+    model, optimizer, run = job(device, prune_first)
+    with run:
+        assert ASP.is_sparsity_enabled(model)
+        commit_a_step(model, optimizer, run)
+        for layer, mask in zip(model[::2], masks, strict=True):
+            assert torch.equal(layer.weight != 0, mask)
+            assert is_two_of_four(layer.weight)
+
+
+def test_pruning_that_was_never_committed_leaves_no_trace(daemon, device):
+    model, optimizer, run = job(device)
+    commit_a_step(model, optimizer, run)
+    before = copy.deepcopy(model.state_dict())
+    report = ASP.compute_sparse_masks(model)
+    assert "before gpumemd.resume" in report.layers["2.weight"].permutation_note
+    run.abort()
+    model, optimizer, run = job(device)
+    with run:
+        torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def under_ddp(state, store):
+    rank = state["rank"]
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    model = torch.nn.parallel.DistributedDataParallel(mlp())
+    optimizer = torch.optim.AdamW(model.parameters())
+    # Alone, one rank would search and the other would not.
+    report = ASP.prune_trained_model(model, optimizer, seconds=[0.5, 0][rank])
+    versions = mask_of(model.module[2])._version
+    for _ in range(2):
+        model(torch.full((4, 32), rank + 1.0)).sum().backward()
+        optimizer.step()
+    assert mask_of(model.module[2])._version == versions
+    assert is_two_of_four(model.module[2].weight)
+    dist.destroy_process_group()
+    return report.layers["2.weight"].permuted, model.module[2].weight.tolist()
+
+
+def test_ranks_agree_on_a_timed_search(tmp_path):
+    with Crew(2) as crew:
+        first, second = crew.run(under_ddp, tmp_path / "store")
+    assert first == second
+    assert first[0]
