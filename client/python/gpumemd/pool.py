@@ -4,6 +4,7 @@ import ctypes
 import math
 import operator
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ class Pool:
     def __init__(self, handle: Handle, name: str) -> None:
         self._open_handle: Handle | None = handle
         gpu = self._number(library.gpumemd_pool_gpu)
+        # By native communicator, what register_mem_pool made.
+        self._registrations: weakref.WeakKeyDictionary[Any, Handle] = weakref.WeakKeyDictionary()
         self.name = name
         self.device = "host" if gpu < 0 else f"cuda:{gpu}"
 
@@ -125,7 +128,8 @@ class Pool:
         self.close()
 
     def close(self) -> None:
-        """Lets go of the pool. The lease ends once its tensors are dropped too."""
+        """Lets go of the pool and deregisters it. The lease ends once its tensors are dropped."""
+        self._registrations.clear()
         self._open_handle = None
 
     def _number(self, query: Callable[..., None]) -> int:

@@ -11,6 +11,39 @@
 extern "C" {
 #endif
 
+typedef struct gpumemd_registration gpumemd_registration;
+
+// As gpumemd::BufferReport, whose enums give `kind` and `path`.
+typedef struct {
+  const char* pool;
+  void* data;
+  uint64_t bytes;
+  int32_t kind;
+  int32_t path;
+  uint64_t calls;
+  uint64_t calls_on_path;
+  const char* reason;
+} gpumemd_buffer_report;
+
+// `report` is valid only during the call.
+typedef void (*gpumemd_report_callback)(const gpumemd_buffer_report* report,
+                                        void* context);
+
+// As Registration::Create. `agreement` may be null.
+int gpumemd_registration_create(gpumemd_pool* pool,
+                                gpumemd_communicator* communicator,
+                                int32_t symmetric,
+                                gpumemd_communicator* agreement,
+                                gpumemd_registration** registration);
+// The handle must still be released.
+int gpumemd_registration_end(gpumemd_registration* registration);
+void gpumemd_registration_release(gpumemd_registration* registration);
+
+// Calls `callback` for each buffer; of all registrations if given null.
+int gpumemd_registration_report(gpumemd_registration* registration,
+                                gpumemd_report_callback callback,
+                                void* context);
+
 #ifdef __cplusplus
 }  // extern "C"
 #endif

@@ -1,0 +1,217 @@
+"""Registers pools with NCCL, and reports how NCCL then moves their memory."""
+
+import ctypes
+import dataclasses
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gpumemd import _native
+from gpumemd._collectives import process_group
+from gpumemd._collectives.native import NativeCommunicator, resolve_device
+from gpumemd._collectives.rendezvous import join_beside
+from gpumemd._native import Handle, library
+from gpumemd.communicator import Communicator, native_communicator
+from gpumemd.errors import Error, InvalidArgumentError
+from gpumemd.pool import Pool
+
+__all__ = [
+    "Buffer",
+    "Report",
+    "deregister_mem_pool",
+    "register_mem_pool",
+    "registration_report",
+]
+
+_KINDS = ("unregistered", "plain", "window")
+_PATHS = ("not used yet", "unknown", "staged", "network", "peer", "NVLS", "symmetric")
+
+
+class _BufferReport(ctypes.Structure):
+    _fields_ = (
+        ("pool", ctypes.c_char_p),
+        ("data", ctypes.c_void_p),
+        ("bytes", ctypes.c_uint64),
+        ("kind", ctypes.c_int32),
+        ("path", ctypes.c_int32),
+        ("calls", ctypes.c_uint64),
+        ("calls_on_path", ctypes.c_uint64),
+        ("reason", ctypes.c_char_p),
+    )
+
+
+_P = ctypes.c_void_p
+_ReportCallback = ctypes.CFUNCTYPE(None, ctypes.POINTER(_BufferReport), _P)
+_native.declare(
+    {
+        "registration_create": [_P, _P, ctypes.c_int32, _P, _P],
+        "registration_end": [_P],
+        "registration_report": [_P, _ReportCallback, _P],
+    },
+    {"registration_release": (None, [_P])},
+)
+
+# By a torch group's native handle, the group on which its ranks compare their windows.
+_agreements: "weakref.WeakKeyDictionary[NativeCommunicator, NativeCommunicator]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """One segment of a pool, under one group.
+
+    `kind` is "plain", "window" or "unregistered". `path` is the best that a collective on it was
+    seen to take, and `calls_on_path` of its `calls` took it: "symmetric", "NVLS", "peer",
+    "network" or "staged"; else "not used yet", or "unknown" where NCCL's log does not say.
+    `reason` says why not every call was symmetric.
+    """
+
+    pool: str
+    address: int
+    bytes: int
+    kind: str
+    path: str
+    calls: int
+    calls_on_path: int
+    reason: str
+
+
+class Report(list[Buffer]):
+    """A list of buffers that prints as a table."""
+
+    def __str__(self) -> str:
+        if not self:
+            return "no registered memory"
+        rows = [("POOL", "ADDRESS", "SIZE", "KIND", "PATH", "CALLS", "REASON")]
+        for each in self:
+            place = each.pool, hex(each.address), f"{each.bytes >> 20} MiB"
+            calls = f"{each.calls_on_path}/{each.calls}"
+            rows.append((*place, each.kind, each.path, calls, each.reason))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def register_mem_pool(pool: Any, group: Any = None, symmetric: bool | None = None) -> None:
+    """Registers a pool's present and future memory with a group. Collective, and repeatable.
+
+    Memory that this process did not allocate is first rehomed, so no thread may use the pool
+    meanwhile. The registration lasts until it is undone, or the pool or the group is gone.
+
+    Args:
+        pool: A `gpumemd.Pool`, or a MemPool from `nccl_allocator.create_nccl_mem_pool`.
+        group: A `gpumemd.Communicator` or a torch process group; by default torch's own.
+        symmetric: Whether to register windows, for NCCL's symmetric kernels. Every rank must then
+            allocate, free, sleep and wake alike. By default, as the MemPool was created.
+    """
+    source = _source_of(pool)
+    if isinstance(pool, Pool):
+        symmetric = bool(symmetric)
+    elif symmetric is None:
+        symmetric = pool.symmetric
+    elif symmetric and not pool.symmetric:
+        raise InvalidArgumentError(
+            "this MemPool's blocks may lie in another order on each rank; create it with "
+            "symmetric=True"
+        )
+    group = _resolve(group)
+    device = resolve_device(source.device)
+    native = native_communicator(group, device)
+    agreement = None
+    if not isinstance(group, Communicator):
+        _connect(group, device)
+        if symmetric:
+            agreement = _agreement_for(group, native)
+    create = library.gpumemd_registration_create
+    handle = Handle("registration", create, source._handle, native, bool(symmetric), agreement)
+    source._registrations[native] = handle
+
+
+def deregister_mem_pool(pool: Any, group: Any = None) -> None:
+    """Waits for the device, and undoes `register_mem_pool`, if that is in force.
+
+    Every rank must call it before the group's next collective on the pool.
+    """
+    source = _source_of(pool)
+    if not source._registrations:
+        return
+    native = native_communicator(_resolve(group), source.device)
+    if (handle := source._registrations.pop(native, None)) is not None:
+        library.gpumemd_registration_end(handle)
+
+
+def registration_report(of: Any = None) -> Report:
+    """How NCCL has moved each registered buffer: of all pools, of one, or under one tensor.
+
+    It is not collective. Only rank 0 can see symmetric kernels.
+    """
+    report = Report()
+
+    def add(pointer: Any, _context: int | None) -> None:
+        row = pointer.contents
+        place = row.pool.decode(), row.data, row.bytes
+        use = _PATHS[row.path], row.calls, row.calls_on_path, row.reason.decode(errors="replace")
+        report.append(Buffer(*place, _KINDS[row.kind], *use))
+
+    library.gpumemd_registration_report(None, _ReportCallback(add), None)
+    if isinstance(of, torch.Tensor):
+        return Report(each for each in report if 0 <= of.data_ptr() - each.address < each.bytes)
+    if of is not None:
+        name = _source_of(of).name
+        return Report(each for each in report if each.pool == name)
+    return report
+
+
+def is_registered(pool: Pool, group: Any) -> bool:
+    """For the package's other modules."""
+    if not pool._registrations:
+        return False
+    return native_communicator(group, pool.device) in pool._registrations
+
+
+def _source_of(pool: Any) -> Pool:
+    source = pool if isinstance(pool, Pool) else getattr(pool, "source", None)
+    if not isinstance(source, Pool):
+        raise InvalidArgumentError(
+            f"{pool!r} is not on the daemon's memory; give a pool from gpumemd.open_pool or "
+            "gpumemd.nccl_allocator.create_nccl_mem_pool"
+        )
+    return source
+
+
+def _resolve(group: Any) -> Any:
+    group = process_group.default_group() if group is None else group
+    if group is None:
+        raise Error(
+            "there is no group to register with; call torch.distributed.init_process_group, or "
+            "give one from gpumemd.create_communicator"
+        )
+    return group
+
+
+def _connect(group: Any, device: torch.device) -> None:
+    """PyTorch makes its NCCL communicator at the first collective."""
+    if device.type != "cuda" or "cuda:nccl" not in dist.get_backend_config(group):
+        return
+    backend = group._get_backend(device)
+    if not hasattr(backend, "_comm_ptr"):
+        raise Error(
+            "this PyTorch hides its NCCL communicator; install 2.8 or later, or register with "
+            "a group from gpumemd.create_communicator",
+            "UNIMPLEMENTED",
+        )
+    with torch.cuda.device(device):
+        dist.all_reduce(token := torch.zeros(1, device=device), group=group)
+        token.item()
+
+
+def _agreement_for(group: Any, native: NativeCommunicator) -> NativeCommunicator:
+    """Windows are made inside PyTorch's allocator, where its own collectives cannot run."""
+    if native not in _agreements:
+        backend = group._get_backend(group._device_types[0])
+        timeout = getattr(getattr(backend, "options", None), "_timeout", None)
+        seconds = timeout.total_seconds() if timeout else 600.0
+        _agreements[native] = join_beside(group, "registration", seconds)
+    return _agreements[native]

@@ -1,0 +1,343 @@
+#include "gpumemd/registration.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "client/memory/fork_guard.h"
+#include "client/memory/local_devices.h"
+#include "client/worker/registration/agreement.h"
+#include "client/worker/registration/log_tap.h"
+#include "client/worker/registration/registration_impl.h"
+#include "platform/errors.h"
+#include "platform/status_macros.h"
+#include "platform/text.h"
+
+namespace gpumemd {
+namespace {
+
+constexpr char kNotRehomed[] =
+    "the pool could not be rehomed, for its readers or for lack of room";
+
+// Of all communicators, for the report.
+Registry& Everything() {
+  static auto* const registry = new Registry;
+  return *registry;
+}
+
+absl::Status CheckRegistrable(const Pool& pool, Device device) {
+  const auto refusal = [&](const std::string& words) {
+    return absl::FailedPreconditionError("pool " + Quote(pool.name()) + words);
+  };
+  if (pool.device() != device) {
+    return refusal(
+        absl::StrFormat(" is on %s and the communicator on %s; use one device",
+                        pool.device().ToString(), device.ToString()));
+  }
+  if (pool.read_only()) {
+    return refusal(
+        " is open read-only, and NCCL cannot register another process's "
+        "memory; open it for writing");
+  }
+  return pool.asleep() ? refusal(" is asleep; wake it") : absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Registration> Registration::Impl::Create(
+    const Pool& pool, Collectives& collectives, Device device,
+    const RegistrationOptions& options) {
+  const std::shared_ptr<Registry> registry = Registry::Of(collectives);
+  if (registry == nullptr) {
+    return absl::FailedPreconditionError(
+        "the communicator has been closed; form the group again");
+  }
+  if (const auto& beside = options.agreement;
+      beside && (beside->rank() != collectives.rank() ||
+                 beside->size() != collectives.size())) {
+    return absl::InvalidArgumentError(
+        "the group for agreement must have the communicator's ranks");
+  }
+  std::shared_ptr<Impl> shared;
+  for (const std::shared_ptr<Impl>& member : registry->Members()) {
+    if (shared == nullptr && member->pool_ == pool) {
+      shared = member->shared_.lock();
+    }
+  }
+  // A rank that fails here still tells the others.
+  absl::Status status = CheckRegistrable(pool, device);
+  if (shared == nullptr) {
+    shared = Open(std::make_shared<Impl>(pool, collectives, registry, options));
+  } else if (shared->options_.symmetric != options.symmetric) {
+    status.Update(absl::FailedPreconditionError(absl::StrFormat(
+        "pool %s is registered as %s already; deregister it first",
+        Quote(pool.name()), options.symmetric ? "plain" : "symmetric")));
+  }
+  std::string obstacle;
+  if (status.ok()) status = shared->pool_.Rehome();
+  if (absl::IsFailedPrecondition(status) &&
+      absl::StrContains(status.message(), "' has readers")) {
+    obstacle = MessageOf(std::exchange(status, absl::OkStatus()));
+  }
+  RETURN_IF_ERROR(shared->Begin(options, status, obstacle));
+  return Registration(std::move(shared));
+}
+
+Registration::Impl::Impl(Pool pool, Collectives& collectives,
+                         std::shared_ptr<Registry> registry,
+                         RegistrationOptions options)
+    : pool_(std::move(pool)),
+      registry_(std::move(registry)),
+      options_(std::move(options)),
+      comm_(collectives.NcclComm()),
+      rank_(collectives.rank()),
+      collectives_(&collectives) {}
+
+std::shared_ptr<Registration::Impl> Registration::Impl::Open(
+    const std::shared_ptr<Impl>& fresh) {
+  Impl* const self = fresh.get();
+  std::shared_ptr<void> observing = self->pool_.Observe(
+      {.after_map =
+           [self](const SegmentView& view) {
+             const std::lock_guard lock(self->mutex_);
+             self->segments_[view.id] = {view};
+           },
+       .before_unmap =
+           [self](const SegmentView& view) {
+             const std::lock_guard lock(self->mutex_);
+             if (auto segment = self->segments_.extract(view.id)) {
+               self->Withdraw(segment.mapped());
+             }
+           },
+       .after_change = [self] { return self->AfterChange(); }});
+  // The registries' pointers outlast it, so that a communicator that closes
+  // meanwhile waits for this.
+  std::shared_ptr<Impl> shared(
+      self, [kept = fresh, observing = std::move(observing)](Impl*) mutable {
+        kept->Close(/*wait_for_device=*/true).IgnoreError();
+        observing.reset();
+        kept.reset();
+      });
+  self->shared_ = shared;
+  self->registry_->Add(fresh);
+  Everything().Add(fresh);
+  return shared;
+}
+
+absl::Status Registration::Impl::Begin(const RegistrationOptions& options,
+                                       absl::Status status,
+                                       const std::string& obstacle) {
+  const std::lock_guard lock(mutex_);
+  if (collectives_ == nullptr) {
+    return absl::UnavailableError("the communicator has closed meanwhile");
+  }
+  const auto earlier = std::exchange(left_out_, {});
+  status = EnrolTogether(options, Unregistered(), std::move(status), obstacle);
+  if (!status.ok()) left_out_ = earlier;
+  if (status.ok() && number_ == 0) number_ = registry_->NumberRegistration();
+  return status;
+}
+
+absl::Status Registration::Impl::AfterChange() {
+  const std::lock_guard lock(mutex_);
+  if (collectives_ == nullptr || number_ == 0) return absl::OkStatus();
+  const std::vector<Segment*> fresh = Unregistered();
+  if (fresh.empty()) return absl::OkStatus();
+  absl::Status status = std::exchange(failure_, absl::OkStatus());
+  if (options_.symmetric) {
+    status = EnrolTogether(options_, fresh, status, "");
+  } else {
+    for (Segment* segment : fresh) {
+      // The other ranks cannot know, and NCCL needs all or none.
+      if (IsImported(*segment)) {
+        status.Update(absl::FailedPreconditionError(absl::StrFormat(
+            "%s; deregister it on every rank before its next collective",
+            kNotRehomed)));
+      }
+      if (status.ok()) status = Enrol(*segment);
+    }
+  }
+  for (const Segment* segment : Unregistered()) {
+    left_out_[segment->view.id] = MessageOf(status);
+  }
+  return WithContext(status, "cannot register pool " + Quote(pool_.name()));
+}
+
+std::vector<Registration::Impl::Segment*> Registration::Impl::Unregistered() {
+  std::vector<Segment*> segments;
+  for (auto& [id, segment] : segments_) {
+    if (!segment.range && !left_out_.contains(id)) segments.push_back(&segment);
+  }
+  return segments;
+}
+
+absl::Status Registration::Impl::EnrolTogether(
+    const RegistrationOptions& options, const std::vector<Segment*>& segments,
+    absl::Status status, std::string obstacle) {
+  Collectives& group =
+      options.agreement ? options.agreement->collectives() : *collectives_;
+  const auto imported = [&](Segment* segment) { return IsImported(*segment); };
+  if (obstacle.empty() && std::ranges::any_of(segments, imported)) {
+    obstacle = kNotRehomed;
+  }
+  ASSIGN_OR_RETURN(obstacle, Agree(group, {std::move(status),
+                                           DescribePlan(segments), obstacle}));
+  if (!obstacle.empty()) {
+    for (const Segment* segment : segments) {
+      left_out_[segment->view.id] =
+          "NCCL cannot register imported memory, and " + obstacle;
+    }
+    return absl::OkStatus();
+  }
+  // All are drawn first, so that a failure leaves the ranks in step.
+  for (Segment* segment : segments) {
+    if (options_.symmetric) segment->window_number = registry_->NumberWindow();
+  }
+  absl::Status outcome;
+  for (Segment* segment : segments) {
+    if (outcome.ok()) outcome = Enrol(*segment);
+  }
+  const absl::Status together = Agree(group, {outcome}).status();
+  if (together.ok()) return absl::OkStatus();
+  for (Segment* segment : segments) Withdraw(*segment);
+  return outcome.ok() ? together : outcome;
+}
+
+absl::Status Registration::Impl::Enrol(Segment& segment) {
+  const SegmentView& view = segment.view;
+  ASSIGN_OR_RETURN(
+      RangeHandle range,
+      collectives_->RegisterRange(view.data, view.bytes, options_.symmetric));
+  // NCCL declines a window without an error.
+  if (range.handle == nullptr && options_.symmetric) {
+    ASSIGN_OR_RETURN(range,
+                     collectives_->RegisterRange(view.data, view.bytes, false));
+  }
+  segment.range = range;
+  if (comm_ != nullptr) LogTap::Get().Add(RangeOf(segment));
+  return absl::OkStatus();
+}
+
+void Registration::Impl::Withdraw(Segment& segment) {
+  if (segment.range) {
+    if (comm_ != nullptr) LogTap::Get().Remove(RangeOf(segment));
+    failure_.Update(collectives_->DeregisterRange(*segment.range));
+  }
+  registry_->Forget(segment.window_number);
+  segment = {segment.view};
+}
+
+absl::Status Registration::Impl::Close(bool wait_for_device) {
+  if (getpid() != owner_ || IsExiting()) return absl::OkStatus();
+  absl::Status status;
+  std::unique_lock lock(mutex_);
+  if (wait_for_device && collectives_ != nullptr && comm_ != nullptr &&
+      !segments_.empty()) {
+    // Without the lock: only the communicator's abort ends work that is stuck.
+    lock.unlock();
+    const absl::StatusOr<LocalDevice*> device = LocalDeviceOf(pool_.device());
+    status = device.ok() ? (*device)->Synchronize() : device.status();
+    lock.lock();
+  }
+  for (auto& [id, segment] : segments_) Withdraw(segment);
+  collectives_ = nullptr;
+  status.Update(failure_);
+  return WithContext(status, "cannot deregister pool " + Quote(pool_.name()));
+}
+
+bool Registration::Impl::IsImported(const Segment& segment) const {
+  return segment.view.imported && !pool_.device().is_host();
+}
+
+PathTracker::Range Registration::Impl::RangeOf(const Segment& segment) const {
+  return {comm_, segment.view.data, segment.view.bytes,
+          segment.range && segment.range->window, rank_};
+}
+
+std::string Registration::Impl::DescribePlan(
+    const std::vector<Segment*>& segments) const {
+  const std::string pool =
+      number_ == 0 ? "a new pool" : absl::StrFormat("its pool no. %d", number_);
+  if (!options_.symmetric) return "registers " + pool + " as plain buffers";
+  const std::string sizes =
+      absl::StrJoin(segments, ", ", [](std::string* out, Segment* segment) {
+        absl::StrAppendFormat(out, "%d", segment->view.bytes >> 20);
+      });
+  return absl::StrFormat("registers windows of [%s] MiB in %s after %s", sizes,
+                         pool, registry_->DescribeWindows());
+}
+
+std::vector<BufferReport> Registration::Impl::Report() {
+  std::vector<BufferReport> reports;
+  if (getpid() != owner_) return reports;
+  const std::lock_guard lock(mutex_);
+  if (collectives_ == nullptr) return reports;
+  for (const auto& [id, segment] : segments_) {
+    BufferReport& report =
+        reports.emplace_back(BufferReport{.pool = pool_.name(),
+                                          .data = segment.view.data,
+                                          .bytes = segment.view.bytes,
+                                          .path = BufferPath::kUnknown});
+    if (!segment.range) {
+      const auto why = left_out_.find(id);
+      report.reason =
+          why != left_out_.end() ? why->second : "it is being registered";
+    } else if (comm_ == nullptr) {
+      report.reason = absl::StrFormat(
+          "only NCCL registers memory, and the library in use is %s",
+          collectives_->Name());
+    } else {
+      LogTap::Get().Describe(RangeOf(segment), report);
+      if (segment.range->handle == nullptr) {
+        report.reason = "NCCL declined it; unset NCCL_LOCAL_REGISTER";
+      } else if (segment.range->window) {
+        report.kind = BufferReport::Kind::kWindow;
+      } else {
+        report.kind = BufferReport::Kind::kPlain;
+        if (options_.symmetric) {
+          report.reason =
+              "NCCL declined a window, which needs NCCL_WIN_ENABLE and direct "
+              "access among the GPUs";
+        }
+      }
+    }
+  }
+  return reports;
+}
+
+std::vector<BufferReport> Registration::Impl::ReportAll() {
+  std::vector<BufferReport> all;
+  for (const std::shared_ptr<Impl>& member : Everything().Members()) {
+    std::ranges::move(member->Report(), std::back_inserter(all));
+  }
+  return all;
+}
+
+Registration::Registration(std::shared_ptr<Impl> impl)
+    : impl_(std::move(impl)) {}
+
+absl::StatusOr<Registration> Registration::Create(
+    const Pool& pool, const Communicator& communicator,
+    const RegistrationOptions& options) {
+  return Impl::Create(pool, communicator.collectives(), communicator.device(),
+                      options);
+}
+
+std::vector<BufferReport> Registration::ReportAll() {
+  return Impl::ReportAll();
+}
+
+std::vector<BufferReport> Registration::Report() const {
+  return impl_ != nullptr ? impl_->Report() : std::vector<BufferReport>();
+}
+
+absl::Status Registration::End() {
+  const std::shared_ptr<Impl> last = std::move(impl_);
+  return last.use_count() == 1 ? last->Close(/*wait_for_device=*/true)
+                               : absl::OkStatus();
+}
+
+}  // namespace gpumemd
