@@ -115,6 +115,8 @@ def measure_masters(compare: Comparison) -> None:
     adamw.state.clear()
     adam = optimizers.FusedAdam(narrow, weight_decay=0.01, master_weights=True, max_grad_norm=1.0)
     compare.ours("bf16: FusedAdam with masters, clipping", adam.step, 32)
+    adam.store_param_remainders = True
+    compare.ours("bf16: FusedAdam with remainders, clipping", adam.step, 28)
     compare.peer_ms = None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -136,6 +138,13 @@ def measure_small(compare: Comparison) -> None:
     ms = sorted(with_new_gradients() for _ in range(9))[4]
     note = f"{(compare.peer_ms or 0) / ms:.2f}x PyTorch"
     bench.report("2,000 x 4,096: FusedAdam, gradients that move", ms, "ms", note)
+    if bench.device == "cuda":
+        adam.capturable = True
+        adam.step()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            adam.step()
+        compare.ours("2,000 x 4,096: FusedAdam, replayed from a CUDA graph", graph.replay)
 
 
 def measure(bench: Bench) -> None:

@@ -29,6 +29,7 @@ from torch.utils.data import DataLoader
 
 import gpumemd
 from gpumemd.optimizers import FusedAdam
+from gpumemd.sparsity import packed_mask
 
 ADAM: dict[str, Any] = {"lr": 3e-4, "betas": (0.9, 0.95)}
 MAX_GRAD_NORM = 1.0
@@ -49,7 +50,7 @@ def train(args: argparse.Namespace) -> Iterator[tuple[int, float]]:
         scheduler.step()
         optimizer.zero_grad()
         if run.step + 1 == dense_steps(args):
-            optimizer.set_masks({w: packed(two_of_four(w.detach())) for w in model.prunable()})
+            optimizer.set_masks({w: packed_mask(w) for w in model.prunable()})
         yield run.step, loss.item()
         run.commit()
     run.finish()
@@ -86,10 +87,6 @@ def train_reference(args: argparse.Namespace) -> list[float]:
 def two_of_four(weight: torch.Tensor) -> torch.Tensor:
     fours = weight.abs().view(-1, 4)
     return torch.zeros_like(fours).scatter_(1, fours.topk(2).indices, 1).view_as(weight)
-
-
-def packed(mask: torch.Tensor) -> torch.Tensor:
-    return (mask.view(-1, 8) * 2 ** torch.arange(8, device=mask.device)).sum(1).byte()
 
 
 def dense_steps(args: argparse.Namespace) -> int:

@@ -38,7 +38,10 @@ absl::StatusOr<gpumemd::RunSpec> ToRunSpec(const gpumemd_run_spec& spec) {
         .weight = trained.weight,
         .group = trained.group,
         .masked = trained.masked != 0,
-        .master = trained.master != 0,
+        .master = trained.master != 0
+                      ? std::optional(static_cast<gpumemd::MasterKind>(
+                            trained.master_kind))
+                      : std::nullopt,
         .momentum = trained.no_momentum == 0,
         .gradient_dtype = gpumemd::capi::OptionalDType(trained.gradient_dtype),
         .replicas = std::max(trained.replicas, 1U),

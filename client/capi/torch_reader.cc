@@ -59,13 +59,8 @@ bool AddAddresses(const Reader& reader, Object object, int depth,
                   Digest& digest) {
   const Object type = reader.TypeOf(object);
   if (reader.IsTensor(type)) {
-    const void* tensor = object + reader.tensor_offset;
-    int32_t layout = 0;
     void* data = nullptr;
-    if (reader.layout(tensor, &layout) != 0 || layout != reader.strided ||
-        reader.data(tensor, &data) != 0) {
-      return false;
-    }
+    if (reader.data(object + reader.tensor_offset, &data) != 0) return false;
     digest.Add(object);
     digest.Add(data);
     return true;

@@ -17,6 +17,7 @@
 #include "gpumemd/client.h"
 #include "gpumemd/communicator.h"
 #include "gpumemd/run.h"
+#include "gpumemd/sparsity.h"
 #include "platform/status_macros.h"
 
 namespace demo {
@@ -99,23 +100,18 @@ class Trainer {
 
   // Of every four inputs, it keeps the two largest.
   absl::StatusOr<const uint8_t*> MaskOf(size_t index) {
-    const int64_t stride = kWeights[index].columns;
-    std::vector<float> weight(SizeOf(kWeights[index]));
-    RETURN_IF_ERROR(model_.Copy(weight.data(), memory_.weights[index],
-                                weight.size() * sizeof(float)));
-    std::vector<uint8_t> bits(weight.size() / 8);
-    for (int64_t i = 0; i < std::ssize(weight); ++i) {
-      const int64_t first = i - i / stride % 4 * stride;
-      int ahead = 0;
-      for (int64_t j = first; j < first + 4 * stride; j += stride) {
-        ahead += std::pair(std::abs(weight[j]), -j) >
-                 std::pair(std::abs(weight[i]), -i);
-      }
-      if (ahead < 2) bits[i / 8] |= 1 << i % 8;
-    }
-    ASSIGN_OR_RETURN(void* mask, scratch_->Allocate(bits.size()));
-    RETURN_IF_ERROR(model_.Copy(mask, bits.data(), bits.size()));
-    return static_cast<const uint8_t*>(mask);
+    namespace sparsity = gpumemd::sparsity;
+    const sparsity::Weight weight = {
+        .data = memory_.weights[index],
+        .size = static_cast<uint64_t>(SizeOf(kWeights[index])),
+        .channel_stride = static_cast<uint64_t>(kWeights[index].columns)};
+    ASSIGN_OR_RETURN(void* room,
+                     scratch_->Allocate(sparsity::MaskBytes(weight.size)));
+    auto* mask = static_cast<uint8_t*>(room);
+    RETURN_IF_ERROR(sparsity::ComputeMask(group_.device(), weight,
+                                          sparsity::Pattern::k1d, mask,
+                                          /*fault=*/nullptr, nullptr));
+    return mask;
   }
 
   // Checks that the pruned matrices are 2:4, and prints a hash of all weights.

@@ -100,7 +100,7 @@ class Job:
             FusedAdam(next(pairs), lr=0.01, weight_decay=0.1, adam_w_mode=False),
             FusedSGD(next(pairs), **shared, momentum=0.9, nesterov=True),
             FusedLAMB(next(pairs), **shared),
-            FusedNovoGrad(next(pairs), **shared),
+            FusedNovoGrad(next(pairs), **shared, store_param_remainders=True),
             FusedAdagrad(next(pairs), **shared),
         ]
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizers[0], 0.999)

@@ -267,6 +267,29 @@ def test_masters_are_the_float32_run(device, kind, dtype, accumulate_in_fp32):
     assert_same_bits(narrow, [master.to(dtype) for master in masters])
 
 
+@pytest.mark.parametrize("forms", [(True, True), (True, False), (False, True)])
+def test_remainders_are_masters_in_half_the_room(device, forms):
+    torch.manual_seed(0)
+    narrow = torch.nn.Parameter(torch.randn(5000, device=device).bfloat16())
+    wide = torch.nn.Parameter(narrow.detach().float())
+    reference, saved = FusedAdam([wide]), None
+    for remainders in forms:
+        optimizer = FusedAdam([narrow], master_weights=True, store_param_remainders=remainders)
+        if saved:
+            optimizer.load_state_dict(saved)
+        for _ in range(3):
+            narrow.grad = torch.randn_like(narrow)
+            wide.grad = narrow.grad.float()
+            optimizer.step()
+            reference.step()
+        saved = optimizer.state_dict()
+    state = optimizer.state[narrow]
+    assert ("master" in state) != remainders
+    if remainders:
+        state = {"master": (narrow.float().view(torch.int32) + state["remainder"]).view(wide.dtype)}
+    assert_same_bits(state["master"], wide.detach())
+
+
 def test_masters_follow_outside_writes_and_keep_their_other_bits(device):
     model = torch.nn.Linear(3000, 1, bias=False, device=device, dtype=torch.bfloat16)
     p = model.weight

@@ -22,7 +22,8 @@ RunSpec Job() {
                       {"b", DType::kBFloat16, {kSize}}},
           .buffers = {{"count", DType::kInt64, {}}},
           .optimizers = {{Rule::kAdam, {{.weight = 0}}},
-                         {Rule::kLamb, {{.weight = 1, .master = true}}}},
+                         {Rule::kLamb,
+                          {{.weight = 1, .master = MasterKind::kFollowing}}}},
           .settings = {{"the learning rate", "0.1"}}};
 }
 

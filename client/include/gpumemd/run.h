@@ -32,8 +32,8 @@ struct RunSpec {
     // Whether a new job starts with the mask in force that it writes before
     // Begin. A successor need not match this.
     bool masked = false;
-    // For 16-bit weights: a float32 master that follows them.
-    bool master = false;
+    // For 16-bit weights: a float32 master, or int16 remainders.
+    std::optional<MasterKind> master;
     bool momentum = true;                 // False saves SGD its first moment.
     std::optional<DType> gradient_dtype;  // By default the weight's.
     uint32_t replicas = 1;                // As Parameter::replicas.

@@ -17,7 +17,7 @@ from typing import Any
 POOL_DURABLE, POOL_READ_ONLY, POOL_ADOPT, POOL_STAGED, POOL_SHARED = 1, 2, 4, 8, 16
 RUN_FRESH, RUN_STANDBY = 1, 2
 RULE_ADAM, RULE_SGD, RULE_LAMB, RULE_NOVOGRAD, RULE_ADAGRAD = range(5)
-MASTER_FOLLOWING, MASTER_LEADING = 0, 1
+MASTER_FOLLOWING, MASTER_LEADING, MASTER_REMAINDER = range(3)
 SUM_OF_SQUARES, LARGEST_MAGNITUDE = 0, 1
 GROUP_FLAGS = {
     "decoupled_decay": 1,
@@ -120,7 +120,7 @@ class Trained(Structure):
     _fields_ = (
         ("weight", c_uint64),
         *_all(c_uint32, "optimizer group"),
-        *_all(c_int32, "masked master no_momentum gradient_dtype"),
+        *_all(c_int32, "masked master master_kind no_momentum gradient_dtype"),
         ("replicas", c_uint32),
     )
 

@@ -78,6 +78,11 @@ class Request {
   std::vector<TensorSpec> specs_;
 };
 
+DType MasterDType(const RunSpec::Trained& trained) {
+  return trained.master == MasterKind::kRemainder ? DType::kInt16
+                                                  : DType::kFloat32;
+}
+
 struct OptimizerIndices {
   struct Trained {
     size_t gradient, mask;
@@ -107,7 +112,10 @@ OptimizerIndices AskForOptimizer(const RunSpec& spec, size_t index,
     indices.trained.push_back({
         .gradient = request.Like("gradients/", weight, trained.gradient_dtype),
         .mask = request.Bytes("masks/" + weight.name, MaskBytes(elements)),
-        .master = state(trained.master, "masters/"),
+        .master = trained.master
+                      ? std::optional(request.Like("masters/", weight,
+                                                   MasterDType(trained)))
+                      : std::nullopt,
         .first_moment =
             state(rule == Rule::kSgd ? trained.momentum : HasFirstMoment(rule),
                   "exp_avg/"),
@@ -234,7 +242,8 @@ absl::StatusOr<RunLayout> MapRun(Pool& pool, const RunSpec& spec,
           .size = at.trained[j].elements,
           .weight = weight.data(),
           .gradient = layout.gradients.back().data(),
-          .master = state(at.trained[j].master),
+          .master = {state(at.trained[j].master).data, MasterDType(trained)},
+          .master_kind = trained.master.value_or(MasterKind::kFollowing),
           .first_moment = state(at.trained[j].first_moment),
           .second_moment = state(at.trained[j].second_moment),
           .gradient_norm = As<float>(tensors[at.gradient_norms]) + j,

@@ -49,7 +49,10 @@ std::string Describe(const TensorSpec& spec) {
 std::string Describe(const TensorSpec& weight, Rule rule,
                      const RunSpec::Trained& trained) {
   std::string text = absl::StrCat(weight.name, " in group ", trained.group);
-  if (trained.master) text += " with a master";
+  if (trained.master) {
+    text += trained.master == MasterKind::kRemainder ? " with remainders"
+                                                     : " with a master";
+  }
   if (rule == Rule::kSgd && !trained.momentum) text += " without momentum";
   const DType gradient = trained.gradient_dtype.value_or(weight.dtype);
   if (gradient != weight.dtype) {

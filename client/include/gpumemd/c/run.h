@@ -21,6 +21,7 @@ typedef struct {
   uint32_t group;
   int32_t masked;
   int32_t master;
+  int32_t master_kind;
   int32_t no_momentum;
   int32_t gradient_dtype;  // 0 for the weight's.
   uint32_t replicas;       // 0 for 1.

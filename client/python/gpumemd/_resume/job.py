@@ -71,7 +71,11 @@ class Job:
         rows = [
             (
                 *(index_of[id(member.parameter)], number, member.group, "mask" in member.state),
-                *(member.keys.master is not None, member.keys.first_moment is None),
+                *(
+                    member.keys.master is not None,
+                    member.keys.master_kind,
+                    member.keys.first_moment is None,
+                ),
                 _native.dtype_code(member.gradient_dtype),
             )
             for number, members in enumerate(self._members)
@@ -148,8 +152,8 @@ class Job:
                 _state.conform(parameter, member.state, member.keys)
                 for key, home in homes.items():
                     home.copy_(member.state[key])
-            elif first_time and member.keys.master:
-                homes[member.keys.master].copy_(parameter.detach())
+            elif first_time and member.keys.master == "master":
+                homes["master"].copy_(parameter.detach())
             optimizer.state[parameter] = homes
             moved.append(member._replace(state=homes))
             if parameter.grad is not None:

@@ -84,12 +84,15 @@ class Plan:
                 weight.numel(),
                 weight.data_ptr(),
                 None,
-                (member.address(member.keys.master),),
+                (
+                    member.address(member.keys.master),
+                    _native.dtype_code("int16" if member.keys.master == "remainder" else "float32"),
+                ),
                 (member.address(member.keys.first_moment),),
                 (member.address(member.keys.second_moment),),
                 *map(member.address, (member.keys.grad_norm, "step", "mask")),
                 "mask" in member.state,
-                _abi.MASTER_FOLLOWING,
+                member.keys.master_kind,
                 member.group,
                 _shards.replicas(member.parameter, self.mesh),
             )

@@ -69,7 +69,8 @@ class Planner:
         groups = optimizer.param_groups
         held = _torch_reader.digest_addresses([*(g["params"] for g in groups), optimizer.state])
         layouts, addresses = _torch_reader.digest_layouts(self._watched, "grad")
-        needs = optimizer.master_weights, [optimizer._keys(group) for group in groups]
+        masters = optimizer.master_weights, optimizer.store_param_remainders
+        needs = masters, [optimizer._keys(group) for group in groups]
         return (held, layouts, needs), Gradients(addresses, [])
 
     def _plan_for(self, optimizer: "FusedOptimizer", members: list[Member]) -> Plan:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpumemd import _shards, _torch
+from gpumemd import _abi, _shards, _torch
 from gpumemd.errors import InvalidArgumentError
 
 State = dict[str, torch.Tensor]
@@ -17,7 +17,11 @@ class Keys(NamedTuple):
     first_moment: str | None = None
     second_moment: str | None = None
     grad_norm: str | None = None
-    master: str | None = None
+    master: str | None = None  # "master" or "remainder".
+
+    @property
+    def master_kind(self) -> int:
+        return _abi.MASTER_REMAINDER if self.master == "remainder" else _abi.MASTER_FOLLOWING
 
 
 def mask_bytes(parameter: torch.Tensor) -> int:
@@ -27,18 +31,15 @@ def mask_bytes(parameter: torch.Tensor) -> int:
 def conform(parameter: torch.Tensor, state: State, keys: Keys) -> None:
     """Fills in what `state` lacks, and converts what the kernels cannot use as it is."""
     device = _shards.local(parameter).device
-    for key in (keys.first_moment, keys.second_moment, keys.master):
+    _conform_master(parameter, state, keys.master)
+    for key in (keys.first_moment, keys.second_moment):
         if key is None:
             continue
         if state.get(key) is not None:
             state[key] = _like(parameter, state[key], key)
-        elif key == keys.master:
-            state[key] = torch.empty_like(parameter, dtype=torch.float32).copy_(parameter.detach())
         else:
             state[key] = torch.zeros_like(parameter, dtype=torch.float32)
             state.pop("step", None)  # A new moment has seen no step.
-    if keys.master is None:
-        state.pop("master", None)
     state["step"] = torch.as_tensor(state.get("step", 0)).to(device, torch.int64)
     if keys.grad_norm is not None:
         norm = state.get(keys.grad_norm, 0)
@@ -46,6 +47,28 @@ def conform(parameter: torch.Tensor, state: State, keys: Keys) -> None:
     if "mask" in state:
         # torch.optim casts a loaded mask to the parameter's dtype, which holds its bytes exactly.
         state["mask"] = checked_mask(parameter, state["mask"].to(device, torch.uint8))
+
+
+def _conform_master(parameter: torch.Tensor, state: State, key: str | None) -> None:
+    """A remainder is the low half of a master, whose high half, rounded, is the weight."""
+    if key == "remainder" and key not in state:
+        state[key] = torch.zeros_like(parameter, dtype=torch.int16)
+        if "master" in state:
+            bits = _shards.local(_like(parameter, state["master"], "master")).view(torch.int32)
+            low = bits - _shards.local(parameter).detach().float().view(torch.int32)
+            # A tie that was rounded down is one too far; a stale master is dropped.
+            _shards.local(state[key]).copy_(low.clamp(max=2**15 - 1).where(low.abs() <= 2**15, 0))
+    elif key == "master" and key not in state:
+        state[key] = torch.empty_like(parameter, dtype=torch.float32).copy_(parameter.detach())
+        if "remainder" in state:
+            low = _shards.local(_like(parameter, state["remainder"], "remainder", torch.int16))
+            _shards.local(state[key]).view(torch.int32).add_(low)
+    for other in ("master", "remainder"):
+        if other != key:
+            state.pop(other, None)
+    if key is not None:
+        dtype = torch.int16 if key == "remainder" else torch.float32
+        state[key] = _like(parameter, state[key], key, dtype)
 
 
 def checked_mask(parameter: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
@@ -59,8 +82,10 @@ def checked_mask(parameter: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     return (mask if len(mask) == size else mask[:size]).contiguous()
 
 
-def _like(parameter: torch.Tensor, value: Any, key: str) -> torch.Tensor:
-    """`value` in float32, laid out as a dense copy of the parameter is."""
+def _like(
+    parameter: torch.Tensor, value: Any, key: str, dtype: torch.dtype = torch.float32
+) -> torch.Tensor:
+    """`value` in `dtype`, laid out as a dense copy of the parameter is."""
     if value.shape != parameter.shape:
         raise InvalidArgumentError(
             f"{key} has shape {list(value.shape)} and its parameter {list(parameter.shape)}; the "
@@ -73,11 +98,11 @@ def _like(parameter: torch.Tensor, value: Any, key: str) -> torch.Tensor:
         )
     value = _shards.placed_like(value, parameter)
     own, shard = _shards.local(value), _shards.local(parameter)
-    if (own.dtype, own.device) == (torch.float32, shard.device) and _torch.same_layout(
+    if (own.dtype, own.device) == (dtype, shard.device) and _torch.same_layout(
         own, _torch.dense_layout(shard)
     ):
         return value  # type: ignore[no-any-return]
-    converted = torch.empty_like(parameter, dtype=torch.float32)
+    converted = torch.empty_like(parameter, dtype=dtype)
     _shards.local(converted).copy_(own)
     return converted
 

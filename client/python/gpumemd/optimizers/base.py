@@ -19,7 +19,14 @@ if TYPE_CHECKING:
 
 Group = dict[str, Any]
 
-_SHARED = ("set_grad_none", "capturable", "master_weights", "accumulate_in_fp32", "_first_options")
+_SHARED = (
+    "set_grad_none",
+    "capturable",
+    "master_weights",
+    "store_param_remainders",
+    "accumulate_in_fp32",
+    "_first_options",
+)
 
 
 class Options(NamedTuple):
@@ -42,6 +49,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     Args:
         max_grad_norm: Clips the norm of all gradients, and skips the step if it is not finite.
         master_weights: Keeps float32 copies of 16-bit parameters. They follow outside writes.
+        store_param_remainders: Keeps only the 16 bits of a master that a bfloat16 parameter lacks,
+            which is smaller and faster. After an outside write they are stale, by under a rounding.
         accumulate_in_fp32: Has autograd keep 16-bit parameters' gradients in float32.
         capturable: Keeps learning rates on the device, so that a CUDA graph may hold the step.
     """
@@ -61,6 +70,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         *,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        store_param_remainders: bool = False,
         accumulate_in_fp32: bool = False,
         capturable: bool = False,
     ) -> None:
@@ -71,6 +81,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self.set_grad_none = set_grad_none
         self.max_grad_norm = max_grad_norm
         self.master_weights = master_weights
+        self.store_param_remainders = store_param_remainders
         self.accumulate_in_fp32 = accumulate_in_fp32
         self.capturable = capturable
         # Each group's options as it was added, by which gpumemd.resume knows the job.
@@ -93,7 +104,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _keys_of(self, parameter: torch.Tensor, group: Group, state: Mapping[str, Any]) -> Keys:
-        narrow = self.master_weights and parameter.dtype != torch.float32
+        if self.store_param_remainders and parameter.dtype == torch.bfloat16:
+            return self._keys(group)._replace(master="remainder")
+        narrow = (
+            self.master_weights or self.store_param_remainders
+        ) and parameter.dtype != torch.float32
         return self._keys(group)._replace(master="master" if narrow else None)
 
     def _check_group(self, group: Group) -> None:
