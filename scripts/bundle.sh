@@ -10,10 +10,10 @@ mkdir -p "$bundle"/{bin,lib}
 
 cp -r build/bin/* "$bundle/bin"
 find build/lib -name '*.so*' -exec cp -P {} "$bundle/lib" \;
-# The C and C++ runtimes, the driver and NCCL are the GPU machine's own.
+# The C and C++ runtimes, OpenSSL 3, the driver and NCCL are the GPU machine's own.
 find build/bin build/lib -type f -exec ldd {} + |
   awk '$2 == "=>" && $3 ~ /^\// { print $3 }' | sort -u |
-  grep -Ev '/(libgpumemd|libc|libm|libdl|librt|libpthread|libstdc\+\+|libgcc_s|libgomp)\.so' |
+  grep -Ev '/(libgpumemd|libc|libm|libdl|librt|libpthread|libstdc\+\+|libgcc_s|libgomp|libssl|libcrypto)\.so' |
   xargs cp -L -t "$bundle/lib"
 for file in "$bundle"/bin/* "$bundle"/lib/*; do
   [[ -f $file && ! -L $file ]] || continue

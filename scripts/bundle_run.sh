@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Runs the bundle that it lies in. The machine needs a driver, NCCL, and a python3 with PyTorch,
-# pytest and safetensors.
+# Runs the bundle that it lies in. The machine needs a driver, NCCL, OpenSSL 3, and a python3
+# with PyTorch, pytest and safetensors.
 set -euo pipefail
 
 root=$(dirname "$(readlink -f "$0")")
