@@ -1,6 +1,7 @@
 """SyncBatchNorm on one rank, beside the kernels of PyTorch's, on ResNet-50's 53 layers."""
 
 import itertools
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,7 @@ RESNET50 = {
 }
 # Forward reads x twice and writes y. Backward reads x and dy twice and writes dx.
 TENSOR_PASSES = 8
+ROUNDS = 9
 
 
 class PyTorchKernels(torch.autograd.Function):
@@ -69,8 +71,11 @@ def both_ways(kind: type, inputs: list[Any], gradients: list[Any]) -> Callable[[
 
 def kernel_time(bench: Bench, work: Callable[[], Any]) -> float:
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    # torch.cuda.graph would also collect garbage and empty the cache, which takes longer.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
         work()
+        graph.capture_end()
     return bench.time(graph.replay)
 
 
@@ -94,14 +99,18 @@ def measure(bench: Bench) -> None:
         for mine, reference in zip(ours(), theirs(), strict=True):
             assert (mine - reference).float().norm() < 0.02 * reference.float().norm()
         name = f"batch {batch}, {dtype}, {layout}"
-        wall, peer_wall = bench.time(ours), bench.time(theirs)
-        bench.report(f"{name}: {peer.__name__}", peer_wall, "ms")
-        bench.report(f"{name}: SyncBatchNorm", wall, "ms", f"{peer_wall / wall:.2f}x PyTorch")
+        contenders = [ours, theirs, both_ways(torch.nn.BatchNorm2d, inputs, gradients)]
+        contenders[2]()
+        # In turns, since the host's speed drifts.
+        rounds = [[bench.once(work) for work in contenders] for _ in range(ROUNDS)]
+        wall, peer_wall, plain = map(statistics.median, zip(*rounds, strict=True))
+        note = f"{peer_wall / wall:.2f}x PyTorch's {peer_wall:.2f}; BatchNorm2d {plain:.2f}"
+        bench.report(f"{name}: wall time", wall, "ms", note)
         if on_gpu:
-            ms, peer_ms = kernel_time(bench, ours), kernel_time(bench, theirs)
+            ms, peer_ms, plain = (kernel_time(bench, work) for work in contenders)
             floor = TENSOR_PASSES * sum(x.nbytes for x in inputs) / bandwidth / 1e6
-            note = f"{peer_ms / ms:.2f}x PyTorch, {floor / ms:.0%} of copy"
-            bench.report(f"{name}: in a CUDA graph", ms, "ms", note)
+            note = f"{peer_ms / ms:.2f}x PyTorch's {peer_ms:.2f}; BatchNorm2d {plain:.2f}"
+            bench.report(f"{name}: in a CUDA graph", ms, "ms", f"{note}; {floor / ms:.0%} of copy")
 
 
 SECTIONS = {"batch-norm": measure}

@@ -6,10 +6,111 @@
 #include <stdint.h>
 
 #include "gpumemd/c/base.h"
+#include "gpumemd/c/optimizers.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
+
+// A DistributedFusedAdam. The structs are those of distributed_fused_adam.h.
+typedef struct gpumemd_zero gpumemd_zero;
+
+enum {
+  GPUMEMD_ZERO_NO_MASTERS,
+  GPUMEMD_ZERO_MASTER_COPY,
+  GPUMEMD_ZERO_MASTER_REMAINDERS,
+};
+
+enum {
+  GPUMEMD_ZERO_STATE,
+  GPUMEMD_ZERO_MASKS,
+  GPUMEMD_ZERO_WEIGHTS,
+  GPUMEMD_ZERO_EXCHANGE,
+};
+
+typedef struct {
+  void* weight;
+  uint64_t size;
+  uint32_t group;
+  int32_t dtype;
+  int32_t gradient_dtype;
+  int32_t state_dtype;
+  int32_t gradient_sync_dtype;
+  int32_t parameter_sync_dtype;
+  int32_t starts_bucket;
+} gpumemd_zero_parameter;
+
+typedef struct {
+  const gpumemd_communicator* replicas;  // Or null.
+  uint64_t bucket_bytes;
+  int32_t pipeline_size;
+  int32_t average_gradients;
+  int32_t contiguous_gradients;
+  int32_t contiguous_parameters;
+  int32_t overlap_parameter_sync;
+  int32_t masters;
+  int32_t scaled_states;
+  // Or null. It returns null where it has no memory.
+  void* (*allocate)(int32_t buffer, uint64_t bytes, void* context);
+  void* context;
+} gpumemd_zero_options;
+
+typedef struct {
+  void* weight;
+  void* gradient;
+  uint32_t last_bucket;
+  int32_t has_master;
+} gpumemd_zero_place;
+
+// A parameter's gradient or mask.
+typedef struct {
+  uint64_t parameter;
+  const void* data;
+} gpumemd_zero_item;
+
+typedef struct {
+  float* first_moment;
+  float* second_moment;
+  float* master;
+  int64_t step_count;
+} gpumemd_zero_state;
+
+// `places` has room for `count`.
+int gpumemd_zero_create(const gpumemd_communicator* shards,
+                        const gpumemd_zero_parameter* parameters,
+                        uint64_t count, const gpumemd_zero_options* options,
+                        gpumemd_zero_place* places, void* stream,
+                        gpumemd_zero** zero);
+void gpumemd_zero_release(gpumemd_zero* zero);
+
+int gpumemd_zero_add_gradients(gpumemd_zero* zero,
+                               const gpumemd_zero_item* gradients,
+                               uint64_t count, uint32_t* reduced_buckets,
+                               void* stream);
+int gpumemd_zero_finish_gradients(gpumemd_zero* zero, void* stream);
+int gpumemd_zero_zero_gradients(gpumemd_zero* zero, void* stream);
+int gpumemd_zero_accumulate_gradients(gpumemd_zero* zero,
+                                      const gpumemd_zero_item* gradients,
+                                      uint64_t count, void* stream);
+int gpumemd_zero_share_gradient(gpumemd_zero* zero, uint64_t parameter);
+
+// `only` is null, or has a byte for each parameter.
+int gpumemd_zero_squared_norm(gpumemd_zero* zero,
+                              const gpumemd_step_input* input,
+                              const uint8_t* only, double* result,
+                              void* stream);
+int gpumemd_zero_step(gpumemd_zero* zero, const gpumemd_step_input* input,
+                      void* stream);
+int gpumemd_zero_wait_for_parameter(gpumemd_zero* zero, uint64_t parameter,
+                                    void* stream);
+int gpumemd_zero_wait_for_parameters(gpumemd_zero* zero, void* stream);
+
+int gpumemd_zero_set_masks(gpumemd_zero* zero, const gpumemd_zero_item* masks,
+                           uint64_t count, void* stream);
+int gpumemd_zero_read_state(gpumemd_zero* zero, uint64_t parameter,
+                            gpumemd_zero_state* state, void* stream);
+int gpumemd_zero_write_state(gpumemd_zero* zero, uint64_t parameter,
+                             const gpumemd_zero_state* state, void* stream);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -1,10 +1,12 @@
 """Fused optimizers with Apex's names, for CUDA and CPU tensors. They need no daemon."""
 
 from gpumemd.optimizers.base import FusedOptimizer
+from gpumemd.optimizers.distributed_fused_adam import DistributedFusedAdam
 from gpumemd.optimizers.loss_scaler import LossScaler
 from gpumemd.optimizers.rules import FusedAdagrad, FusedAdam, FusedLAMB, FusedNovoGrad, FusedSGD
 
 __all__ = [
+    "DistributedFusedAdam",
     "FusedAdagrad",
     "FusedAdam",
     "FusedLAMB",

@@ -1,0 +1,60 @@
+"""The grid of ranks: shards by replicas."""
+
+import ctypes
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from gpumemd import _native, _torch
+from gpumemd._collectives import abi
+from gpumemd._native import library
+from gpumemd.communicator import native_communicator
+from gpumemd.errors import InvalidArgumentError
+
+
+class Grid:
+    def __init__(self, everyone: Any, shards: Any, replicas: Any, device: torch.device) -> None:
+        self._device = device
+        self.groups = [everyone if shards is None else shards]
+        self.groups += [] if replicas is None else [replicas]
+        self.everyone = native_communicator(everyone, device)
+        self.shards = native_communicator(self.groups[0], device)
+        self.replicas = None if replicas is None else native_communicator(replicas, device)
+        self.replica_count = 1 if self.replicas is None else self.replicas.size
+        if self.shards.size * self.replica_count != self.everyone.size:
+            raise InvalidArgumentError(
+                f"process_group has {self.everyone.size} ranks, which is not the "
+                f"{self.shards.size} of distributed_process_group times the {self.replica_count} "
+                "of redundant_process_group; make the groups a grid"
+            )
+
+    def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Gives every rank the first rank's values of dense tensors."""
+        if self.everyone.size == 1:
+            return
+        byte, stream = _native.dtype_code("uint8"), _torch.current_stream(self._device)
+        for tensor in tensors:
+            at = tensor.data_ptr()
+            call = abi.Collective(abi.BROADCAST, byte, at, at, tensor.nbytes, stream=stream)
+            library.gpumemd_communicator_run(self.everyone, ctypes.byref(call))
+
+    def first_ranks(self, numbers: list[int]) -> list[int]:
+        """The first rank's list, which is as long as this one."""
+        if self.everyone.size == 1:
+            return numbers
+        tensor = torch.tensor(numbers, dtype=torch.int64, device=self._device)
+        self.broadcast([tensor])
+        return tensor.tolist()
+
+    def require_same(self, fingerprint: int, what: str) -> None:
+        """Raises on every rank unless all have the same number."""
+        if self.everyone.size == 1:
+            return
+        extremes = torch.tensor([fingerprint, -fingerprint], device=self._device)
+        at, stream = extremes.data_ptr(), _torch.current_stream(self._device)
+        code, op = _native.dtype_code(extremes.dtype), abi.OPS.index("max")
+        call = abi.Collective(abi.ALL_REDUCE, code, at, at, 2, op, stream=stream)
+        library.gpumemd_communicator_run(self.everyone, ctypes.byref(call))
+        if sum(extremes.tolist()) != 0:
+            raise InvalidArgumentError(f"the ranks differ in {what}; give all of them the same")

@@ -1,0 +1,259 @@
+"""The native sharded optimizer, in terms of torch tensors."""
+
+import collections
+import ctypes
+import functools
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from gpumemd import _native, _torch
+from gpumemd._collectives.native import NativeCommunicator
+from gpumemd._native import library
+from gpumemd.errors import Error
+from gpumemd.optimizers._zero import abi, arriving
+from gpumemd.optimizers._zero.buffers import Buffers
+from gpumemd.optimizers._zero.checkpoint import ARRAYS
+
+
+class Placement(NamedTuple):
+    """What init_params chooses for one parameter."""
+
+    dtype: torch.dtype
+    grad_sync_dtype: torch.dtype
+    param_sync_dtype: torch.dtype
+    starts_bucket: bool = False
+
+
+class Shards:
+    """`members` has each parameter's group and placement, in the order of the buckets."""
+
+    def __init__(
+        self,
+        members: Mapping[torch.Tensor, tuple[int, Placement]],
+        communicator: NativeCommunicator,
+        options: abi.Options,
+        buffers: Buffers,
+        device: torch.device,
+    ) -> None:
+        self.parameters = list(members)
+        self.index = {p: i for i, p in enumerate(members)}
+        self.buffers = buffers
+        self._device = device
+        self._placements = [placement for _, placement in members.values()]
+        self._gradient_dtypes = [getattr(p, "grad_dtype", None) or p.dtype for p in members]
+        rows = []
+        for (p, (group, placement)), dtype in zip(
+            members.items(), self._gradient_dtypes, strict=True
+        ):
+            codes = map(_native.dtype_code, (p.dtype, dtype, *placement[:3]))
+            rows.append((p.data_ptr(), p.numel(), group, *codes, placement.starts_bucket))
+        self._places = (abi.Place * len(rows))()
+        options.allocate = abi.Allocate(buffers.allocate)
+        try:
+            self._handle = _native.Handle(
+                "zero",
+                library.gpumemd_zero_create,
+                communicator,
+                _native.struct_array(abi.Parameter, rows),
+                len(rows),
+                ctypes.byref(options),
+                self._places,
+                self._stream(),
+            )
+        except Error as error:
+            raise buffers.failure or error from None
+        if options.contiguous_parameters:
+            for p, place in zip(members, self._places, strict=True):
+                p.data = buffers.view("weights", place.weight, p, p.dtype)
+        self._weights = [p.detach() for p in members]
+        self._addresses = [p.data_ptr() for p in members]
+        self._strides = [p.stride() for p in members]
+        self._views = [place.gradient for place in self._places]
+        # The handle's release waits for the side stream, so the memory must outlive it.
+        vars(self._handle)["memory"] = (buffers, self._weights, communicator)
+
+        self._deferring = bool(options.overlap_parameter_sync) and communicator.size > 1
+        self._deferred = False
+        self._in_round: set[int] = set()
+        self._unread: dict[int, list[torch.Tensor]] = collections.defaultdict(list)  # By bucket.
+        self._reduced = ctypes.c_uint32()
+
+    def _stream(self) -> int | None:
+        return _torch.current_stream(self._device)
+
+    def has_master(self, parameter: torch.Tensor) -> bool:
+        return bool(self._places[self.index[parameter]].has_master)
+
+    def gradient_view(self, parameter: torch.Tensor) -> torch.Tensor:
+        i = self.index[parameter]
+        library.gpumemd_zero_share_gradient(self._handle, i)
+        dtype = self._placements[i].grad_sync_dtype
+        return self.buffers.view("exchange", self._views[i], self._weights[i], dtype)
+
+    def is_view(self, i: int, gradient: torch.Tensor) -> bool:
+        return not gradient.is_sparse and gradient.data_ptr() == self._views[i]
+
+    def _gradients(self, indices: Iterable[int]) -> tuple[Any, list[torch.Tensor]]:
+        """Those that exist, as an array of gpumemd_zero_item and as the tensors behind it."""
+        items, tensors = array("Q"), []
+        parameters, strides, dtypes = self.parameters, self._strides, self._gradient_dtypes
+        for i in indices:
+            gradient = parameters[i].grad
+            if gradient is None:
+                continue
+            if type(gradient) is not torch.Tensor or gradient.layout is not torch.strided:
+                _torch.require_plain(gradient, "a gradient")
+            usual = gradient.stride() == strides[i] and gradient.dtype is dtypes[i]
+            if not usual and not self.is_view(i, gradient):
+                gradient = torch.empty_like(self._weights[i], dtype=dtypes[i]).copy_(gradient)
+            items.append(i)
+            items.append(gradient.data_ptr())
+            tensors.append(gradient)
+        return items, tensors
+
+    def _take(self, items: Any) -> None:
+        for i, address in zip(items[::2], items[1::2], strict=True):
+            if address != self._views[i]:
+                self.parameters[i].grad = None
+
+    def _add(self, items: Any) -> None:
+        library.gpumemd_zero_add_gradients(
+            self._handle,
+            items.buffer_info()[0],
+            len(items) // 2,
+            ctypes.byref(self._reduced),
+            self._stream(),
+        )
+
+    def lend_gradients(self) -> list[torch.Tensor]:
+        """On a lone rank. The caller holds the result until it has queued their use."""
+        self.zero_gradients()
+        items, tensors = self._gradients(range(len(self.parameters)))
+        self._add(items)
+        return tensors
+
+    def accumulate_gradients(self, indices: Iterable[int]) -> None:
+        items, tensors = self._gradients(indices)
+        library.gpumemd_zero_accumulate_gradients(
+            self._handle, items.buffer_info()[0], len(tensors), self._stream()
+        )
+        self._take(items)
+
+    def in_round(self) -> bool:
+        return bool(self._in_round)
+
+    def reduce_gradients(self, indices: Iterable[int]) -> None:
+        """Takes each `grad` into the open round. One that comes twice stays for the next."""
+        items, tensors = self._gradients(i for i in indices if i not in self._in_round)
+        before = self._reduced.value
+        for i, tensor in zip(items[::2], tensors, strict=True):
+            self._in_round.add(i)
+            self._unread[self._places[i].last_bucket].append(tensor)
+        self._add(items)
+        self._take(items)
+        for bucket in range(before, self._reduced.value):
+            self._unread.pop(bucket, None)
+
+    def leftovers(self) -> list[int]:
+        """The parameters whose `grad` has not been taken."""
+        return [
+            i
+            for i, p in enumerate(self.parameters)
+            if p.grad is not None and not self.is_view(i, p.grad)
+        ]
+
+    def finish_gradients(self) -> None:
+        library.gpumemd_zero_finish_gradients(self._handle, self._stream())
+        self._forget_round()
+
+    def zero_gradients(self) -> None:
+        library.gpumemd_zero_zero_gradients(self._handle, self._stream())
+        self._forget_round()
+
+    def _forget_round(self) -> None:
+        self._in_round.clear()
+        self._unread.clear()
+        self._reduced.value = 0
+
+    def squared_norm(self, step_input: Any, only: Iterable[torch.Tensor] | None) -> torch.Tensor:
+        flags = None
+        if only is not None:
+            chosen = set(only)
+            flags = bytes(p in chosen for p in self.parameters)
+        result = torch.empty((), dtype=torch.float64, device=self._device)
+        library.gpumemd_zero_squared_norm(
+            self._handle, ctypes.byref(step_input), flags, result.data_ptr(), self._stream()
+        )
+        return result
+
+    def step(self, step_input: Any) -> None:
+        self._require_unmoved()
+        library.gpumemd_zero_step(self._handle, ctypes.byref(step_input), self._stream())
+        torch.autograd.graph.increment_version(self.parameters)
+        if self._deferring:
+            self._deferred = True
+            for i, p in enumerate(self.parameters):
+                arriving.defer(p, functools.partial(_wait, self._handle, i, self._device))
+
+    def _require_unmoved(self) -> None:
+        self.wait_for_parameters()
+        if list(map(torch.Tensor.data_ptr, self.parameters)) != self._addresses:
+            raise Error(
+                "a parameter has moved or been given new data since it was sharded; move the "
+                "model before making the optimizer, and change weights in place"
+            )
+
+    def wait_for_parameters(self) -> None:
+        if self._deferring:
+            library.gpumemd_zero_wait_for_parameters(self._handle, self._stream())
+        if self._deferred:
+            arriving.release(self.parameters)
+            self._deferred = False
+
+    def set_masks(self, masks: Mapping[torch.Tensor, torch.Tensor | None]) -> None:
+        self._require_unmoved()
+        moved = {p: None if mask is None else mask.to(self._device) for p, mask in masks.items()}
+        items = array("Q")
+        for p, mask in moved.items():
+            items.extend((self.index[p], 0 if mask is None else mask.data_ptr()))
+        library.gpumemd_zero_set_masks(
+            self._handle, items.buffer_info()[0], len(masks), self._stream()
+        )
+        torch.autograd.graph.increment_version(list(masks))
+
+    def read_state(self, parameter: torch.Tensor, keep: bool) -> dict[str, torch.Tensor]:
+        """Collective. Without `keep`, this rank only sends its part."""
+        names = ARRAYS[: 2 + self.has_master(parameter)] if keep else ()
+        state = {name: _host_array(parameter) for name in names}
+        native = abi.State(*_addresses(state))
+        library.gpumemd_zero_read_state(
+            self._handle, self.index[parameter], ctypes.byref(native), self._stream()
+        )
+        exact = torch.float32 if native.step_count <= 2**24 else torch.float64
+        return {"step": torch.tensor(native.step_count, dtype=exact, device="cpu"), **state}
+
+    def write_state(self, parameter: torch.Tensor, state: Mapping[str, Any]) -> None:
+        arrays = {
+            name: _host_array(parameter).copy_(state[name].detach())
+            for name in ARRAYS
+            if state.get(name) is not None
+        }
+        native = abi.State(*_addresses(arrays), int(state.get("step", 0)))
+        library.gpumemd_zero_write_state(
+            self._handle, self.index[parameter], ctypes.byref(native), self._stream()
+        )
+
+
+def _wait(handle: _native.Handle, parameter: int, device: torch.device) -> None:
+    library.gpumemd_zero_wait_for_parameter(handle, parameter, _torch.current_stream(device))
+
+
+def _host_array(like: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(like.shape, like.stride(), dtype=torch.float32, device="cpu")
+
+
+def _addresses(arrays: Mapping[str, torch.Tensor]) -> Sequence[int | None]:
+    return [arrays[name].data_ptr() if name in arrays else None for name in ARRAYS]

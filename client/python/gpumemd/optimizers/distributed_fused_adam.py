@@ -1,0 +1,521 @@
+"""Adam with its state and gradients divided among the ranks (ZeRO-2)."""
+
+import contextlib
+import math
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from gpumemd import _torch
+from gpumemd.errors import Error, InvalidArgumentError
+from gpumemd.optimizers._state import checked_mask
+from gpumemd.optimizers._zero import abi, checkpoint, hooks
+from gpumemd.optimizers._zero.buffers import Buffers
+from gpumemd.optimizers._zero.ranks import Grid
+from gpumemd.optimizers._zero.shards import Placement, Shards
+from gpumemd.optimizers._zero.step import Scaling, zero_dropped
+from gpumemd.optimizers.base import check_group
+from gpumemd.pool import Pool
+
+_NAME = "DistributedFusedAdam"
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_Parameters = torch.Tensor | Iterable[torch.Tensor]
+
+
+class DistributedFusedAdam(torch.optim.Optimizer):
+    """FusedAdam, where each rank keeps and updates a shard. It takes the place of DDP.
+
+    Backward reduce-scatters the gradients, and leaves `grad` None; so clip and unscale with this
+    class's methods. All ranks must make the same calls. A group is a torch process group or a
+    gpumemd Communicator. docs/zero.md describes the options, which are Apex's.
+    """
+
+    _step_supports_amp_scaling = True
+    _step_checks_overflow = True
+    _custom_amp_unscale_grads = True
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float | torch.Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        dtype: torch.dtype = torch.float32,
+        grad_sync_dtype: torch.dtype | None = None,
+        param_sync_dtype: torch.dtype | None = None,
+        device: Any = None,
+        process_group: Any = None,
+        distributed_process_group: Any = None,
+        redundant_process_group: Any = None,
+        average_grad_sync: bool = True,
+        overlap_grad_sync: bool = True,
+        overlap_param_sync: bool = False,
+        bucket_cap_mb: float = 100.0,
+        pipeline_size: int = 2,
+        contiguous_param_buffer: bool = False,
+        contiguous_grad_buffer: bool = False,
+        store_params: bool = True,
+        store_param_remainders: bool = False,
+        with_scaled_states: bool = False,
+        nccl_ub: bool = False,
+        capturable: bool = False,
+        *,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        self._usual = _placement(dtype, grad_sync_dtype or dtype, param_sync_dtype or dtype)
+        if not 0 < bucket_cap_mb < 2**40 or not 0 < pipeline_size < 2**31:
+            raise InvalidArgumentError("make bucket_cap_mb and pipeline_size numbers above 0")
+        if store_param_remainders and (store_params or dtype != torch.float32):
+            raise InvalidArgumentError(
+                "store_param_remainders needs store_params=False and dtype=torch.float32"
+            )
+        if with_scaled_states and dtype == torch.float32:
+            raise InvalidArgumentError("with_scaled_states needs a dtype of 16 bits")
+        if max_grad_norm is not None and not max_grad_norm >= 0:
+            raise InvalidArgumentError(f"max_grad_norm is {max_grad_norm}; it must be 0 or more")
+        self.dtype, self.grad_sync_dtype, self.param_sync_dtype, _ = self._usual
+        self.adam_w_mode = adam_w_mode
+        self.max_grad_norm = max_grad_norm
+        self.capturable = capturable
+        self.overlap_grad_sync = overlap_grad_sync
+        self.greedy_grad_copy = True
+        self._nccl_ub = nccl_ub
+        masters = abi.MASTER_COPY if store_params else abi.NO_MASTERS
+        self._options = abi.Options(
+            bucket_bytes=math.ceil(bucket_cap_mb * 2**20),
+            pipeline_size=pipeline_size,
+            average_gradients=bool(average_grad_sync),
+            contiguous_gradients=bool(contiguous_grad_buffer),
+            contiguous_parameters=bool(contiguous_param_buffer),
+            overlap_parameter_sync=bool(overlap_param_sync),
+            masters=abi.MASTER_REMAINDERS if store_param_remainders else masters,
+            scaled_states=bool(with_scaled_states),
+        )
+
+        self._shards: Shards | None = None  # Made at first need, when the order is best known.
+        self._grid: Grid | None = None
+        self._placements: dict[torch.Tensor, Placement] = {}  # By init_params, in its order.
+        self._arrivals: dict[torch.Tensor, None] = {}  # In the order of their first gradients.
+        self._frozen: list[torch.Tensor] = []
+        self._parked: dict[torch.Tensor, dict[str, Any]] = {}  # State that is in no shard yet.
+        self._masks: dict[torch.Tensor, torch.Tensor] = {}
+        self._closes_bucket = False
+        self._took_gradients = False
+        defaults = {
+            "lr": lr,
+            "bias_correction": bias_correction,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+        }
+        check_group(_NAME, {**defaults, "amsgrad": amsgrad})
+        super().__init__(params, defaults)
+
+        self.device = next((p.device for p in self.parameters()), torch.device("cpu"))
+        wanted = self.device if device is None else torch.device(device)
+        if wanted.type != self.device.type or wanted.index not in (None, self.device.index):
+            raise InvalidArgumentError(
+                f"the parameters are on {self.device}; move them to {wanted}"
+            )
+        self._scaling = Scaling(self.device)
+        self._grid = grid = Grid(
+            process_group, distributed_process_group, redundant_process_group, self.device
+        )
+        self.process_group = process_group
+        self.distributed_process_group = grid.groups[0]
+        self.redundant_process_group = redundant_process_group
+        self.distributed_rank, self.distributed_size = grid.shards.rank, grid.shards.size
+        self.process_group_size, self.redundant_size = grid.everyone.size, grid.replica_count
+        self._adopt(list(self.parameters()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError("a sharded optimizer cannot be copied or pickled; use its state_dict()")
+
+    def parameters(self) -> Iterator[torch.Tensor]:
+        return (p for group in self.param_groups for p in group["params"])
+
+    def parameter(self, param_group_id: int, param_id: int) -> torch.Tensor:
+        parameter: torch.Tensor = self.param_groups[param_group_id]["params"][param_id]
+        return parameter
+
+    @property
+    def last_grad_norm(self) -> torch.Tensor:
+        """The last step's norm, on the device; NaN if it neither clipped nor checked."""
+        return self._scaling.report[0].clone()
+
+    @property
+    def last_step_skipped(self) -> torch.Tensor:
+        """Whether the last step was skipped for an overflow, on the device."""
+        return self._scaling.report[1] != 0
+
+    @property
+    def pool(self) -> Pool | None:
+        """With `nccl_ub`, the pool of the buffers that collectives use, once they exist."""
+        return None if self._shards is None else self._shards.buffers.pool
+
+    def buffer_bytes(self) -> dict[str, int]:
+        """The size on this rank of each of "state", "masks", "weights" and "exchange"."""
+        tensors = self._sharded().buffers.tensors
+        return {name: tensors[name].nbytes if name in tensors else 0 for name in abi.BUFFERS}
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Once training has begun this shards everything anew, so call it between steps."""
+        check_group(_NAME, {**self.defaults, **param_group})
+        super().add_param_group(param_group)
+        if self._grid is None:
+            return
+        try:
+            self._adopt(self.param_groups[-1]["params"])
+        except BaseException:
+            self.param_groups.pop()
+            raise
+        self._unshard()
+
+    def init_params(
+        self,
+        params: _Parameters | None = None,
+        dtype: torch.dtype | None = None,
+        grad_sync_dtype: torch.dtype | None = None,
+        param_sync_dtype: torch.dtype | None = None,
+    ) -> None:
+        """Gives parameters the next places in the buckets, and perhaps dtypes of their own.
+
+        It ignores those that have a place. Without `params`, it allocates the shards now.
+        """
+        chosen = (dtype, grad_sync_dtype, param_sync_dtype)
+        placement = _placement(*(a or b for a, b in zip(chosen, self._usual, strict=False)))
+        for p in self._likely_order() if params is None else self._own(params):
+            if p not in self._placements and not (self._shards and p in self._shards.index):
+                self._placements[p] = placement._replace(starts_bucket=self._closes_bucket)
+                self._closes_bucket = False
+        self._notice_thawed()
+        if params is None:
+            self._sharded()
+
+    def init_params_bucket(self, params: _Parameters, **dtypes: torch.dtype | None) -> None:
+        """As `init_params`, in buckets that hold no other parameter."""
+        self._closes_bucket = True
+        self.init_params(params, **dtypes)
+        self._closes_bucket = True
+
+    def init_param_buffer(self) -> None:
+        """Makes the parameters views of one buffer now."""
+        if not self._options.contiguous_parameters:
+            self._unshard()
+            self._options.contiguous_parameters = True
+        self._sharded()
+
+    def grad_buffer_view(self, param: torch.Tensor) -> torch.Tensor:
+        """The parameter's part of the gradient buffer, to add to or to set as its `grad`."""
+        shards = self._sharded()
+        if param not in shards.index:
+            raise InvalidArgumentError("this optimizer does not train that tensor")
+        return shards.gradient_view(param)
+
+    @contextlib.contextmanager
+    def no_sync(self, greedy_grad_copy: bool = False) -> Iterator[None]:
+        """Backward only accumulates: in `grad`, or if greedy in the contiguous buffer, if any."""
+        before = self.overlap_grad_sync, self.greedy_grad_copy
+        self.overlap_grad_sync, self.greedy_grad_copy = False, greedy_grad_copy
+        try:
+            yield
+        finally:
+            self.overlap_grad_sync, self.greedy_grad_copy = before
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._notice_thawed()
+        shards = self._shards
+        if shards is not None:
+            shards.zero_gradients()
+        for p in self.parameters():
+            if (gradient := p.grad) is None:
+                continue
+            if (
+                shards is not None
+                and p in shards.index
+                and shards.is_view(shards.index[p], gradient)
+            ):
+                continue
+            p.grad = None if set_to_none else gradient.detach().zero_()
+        self._scaling.reset()
+        self._took_gradients = False
+
+    def grad_sync(self) -> None:
+        """Reduces the gradients that backward has not."""
+        self._collect(always=bool(self._options.contiguous_gradients))
+
+    def param_sync(self) -> None:
+        """Makes the current stream wait for all the parameters that are being gathered."""
+        if self._shards is not None:
+            self._shards.wait_for_parameters()
+
+    def grad_norm(
+        self, parameters: _Parameters | None = None, norm_type: float = 2.0, force: bool = False
+    ) -> torch.Tensor:
+        """The norm of the reduced gradients, as unscaled and clipped so far. It is never cached."""
+        return self._squared_norm(parameters, norm_type).sqrt().float()
+
+    def clip_grad_norm(
+        self, max_norm: float, parameters: _Parameters | None = None, norm_type: float = 2.0
+    ) -> torch.Tensor:
+        """Returns the norm of `parameters`. The next step scales every gradient to clip that."""
+        if not max_norm > 0:
+            raise InvalidArgumentError(f"max_norm is {max_norm}; it must be above 0")
+        squared = self._squared_norm(parameters, norm_type)
+        norm = squared.sqrt()
+        self._scaling.squared_norm = squared if parameters is None else None
+        self._scaling.divide(((norm + 1e-6) / max_norm).clamp(min=1))
+        return norm.float()
+
+    def unscale_grads(
+        self, *args: Any, inv_scale: torch.Tensor | None = None, grad_scaler: Any = None
+    ) -> dict[torch.device, torch.Tensor]:
+        """The next step multiplies the gradients by `inv_scale`, or undoes `grad_scaler`'s scale.
+
+        That step looks for overflow, so the flag returned here is 0.
+        """
+        self._scaling.unscale(self, args[0] if args else inv_scale, grad_scaler)
+        return {self.device: torch.zeros(1, dtype=torch.float32, device=self.device)}
+
+    def step(self, closure: Callable[[], Any] | None = None, *, grad_scaler: Any = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if grad_scaler is not None and grad_scaler.is_enabled():
+            self._scaling.take_over(self, grad_scaler, self._took_gradients)
+        shards, _held = self._collect()
+        shards.step(self._scaling.for_step(self))
+        self._scaling.reset()
+        self._took_gradients = False
+        return loss
+
+    def set_masks(self, masks: Mapping[torch.Tensor, torch.Tensor | None]) -> None:
+        """As FusedAdam's. Every rank gives the same whole masks."""
+        self._own(masks)
+        given = {p: None if mask is None else checked_mask(p, mask) for p, mask in masks.items()}
+        sharded = {} if self._shards is None else self._shards.index
+        for p, mask in given.items():
+            if mask is None:
+                self._masks.pop(p, None)
+                continue
+            self._masks[p] = mask.to("cpu", copy=True)
+            if p not in sharded:
+                zero_dropped(p, mask)
+        if self._shards is not None:
+            self._shards.set_masks({p: mask for p, mask in given.items() if p in sharded})
+
+    def edit_state(
+        self, parameter: torch.Tensor, edit: Callable[[str, torch.Tensor], object]
+    ) -> None:
+        """Collective. Calls `edit(key, tensor)` to change each whole state array in place.
+
+        The parameter stays as it is. After editing "master", change it in the same way.
+        """
+        self._own(parameter)
+        self.param_sync()
+        shards = self._shards if self._shards and parameter in self._shards.index else None
+        state = shards.read_state(parameter, True) if shards else self._parked.get(parameter, {})
+        for key in checkpoint.ARRAYS:
+            if state.get(key) is not None:
+                whole = state[key].to(self.device, torch.float32, copy=True)
+                edit(key, whole)
+                state[key] = whole.cpu()
+        if shards:
+            weights = parameter.detach().clone()
+            shards.write_state(parameter, state)
+            parameter.detach().copy_(weights)
+
+    def state_dict(self, *, gather_on_root: bool | None = None) -> Any:
+        """Collective. The whole state, on the CPU, in the form of torch.optim.AdamW's.
+
+        With `gather_on_root`, only the first rank keeps it, and the others get None.
+        """
+        keep = not gather_on_root or self._ranks().everyone.rank == 0
+        whole = self._whole_state(keep)
+        for p in self.parameters():
+            if state := whole.get(p, {}) | ({"mask": self._masks[p]} if p in self._masks else {}):
+                self.state[p] = state
+        try:
+            saved = super().state_dict()
+        finally:
+            self.state.clear()
+        numbers = {p: i for i, p in enumerate(self.parameters())}
+        order = self._arrivals if self._shards is None else self._shards.parameters
+        checkpoint.add_order(saved, [numbers[p] for p in order])
+        return saved if keep else None
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes, on every rank, the state of any number of ranks, FusedAdam or torch's AdamW."""
+        states = checkpoint.saved_states(state_dict, self.param_groups)
+        parameters = list(self.parameters())
+        order = [parameters[i] for i in checkpoint.saved_order(state_dict, len(parameters))]
+        groups = [{**self.defaults, **group} for group in state_dict["param_groups"]]
+        for group in groups:
+            check_group(_NAME, group)
+            group.pop("step", None)
+        masks = {p: state.pop("mask") for p, state in states.items() if "mask" in state}
+        for p, mask in masks.items():
+            checked_mask(p, mask)
+        super().load_state_dict({"state": {}, "param_groups": groups})
+
+        self._arrivals = dict.fromkeys(order) | self._arrivals
+        self._parked = {}
+        shards = self._sharded()
+        for p in shards.parameters:
+            shards.write_state(p, states.pop(p, {}))
+        self._parked = states
+        if masks or self._masks:
+            self.set_masks(dict.fromkeys(self._masks) | masks)
+
+    def _ranks(self) -> Grid:
+        assert self._grid is not None
+        return self._grid
+
+    def _lends(self) -> bool:
+        """Whether the step reads each `grad` where it lies, as FusedAdam does."""
+        return self.process_group_size == 1 and not self._options.contiguous_gradients
+
+    def _squared_norm(self, parameters: _Parameters | None, norm_type: float) -> torch.Tensor:
+        if norm_type != 2:
+            raise InvalidArgumentError(f"norm_type is {norm_type}; sharded gradients have only 2")
+        only = None if parameters is None else self._own(parameters)
+        shards, _held = self._collect()
+        return shards.squared_norm(self._scaling.for_norm(), only)
+
+    def _own(self, parameters: _Parameters) -> list[torch.Tensor]:
+        given = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        if not set(given) <= set(self.parameters()):
+            raise InvalidArgumentError("one of those tensors is not a parameter of this optimizer")
+        return given
+
+    def _adopt(self, parameters: list[torch.Tensor]) -> None:
+        for p in parameters:
+            _torch.require_plain(p, "a parameter")
+            if p.dtype not in _FLOATS or p.device != self.device or not _torch.is_dense(p):
+                raise InvalidArgumentError(
+                    f"a parameter is {p.dtype} on {p.device} with strides {p.stride()}; make them "
+                    f"all float32, float16 or bfloat16, on {self.device}, with no gaps"
+                )
+        if len(set(parameters)) < len(parameters):
+            raise InvalidArgumentError("a parameter is given twice; give each once")
+        described = repr([(p.shape, p.stride(), p.dtype, p.requires_grad) for p in parameters])
+        self._ranks().require_same(zlib.crc32(described.encode()), "their parameters")
+        self._ranks().broadcast(parameters)
+        self._watch(parameters)
+
+    def _watch(self, parameters: list[torch.Tensor]) -> None:
+        for p in parameters:
+            hooks.watch(p, self._on_gradient if p.requires_grad and not self._lends() else None)
+            if not p.requires_grad:
+                self._frozen.append(p)
+
+    def _notice_thawed(self) -> None:
+        if any(p.requires_grad for p in self._frozen):
+            frozen, self._frozen = self._frozen, []
+            self._watch(frozen)
+            self._unshard()
+
+    def _on_gradient(self, parameter: torch.Tensor) -> None:
+        shards = self._shards
+        self._scaling.squared_norm = None
+        if shards is None:
+            self._arrivals.setdefault(parameter)
+        elif parameter not in shards.index:
+            return
+        elif self.overlap_grad_sync and self.process_group_size > 1:
+            if not shards.in_round():
+                engine: Any = torch.autograd.Variable._execution_engine
+                engine.queue_callback(self._end_backward)
+            shards.reduce_gradients([shards.index[parameter]])
+            self._took_gradients = True
+        elif self.greedy_grad_copy and self._options.contiguous_gradients:
+            shards.accumulate_gradients([shards.index[parameter]])
+            self._took_gradients = True
+        elif self._options.contiguous_gradients and not shards.in_round():
+            shards.accumulate_gradients([])  # Its `grad` may be a view of the buffer.
+
+    def _end_backward(self) -> None:
+        if self._shards is not None and self._shards.in_round():
+            self._shards.reduce_gradients(self._shards.leftovers())
+            self._shards.finish_gradients()
+
+    def _collect(self, always: bool = False) -> tuple[Shards, object]:
+        """Hands over every gradient. Keep the second result until their use has been queued."""
+        if self._shards is None:
+            self._notice_thawed()
+        elif any(p.requires_grad and p.grad is not None for p in self._frozen):
+            raise Error(
+                "a parameter that was frozen has a gradient but no shard; call the optimizer's "
+                "zero_grad() after setting requires_grad, before backward"
+            )
+        shards = self._sharded()
+        if self._lends():
+            return shards, shards.lend_gradients()
+        self._end_backward()
+        if (leftovers := shards.leftovers()) or always:
+            self._scaling.squared_norm = None
+            shards.reduce_gradients(leftovers)
+        shards.finish_gradients()
+        self._took_gradients = True
+        return shards, None
+
+    def _likely_order(self) -> list[torch.Tensor]:
+        """The order of backward so far; for the rest, the groups merged from their ends."""
+        positions = {
+            p: (i + 1) / len(group["params"])
+            for group in self.param_groups
+            for i, p in enumerate(group["params"])
+        }
+        order = list(self._arrivals | dict.fromkeys(sorted(positions, key=lambda p: -positions[p])))
+        parameters, numbers = list(positions), {p: i for i, p in enumerate(positions)}
+        return [parameters[i] for i in self._ranks().first_ranks([numbers[p] for p in order])]
+
+    def _sharded(self) -> Shards:
+        if self._shards is not None:
+            return self._shards
+        self._notice_thawed()
+        grid, frozen = self._ranks(), set(self._frozen)
+        groups = {p: i for i, group in enumerate(self.param_groups) for p in group["params"]}
+        placements = dict(self._placements)
+        for p in self._likely_order():
+            closes = self._closes_bucket and len(placements) == len(self._placements)
+            placements.setdefault(p, self._usual._replace(starts_bucket=closes))
+        members = {p: (groups[p], placements[p]) for p in placements if p not in frozen}
+        self._options.replicas = grid.replicas and grid.replicas._as_parameter_
+        buffers = Buffers(self.device, pooled=self._nccl_ub)
+        shards = Shards(members, grid.shards, self._options, buffers, self.device)
+        buffers.register(grid.groups if grid.everyone.size > 1 else [])
+        for p in [p for p in self._parked if p in members]:
+            shards.write_state(p, self._parked.pop(p))
+        if masks := {p: mask for p, mask in self._masks.items() if p in members}:
+            shards.set_masks(masks)
+        self._shards = shards
+        return shards
+
+    def _whole_state(self, keep: bool = True) -> dict[torch.Tensor, dict[str, Any]]:
+        if self._shards is None:
+            return dict(self._parked)
+        self.param_sync()
+        return self._parked | {p: self._shards.read_state(p, keep) for p in self._shards.parameters}
+
+    def _unshard(self) -> None:
+        """Parks the state on the CPU, until the next need makes new shards."""
+        if self._shards is None:
+            return
+        self._parked = self._whole_state()
+        self._arrivals = dict.fromkeys(self._shards.parameters)
+        self._shards = None
+
+
+def _placement(*dtypes: Any) -> Placement:
+    for name, dtype in zip(Placement._fields, dtypes, strict=False):
+        if dtype not in _FLOATS:
+            raise InvalidArgumentError(f"{name} is {dtype}; use float32, float16 or bfloat16")
+    return Placement(*dtypes)

@@ -1,0 +1,255 @@
+#include "client/worker/zero/shard_state.h"
+
+#include <algorithm>
+#include <cstring>
+#include <string>
+
+#include "kernels/column.h"
+#include "platform/status_macros.h"
+
+namespace gpumemd::zero {
+namespace {
+
+using kernels::kScaleBlock;
+using kernels::WithFormat;
+
+kernels::FloatType FloatTypeOf(DType dtype) {
+  return static_cast<kernels::FloatType>(*PackTypeOf(dtype));
+}
+
+// A fragment's state is one record: its arrays, then the step count. Its
+// layout follows from the fragment's size, so any rank can read any record.
+class Record {
+ public:
+  enum Column { kFirstMoment, kSecondMoment, kMaster, kColumns };
+
+  Record(const Rank& rank, const Fragment& fragment) {
+    const ParameterLayout& of = rank.layout.parameters[fragment.parameter];
+    const DType state = of.parameter.state_dtype;
+    scaled_ = rank.options.scaled_states && state != DType::kFloat32;
+    columns_ = of.master.has_value() ? kColumns : kMaster;
+    const uint64_t blocks = (fragment.size + kScaleBlock - 1) / kScaleBlock;
+    for (int i = 0; i < columns_; ++i) {
+      dtypes_[i] = i == kMaster ? of.master_dtype : state;
+      data_[i] = Append(fragment.size * DTypeSize(dtypes_[i]), &bytes_);
+      if (scaled_) scales_[i] = Append(blocks * sizeof(float), &bytes_);
+    }
+    step_count_ = Append(sizeof(int64_t), &bytes_);
+  }
+
+  uint64_t bytes() const { return bytes_; }
+  StateArray Array(Column i, char* record) const {
+    if (i >= columns_) return {};
+    return {record + data_[i], dtypes_[i],
+            scaled_ ? reinterpret_cast<float*>(record + scales_[i]) : nullptr};
+  }
+  int64_t* StepCount(char* record) const {
+    return reinterpret_cast<int64_t*>(record + step_count_);
+  }
+
+ private:
+  bool scaled_;
+  int columns_;
+  DType dtypes_[kColumns] = {};
+  uint64_t data_[kColumns] = {};
+  uint64_t scales_[kColumns] = {};
+  uint64_t step_count_;
+  uint64_t bytes_ = 0;
+};
+
+void Decode(const StateArray& array, uint64_t size, float* values) {
+  WithFormat(FloatTypeOf(array.dtype), [&]<typename Format>(Format) {
+    const auto* stored = static_cast<typename Format::Storage*>(array.data);
+    for (uint64_t i = 0; i < size; ++i) values[i] = Format::Widen(stored[i]);
+  });
+  if (array.scales == nullptr) return;
+  for (uint64_t i = 0; i < size; ++i)
+    values[i] *= array.scales[i / kScaleBlock];
+}
+
+void Encode(const float* values, uint64_t size, const StateArray& array) {
+  WithFormat(FloatTypeOf(array.dtype), [&]<typename Format>(Format) {
+    auto* stored = static_cast<typename Format::Storage*>(array.data);
+    for (uint64_t start = 0; start < size; start += kScaleBlock) {
+      const uint64_t end = std::min(size, start + kScaleBlock);
+      kernels::BlockScale scale = {1, 1};
+      if (array.scales != nullptr) {
+        uint32_t largest = 0;
+        for (uint64_t i = start; i < end; ++i) {
+          largest = std::max(largest, kernels::MagnitudeBits(values[i]));
+        }
+        scale = kernels::ScaleFor(largest);
+        array.scales[start / kScaleBlock] = scale.scale;
+      }
+      for (uint64_t i = start; i < end; ++i) {
+        stored[i] = Format::Narrow(values[i] * scale.inverse);
+      }
+    }
+  });
+}
+
+// Turns `values` from the weights into what the next step would start from.
+void DecodeMaster(const ParameterLayout& of, const StateArray& master,
+                  uint64_t size, float* values) {
+  if (of.master == MasterKind::kLeading) {
+    Decode(master, size, values);
+  } else if (of.master == MasterKind::kRemainder) {
+    const auto* low = static_cast<const uint16_t*>(master.data);
+    for (uint64_t i = 0; i < size; ++i) {
+      values[i] = kernels::Join({kernels::BFloat16::Narrow(values[i]), low[i]});
+    }
+  } else if (of.master == MasterKind::kFollowing) {
+    const auto* stored = static_cast<const float*>(master.data);
+    WithFormat(FloatTypeOf(of.parameter.dtype), [&]<typename Format>(Format) {
+      for (uint64_t i = 0; i < size; ++i) {
+        values[i] = kernels::FollowWeight<Format>(stored[i], values[i]);
+      }
+    });
+  }
+}
+
+void EncodeMaster(const float* values, uint64_t size,
+                  const StateArray& master) {
+  if (master.dtype != DType::kInt16) return Encode(values, size, master);
+  auto* low = static_cast<uint16_t*>(master.data);
+  for (uint64_t i = 0; i < size; ++i) {
+    low[i] = kernels::Split(values[i]).remainder;
+  }
+}
+
+}  // namespace
+
+ShardState::ShardState(Rank& rank) : rank_(rank) {
+  for (const ParameterLayout& parameter : rank.layout.parameters) {
+    first_held_.push_back(fragments_.size());
+    for (const Fragment& fragment : parameter.fragments) {
+      if (!rank.Holds(fragment)) continue;
+      fragments_.push_back(fragment);
+      record_offsets_.push_back(
+          Append(Record(rank, fragment).bytes(), &state_bytes_));
+      mask_offsets_.push_back(Append((fragment.size + 7) / 8, &mask_bytes_));
+    }
+  }
+  first_held_.push_back(fragments_.size());
+}
+
+absl::Status ShardState::Bind(char* state, char* masks, Stream stream) {
+  state_ = state;
+  masks_ = masks;
+  // The other kinds take a master of zeros to mean the weight.
+  for (size_t i = 0; i < rank_.layout.parameters.size(); ++i) {
+    if (rank_.layout.parameters[i].master == MasterKind::kLeading) {
+      RETURN_IF_ERROR(Write(i, {}, stream));
+    }
+  }
+  return absl::OkStatus();
+}
+
+Parameter ShardState::Entry(size_t index) const {
+  const Fragment& fragment = fragments_[index];
+  const ParameterLayout& of = rank_.layout.parameters[fragment.parameter];
+  const Record record(rank_, fragment);
+  char* at = state_ + record_offsets_[index];
+  return {.dtype = of.parameter.dtype,
+          .size = fragment.size,
+          .weight = rank_.Weight(fragment),
+          .master = record.Array(Record::kMaster, at),
+          .master_kind = of.master.value_or(MasterKind::kFollowing),
+          .first_moment = record.Array(Record::kFirstMoment, at),
+          .second_moment = record.Array(Record::kSecondMoment, at),
+          .step_count = record.StepCount(at),
+          .mask = reinterpret_cast<uint8_t*>(masks_ + mask_offsets_[index]),
+          .group = of.parameter.group};
+}
+
+absl::Status ShardState::ReadWeights(const Fragment& fragment, float* values,
+                                     Stream stream) {
+  const DType dtype = rank_.layout.buckets[fragment.bucket].types.weight;
+  std::string stored(fragment.size * DTypeSize(dtype), 0);
+  RETURN_IF_ERROR(rank_.backend->Read(stored.data(), rank_.Weight(fragment),
+                                      stored.size(), stream));
+  Decode({stored.data(), dtype}, fragment.size, values);
+  return absl::OkStatus();
+}
+
+absl::Status ShardState::Read(size_t parameter, UnshardedState& state,
+                              Stream stream) {
+  const ParameterLayout& of = rank_.layout.parameters[parameter];
+  state.step_count = 0;
+  size_t held = first_held_[parameter];
+  std::string copy;
+  for (const Fragment& fragment : of.fragments) {
+    const Record record(rank_, fragment);
+    char* source = nullptr;
+    if (rank_.Holds(fragment)) {
+      source = state_ + record_offsets_[held++];
+    } else {
+      if (received_bytes_ < record.bytes()) {
+        ASSIGN_OR_RETURN(received_, rank_.backend->Allocate(record.bytes()));
+        received_bytes_ = record.bytes();
+      }
+      source = received_.get();
+    }
+    RETURN_IF_ERROR(rank_.shards.Broadcast(
+        source, record.bytes(), DType::kUInt8, fragment.rank, stream));
+    RETURN_IF_ERROR(rank_.shards.Synchronize(stream));
+    copy.resize(record.bytes());
+    RETURN_IF_ERROR(
+        rank_.backend->Read(copy.data(), source, copy.size(), stream));
+
+    state.step_count = *record.StepCount(copy.data());
+    const auto decode = [&](Record::Column column, float* values) {
+      if (values == nullptr) return;
+      Decode(record.Array(column, copy.data()), fragment.size,
+             values + fragment.start);
+    };
+    decode(Record::kFirstMoment, state.first_moment);
+    decode(Record::kSecondMoment, state.second_moment);
+    if (state.master == nullptr) continue;
+    float* master = state.master + fragment.start;
+    RETURN_IF_ERROR(ReadWeights(fragment, master, stream));
+    DecodeMaster(of, record.Array(Record::kMaster, copy.data()), fragment.size,
+                 master);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ShardState::Write(size_t parameter, const UnshardedState& state,
+                               Stream stream) {
+  const ParameterLayout& of = rank_.layout.parameters[parameter];
+  if (of.master == MasterKind::kRemainder && state.master != nullptr) {
+    std::vector<uint16_t> high(of.parameter.size);
+    for (uint64_t i = 0; i < high.size(); ++i) {
+      high[i] = kernels::Split(state.master[i]).weight;
+    }
+    RETURN_IF_ERROR(rank_.backend->Write(rank_.places[parameter].weight,
+                                         AsBytes<uint16_t>(high), stream));
+  }
+  for (size_t held = first_held_[parameter]; held < first_held_[parameter + 1];
+       ++held) {
+    const Fragment& fragment = fragments_[held];
+    const Record record(rank_, fragment);
+    std::string copy(record.bytes(), 0);
+    *record.StepCount(copy.data()) = state.step_count;
+    const auto encode = [&](Record::Column column, const float* values) {
+      if (values == nullptr) return;
+      Encode(values + fragment.start, fragment.size,
+             record.Array(column, copy.data()));
+    };
+    encode(Record::kFirstMoment, state.first_moment);
+    encode(Record::kSecondMoment, state.second_moment);
+    const StateArray master = record.Array(Record::kMaster, copy.data());
+    if (of.master.has_value() && state.master != nullptr) {
+      EncodeMaster(state.master + fragment.start, fragment.size, master);
+    } else if (of.master == MasterKind::kLeading) {
+      std::vector<float> weights(fragment.size);
+      RETURN_IF_ERROR(ReadWeights(fragment, weights.data(), stream));
+      Encode(weights.data(), fragment.size, master);
+    }
+    RETURN_IF_ERROR(
+        rank_.backend->Write(state_ + record_offsets_[held], copy, stream));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace gpumemd::zero
