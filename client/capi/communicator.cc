@@ -114,6 +114,8 @@ absl::StatusOr<CommunicatorOptions> ToOptions(
         [ask](const std::string& line) { return ask(line.c_str()).status(); },
         [ask] { return ask(nullptr); }};
   }
+  options.on_wait =
+      gpumemd::capi::ToWaitCallback(given.on_wait, given.wait_context);
   if (given.timeout_seconds != 0) {
     ASSIGN_OR_RETURN(
         options.timeout,

@@ -1,6 +1,8 @@
 """Ranks for tests: threads where one process will do, and processes that run many cases."""
 
+import contextlib
 import os
+import socket
 import tempfile
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +27,15 @@ def in_threads(size, body, timeout=60):
     for error in sorted(errors, key=lambda error: isinstance(error, gpumemd.Error)):
         raise error
     return [future.result() for future in futures]
+
+
+@contextlib.contextmanager
+def reserved_port():
+    """A port that nothing else can take, but on which a group may listen."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def share_one_gpu(rank):

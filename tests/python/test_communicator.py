@@ -1,13 +1,12 @@
 """The communicator on the host, with ranks in threads."""
 
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import collective_cases
 import pytest
 import torch
-from ranks import in_threads
+from ranks import in_threads, reserved_port
 
 import gpumemd
 
@@ -118,11 +117,8 @@ def meet(options_of_ranks):
 
 @pytest.fixture
 def own_port():
-    """A port that nothing else can take, but on which a group may listen."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
+    with reserved_port() as port:
+        yield port
 
 
 @pytest.mark.parametrize("kind", ["directory", "address", "daemon"])

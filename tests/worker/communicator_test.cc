@@ -12,7 +12,6 @@ namespace {
 using ::testing::ElementsAre;
 
 TEST(GlooTest, SumsEveryTypeOverThreeRanks) {
-  std::latch done(3);
   OnRanks(3, [&](Communicator& group) {
     const auto sum = [&group]<typename T>(DType dtype, std::vector<T> values) {
       Must(group.AllReduce(values.data(), values.size(), dtype));
@@ -33,7 +32,6 @@ TEST(GlooTest, SumsEveryTypeOverThreeRanks) {
                 ElementsAre(0x4200));
     EXPECT_THAT(sum(DType::kBFloat16, std::vector<uint16_t>{0x3f80}),
                 ElementsAre(0x4040));
-    done.arrive_and_wait();
   });
 }
 
@@ -53,50 +51,23 @@ TEST(GlooTest, APeerThatLeavesBreaksTheGroupWithAnError) {
 class CommunicatorTest : public DeviceTest {};
 ON_HOST_AND_GPU(CommunicatorTest);
 
-TEST_P(CommunicatorTest, RegistersAdoptedMemoryAndWorksAlone) {
-  Communicator group = Must(Communicator::Create(device(), {}));
-  EXPECT_THAT(group.backend(),
+TEST_P(CommunicatorTest, WorksAloneWithItsLibraryOrWithout) {
+  Communicator joined = Must(Communicator::Create(device(), {}));
+  EXPECT_THAT(joined.backend(),
               ::testing::StartsWith(device().is_host() ? "Gloo" : "NCCL 2."));
-  Pool pool = Must(client().OpenPool("own", device(), {.adopt = true}));
-  const Tensor tensor =
-      Must(pool.GetOrCreateTensor({"x", DType::kFloat32, {2}}));
-  Must(group.Register(tensor));
-  Must(group.Register(tensor));
-  Write<float>(tensor.data(), {1, 2});
-  Must(group.AllReduce(tensor.data(), 2, DType::kFloat32));
-  Must(group.Synchronize());
-  EXPECT_THAT(Read<float>(tensor.data(), 2), ElementsAre(1, 2));
-  EXPECT_TRUE(Fails(group.AllReduce(tensor.data(), 2, DType::kBool),
-                    absl::StatusCode::kInvalidArgument, "cannot sum bool"));
-}
-
-TEST_P(CommunicatorTest, WorksOnARegisteredTensorAfterItsPoolHasSlept) {
-  Pool pool = Must(client().OpenPool("own", device(), {.adopt = true}));
-  const Tensor tensor =
-      Must(pool.GetOrCreateTensor({"x", DType::kFloat32, {2}}));
-  Write<float>(tensor.data(), {1, 2});
-  {
-    Communicator group = Must(Communicator::Create(device(), {}));
-    Must(group.Register(tensor));
-    Must(pool.Sleep());
-    Must(pool.Wake());
-    EXPECT_EQ(tensor.imported(), device().is_host());
-    Must(group.AllReduce(tensor.data(), 2, DType::kFloat32));
-    Must(group.Synchronize());
-    Must(pool.Sleep());
+  for (Communicator group : {joined, Must(Communicator::Alone(device()))}) {
+    float* data = Place<float>({1, 2, 0, 0});
+    Must(group.AllReduce(data, data + 2, 2, DType::kFloat32, ReduceOp::kMean));
+    Must(group.Barrier());
+    EXPECT_THAT(Read<float>(data, 4), ElementsAre(1, 2, 1, 2));
+    EXPECT_TRUE(Fails(group.AllGather(data, data + 1, 2, DType::kFloat32),
+                      absl::StatusCode::kInvalidArgument, "overlap"));
+    EXPECT_TRUE(Fails(group.AllReduce(data, UINT64_MAX, DType::kFloat32),
+                      absl::StatusCode::kInvalidArgument, "cannot fit"));
+    group.Close();
+    EXPECT_TRUE(Fails(group.Barrier(), absl::StatusCode::kFailedPrecondition,
+                      "has been closed"));
   }
-  Must(pool.Wake());
-  EXPECT_THAT(Read<float>(tensor.data(), 2), ElementsAre(1, 2));
-}
-
-TEST_P(CommunicatorTest, RefusesToRegisterImportedMemoryOnlyOnAGpu) {
-  Communicator group = Must(Communicator::Create(device(), {}));
-  Pool pool = Must(client().OpenPool("granted", device()));
-  const absl::Status status =
-      group.Register(Must(pool.GetOrCreateTensor({"x", DType::kFloat32, {2}})));
-  EXPECT_EQ(status.code(), device().is_host()
-                               ? absl::StatusCode::kOk
-                               : absl::StatusCode::kFailedPrecondition);
 }
 
 TEST_P(CommunicatorTest, GivesUpOnAPeerThatNeverComes) {

@@ -52,6 +52,9 @@ struct CommunicatorOptions {
   std::string address;
   // How long any wait for a peer may take.
   absl::Duration timeout = absl::Minutes(10);
+  // Called several times a second once the rendezvous has taken three seconds,
+  // with what is awaited. Returning false gives up with CANCELLED.
+  std::function<bool(std::string_view reason)> on_wait;
 };
 
 // Where a rank lies. Nodes are numbered in the order of their lowest ranks.

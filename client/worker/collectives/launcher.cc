@@ -22,6 +22,8 @@ struct Launcher {
   const char* rank;
   const char* size;
   const char* local_size;
+  // Whether rank 0 is on the first node of the Slurm step, if there is one.
+  bool follows_step = false;
 };
 
 // Innermost first, since torchrun or mpirun may itself run under srun. A batch
@@ -31,8 +33,8 @@ constexpr std::array<Launcher, 5> kLaunchers = {{
     {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
      "OMPI_COMM_WORLD_LOCAL_SIZE"},
     {"MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE"},
-    {"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"},
-    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"},
+    {"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", true},
+    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE", true},
 }};
 constexpr int kDefaultPort = 29500;
 
@@ -80,8 +82,7 @@ absl::Status FindRendezvous(const Launcher& launcher,
                             CommunicatorOptions& options) {
   tcp::Endpoint master = {Environment("MASTER_ADDR"), kDefaultPort};
   const std::string slurm_nodes = Environment("SLURM_STEP_NODELIST");
-  if (master.host.empty() && !slurm_nodes.empty() &&
-      &launcher >= &kLaunchers[3]) {
+  if (master.host.empty() && !slurm_nodes.empty() && launcher.follows_step) {
     // Steps that share a node get different ports, below the ephemeral ones.
     ASSIGN_OR_RETURN(const int64_t job, Number("SLURM_JOB_ID"));
     const int step = Number("SLURM_STEP_ID").value_or(0);
@@ -106,12 +107,7 @@ absl::Status FindRendezvous(const Launcher& launcher,
     }
     return absl::OkStatus();
   }
-  if (master.host.empty()) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        launcher.size, " is ", options.size,
-        ", and nothing says where rank 0 is; give every rank MASTER_ADDR, as "
-        "with `mpirun -x MASTER_ADDR=HOST`"));
-  }
+  if (master.host.empty()) return absl::OkStatus();  // The caller may know.
   if (port_taken) ++master.port;
   options.rendezvous_address = master.ToString();
   return absl::OkStatus();

@@ -33,6 +33,7 @@ namespace {
 constexpr size_t kMaxNameBytes = 128;
 // For one step of a handshake, after which a rank tries again.
 constexpr absl::Duration kPatience = absl::Seconds(5);
+constexpr absl::Duration kQuietWait = absl::Seconds(3);
 
 std::string Greeting(const std::string& token, const std::string& name) {
   return absl::StrCat("gpumemd-meeting/1 ", token, " ", name);
@@ -118,6 +119,15 @@ absl::StatusOr<Meeting> Meeting::Attend(const CommunicatorOptions& options) {
   return meeting;
 }
 
+absl::Status Meeting::KeepWaiting() const {
+  if (!on_wait_ || absl::Now() - start_ < kQuietWait ||
+      on_wait_(
+          absl::StrCat("rank ", rank_, " of ", size_, " for the others"))) {
+    return absl::OkStatus();
+  }
+  return absl::CancelledError(absl::StrCat("rank ", rank_, " gave up"));
+}
+
 absl::Status Meeting::Host(const CommunicatorOptions& options) {
   tcp::Endpoint place = {options.address.empty() ? "127.0.0.1"
                                                  : options.address};
@@ -149,7 +159,7 @@ absl::Status Meeting::Host(const CommunicatorOptions& options) {
               absl::Now() + kPatience)
         .IgnoreError();
   }
-  return outcome.ok() ? outcome : CouldNotMeet(outcome);
+  return absl::IsUnavailable(outcome) ? CouldNotMeet(outcome) : outcome;
 }
 
 absl::Status Meeting::Gather(int listener, const std::string& greeting) {
@@ -168,6 +178,7 @@ absl::Status Meeting::Gather(int listener, const std::string& greeting) {
                       std::ssize(links_);
     if (full) return absl::OkStatus();
     if (absl::Now() >= deadline) return Missing(links_);
+    RETURN_IF_ERROR(KeepWaiting());
     poll(watched.data(), watched.size(), 20);
     for (int rank = 1; rank < size_; ++rank) {
       if (watched[rank].revents != 0) links_[rank].Reset();
@@ -200,6 +211,10 @@ absl::Status Meeting::Visit(const CommunicatorOptions& options) {
       ASSIGN_OR_RETURN(notice, board.read());
     }
     auto link = Knock(options, notice, deadline);
+    do {
+      RETURN_IF_ERROR(KeepWaiting());
+    } while (link.ok() && absl::Now() < deadline &&
+             !AwaitReadable(link->get(), absl::Milliseconds(100)));
     const auto verdict =
         link.ok() ? tcp::Receive(link->get(), deadline) : link.status();
     if (verdict.ok() && verdict->size() == 2) {

@@ -1,10 +1,13 @@
 #ifndef GPUMEMD_CLIENT_WORKER_COLLECTIVES_MEETING_H_
 #define GPUMEMD_CLIENT_WORKER_COLLECTIVES_MEETING_H_
 
+#include <functional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "gpumemd/communicator.h"
 #include "platform/unique_fd.h"
@@ -28,7 +31,13 @@ class Meeting {
 
  private:
   explicit Meeting(const CommunicatorOptions& options)
-      : rank_(options.rank), size_(options.size), timeout_(options.timeout) {}
+      : rank_(options.rank),
+        size_(options.size),
+        timeout_(options.timeout),
+        on_wait_(options.on_wait) {}
+
+  // CANCELLED if the caller has had enough.
+  absl::Status KeepWaiting() const;
 
   absl::Status Host(const CommunicatorOptions& options);
   absl::Status Gather(int listener, const std::string& greeting);
@@ -37,6 +46,8 @@ class Meeting {
   int rank_;
   int size_;
   absl::Duration timeout_;
+  std::function<bool(std::string_view)> on_wait_;
+  absl::Time start_ = absl::Now();
   std::string address_;
   // On rank 0, one for each rank; elsewhere, the one to rank 0.
   std::vector<UniqueFd> links_;

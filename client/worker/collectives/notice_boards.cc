@@ -104,7 +104,7 @@ absl::StatusOr<NoticeBoard> OpenNoticeBoard(
   }
   return absl::InvalidArgumentError(
       "the ranks have no rendezvous; name a directory, an address or the "
-      "daemon, or set MASTER_ADDR and MASTER_PORT");
+      "daemon, or give every rank MASTER_ADDR (mpirun -x MASTER_ADDR=HOST)");
 }
 
 }  // namespace gpumemd

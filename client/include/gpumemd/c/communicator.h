@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #include "gpumemd/c/base.h"
+#include "gpumemd/c/memory.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -65,6 +66,8 @@ typedef struct {
   const char* name;
   const char* address;
   double timeout_seconds;
+  gpumemd_wait_callback on_wait;  // Optional.
+  void* wait_context;
 } gpumemd_communicator_options;
 
 // The caller's own collectives. `gpu` is an ordinal, or -1 for the host. Each

@@ -15,7 +15,7 @@ from ctypes import (
     c_void_p,
 )
 
-from gpumemd import _native
+from gpumemd import _abi, _native
 
 OPS = ("sum", "mean", "min", "max", "product")
 ALL_REDUCE, REDUCE, BROADCAST, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, SEND_RECEIVE, BARRIER = (
@@ -59,6 +59,8 @@ class Options(Structure):
         ("name", c_char_p),
         ("address", c_char_p),
         ("timeout_seconds", c_double),
+        ("on_wait", _abi.WaitCallback),
+        ("wait_context", c_void_p),
     )
 
 

@@ -65,7 +65,16 @@ def join(
             address = os.environ["MASTER_ADDR"]
     if address is not None:
         options.address = _native.encode(address, "the address")
-    return NativeCommunicator(library.gpumemd_communicator_create, b"host", ctypes.byref(options))
+    return _create(options)
+
+
+def _create(options: abi.Options) -> NativeCommunicator:
+    def create(on_wait: Any) -> NativeCommunicator:
+        options.on_wait = on_wait
+        arguments = b"host", ctypes.byref(options)
+        return NativeCommunicator(library.gpumemd_communicator_create, *arguments)
+
+    return _native.waiting(create)
 
 
 def join_beside(group: Any, name: str, timeout: float = 600.0) -> NativeCommunicator:
@@ -79,7 +88,7 @@ def join_beside(group: Any, name: str, timeout: float = 600.0) -> NativeCommunic
     if lent.rank == 0 and placement[3] > 1:
         is_master = dist.get_rank() == 0 and "MASTER_ADDR" in os.environ
         options.address = (os.environ["MASTER_ADDR"] if is_master else socket.getfqdn()).encode()
-    return NativeCommunicator(library.gpumemd_communicator_create, b"host", ctypes.byref(options))
+    return _create(options)
 
 
 def _has_store_across_nodes() -> bool:
@@ -98,7 +107,7 @@ def _torchrun_board(name: str | None, timeout: float) -> Any:
     @functools.cache
     def store() -> Any:
         place = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        return dist.TCPStore(*place, timeout=datetime.timedelta(seconds=min(timeout, 86400)))
+        return dist.TCPStore(*place, timeout=datetime.timedelta(seconds=min(timeout, 86400)))  # type: ignore[attr-defined, unused-ignore]
 
     return _store_board(store, key)
 
