@@ -17,6 +17,7 @@ if(GPUMEMD_WORKER)
   add_subdirectory(kernels)
   add_subdirectory(client/worker)
   add_subdirectory(client/capi)
+  add_subdirectory(client/bench)
   add_subdirectory(examples)
 endif()
 

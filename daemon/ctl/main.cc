@@ -1,6 +1,10 @@
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
+#include <cerrno>
 #include <clocale>
 #include <cstdio>
+#include <cstring>
 #include <functional>
 
 #include "absl/strings/str_format.h"
@@ -10,6 +14,7 @@
 #include "daemon/ctl/lifecycle.h"
 #include "platform/directory.h"
 #include "platform/errors.h"
+#include "platform/files.h"
 #include "platform/text.h"
 
 namespace gpumemd {
@@ -20,6 +25,23 @@ constexpr int kBadUsage = 2;
 
 constexpr char kDeviceHelp[] =
     "host, a GPU's UUID or its start, or nvidia-smi's index";
+
+// The benchmark needs the worker, which this program does not link. Returns
+// only if it cannot be run.
+absl::Status BecomeBench(const Arguments& given,
+                         std::vector<std::string> words) {
+  words.insert(words.begin(), {ProgramDirectory() + "/gpumemd-bench"});
+  if (given.json) words.emplace_back("--json");
+  setenv("GPUMEMD_DIR", given.directory.c_str(), 1);
+  std::vector<char*> arguments;
+  arguments.reserve(words.size() + 1);
+  for (std::string& word : words) arguments.push_back(word.data());
+  arguments.push_back(nullptr);
+  execv(arguments[0], arguments.data());
+  return absl::NotFoundError(absl::StrFormat(
+      "cannot run %s: %s; it is built and installed with the worker", words[0],
+      std::strerror(errno)));
+}
 
 class CommandLine {
  public:
@@ -33,6 +55,7 @@ class CommandLine {
     AddReports();
     AddPoolChanges();
     AddNodeChanges();
+    AddBench();
   }
 
   int Run(int argc, char** argv) {
@@ -172,6 +195,16 @@ class CommandLine {
     drain.add_option("DEVICE", arguments_.device, kDeviceHelp)->required();
     drain.add_flag("--undo", arguments_.undo, "Put it back in service");
     AddTimeout(drain);
+  }
+
+  void AddBench() {
+    Add("bench", "Time collectives on plain, registered and symmetric buffers",
+        [this](const Arguments& given) {
+          return BecomeBench(given, app_.get_subcommand("bench")->remaining());
+        })
+        .fallthrough(false)
+        ->prefix_command()
+        ->set_help_flag();
   }
 
   CLI::App app_{"Starts, inspects and stops gpumemd.", "gpumemctl"};

@@ -1,0 +1,122 @@
+#include "client/bench/buffer.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/float_type.h"
+#include "platform/status_macros.h"
+#include "platform/text.h"
+
+#if GPUMEMD_HAS_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
+namespace gpumemd::bench {
+namespace {
+
+constexpr uint64_t kChunk = kPeriod << 12;
+
+#if GPUMEMD_HAS_CUDA
+absl::Status Check(cudaError_t error) {
+  if (error == cudaSuccess) return absl::OkStatus();
+  return absl::InternalError(
+      absl::StrCat("CUDA failed: ", cudaGetErrorString(error)));
+}
+#endif
+
+absl::Status Copy([[maybe_unused]] Device device, void* to, const void* from,
+                  uint64_t bytes) {
+#if GPUMEMD_HAS_CUDA
+  if (!device.is_host()) {
+    return Check(cudaMemcpy(to, from, bytes, cudaMemcpyDefault));
+  }
+#endif
+  std::memcpy(to, from, bytes);
+  return absl::OkStatus();
+}
+
+// The low bytes are the element's.
+uint64_t Encode(DType dtype, int value) {
+  const auto real = static_cast<float>(value);
+  switch (dtype) {
+    case DType::kFloat16:
+      return kernels::Float16::Narrow(real);
+    case DType::kBFloat16:
+      return kernels::BFloat16::Narrow(real);
+    case DType::kFloat32:
+      return kernels::BitCast<uint32_t>(real);
+    case DType::kFloat64:
+      return kernels::BitCast<uint64_t>(static_cast<double>(value));
+    default:
+      return value;
+  }
+}
+
+// Whole periods, to cover a chunk of `count` elements.
+std::string Spell(DType dtype, const Pattern& pattern, uint64_t count) {
+  std::string period;
+  for (uint64_t i = 0; i < kPeriod; ++i) {
+    const uint64_t bits = Encode(dtype, pattern(i));
+    period.append(reinterpret_cast<const char*>(&bits), DTypeSize(dtype));
+  }
+  std::string chunk;
+  for (uint64_t i = 0; i < std::min(count, kChunk); i += kPeriod) {
+    chunk += period;
+  }
+  return chunk;
+}
+
+}  // namespace
+
+absl::Status UseDevice([[maybe_unused]] Device device) {
+#if GPUMEMD_HAS_CUDA
+  if (!device.is_host()) return Check(cudaSetDevice(device.ordinal()));
+#endif
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<void>> AllocatePlain(Device device,
+                                                    uint64_t bytes) {
+  void* data = device.is_host() ? std::malloc(bytes) : nullptr;
+  if (data != nullptr) return std::shared_ptr<void>(data, std::free);
+#if GPUMEMD_HAS_CUDA
+  if (!device.is_host() && cudaMalloc(&data, bytes) == cudaSuccess) {
+    return std::shared_ptr<void>(data, cudaFree);
+  }
+#endif
+  return absl::ResourceExhaustedError(
+      absl::StrCat(device.ToString(), " has no room for ", FormatBytes(bytes),
+                   "; lower -e"));
+}
+
+absl::Status Buffer::Fill(const Pattern& pattern) const {
+  const std::string chunk = Spell(dtype, pattern, count);
+  const uint64_t element = DTypeSize(dtype);
+  for (uint64_t first = 0; first < count; first += kChunk) {
+    RETURN_IF_ERROR(Copy(device, data + first * element, chunk.data(),
+                         std::min(kChunk, count - first) * element));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<uint64_t> Buffer::CountWrong(const Pattern& pattern) const {
+  const std::string expected = Spell(dtype, pattern, count);
+  const uint64_t element = DTypeSize(dtype);
+  std::string found;
+  uint64_t wrong = 0;
+  for (uint64_t first = 0; first < count; first += kChunk) {
+    found.resize(std::min(kChunk, count - first) * element);
+    RETURN_IF_ERROR(
+        Copy(device, found.data(), data + first * element, found.size()));
+    if (expected.starts_with(found)) continue;
+    for (uint64_t at = 0; at < found.size(); at += element) {
+      wrong += found.compare(at, element, expected, at, element) != 0;
+    }
+  }
+  return wrong;
+}
+
+}  // namespace gpumemd::bench
