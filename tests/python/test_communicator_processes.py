@@ -5,6 +5,7 @@ import os
 import signal
 
 import collective_cases
+import gradient_cases
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,7 +14,7 @@ from ranks import Crew
 import gpumemd
 
 GPU = pytest.mark.gpu
-CASES = collective_cases.ALL
+CASES = collective_cases.ALL + gradient_cases.ALL
 
 
 def join(state, size, directory, timeout=60):
@@ -29,7 +30,7 @@ def join_torch(state, size, directory, backend):
 
 def run_cases(state, device):
     for case in CASES:
-        case(state["comm"], device)
+        gradient_cases.run(case, state["comm"], device)
     return state["comm"].backend(device)
 
 
@@ -96,3 +97,61 @@ def test_survivors_get_an_error_and_form_the_group_again(fate, device, tmp_path)
 
 def warm_up(_state, device):
     torch.ones(1, device=device)
+
+
+def train_in_a_pool(state, kind):
+    comm = state["comm"]
+    if kind == "MemPool":
+        gpumemd.nccl_allocator.init()
+        comm.set_config("bucket_pool", gpumemd.nccl_allocator.create_nccl_mem_pool())
+    else:
+        comm.set_config("bucket_pool", True)
+        comm.set_config("symmetric", kind == "symmetric")
+    gradient_cases.training(comm, "cuda")
+    parameters = gradient_cases.parameters_with([torch.full((1 << 22,), 2.0 * comm.rank)], "cuda")
+    comm.allreduce_grad(parameters)
+    comm.synchronize()
+    assert (parameters[0].grad == 1).all()
+    return gpumemd.registration_report()
+
+
+@GPU
+@pytest.mark.parametrize("kind", ["plain", "symmetric", "MemPool"])
+def test_nccl_averages_buckets_in_a_registered_pool(kind, daemon, tmp_path):
+    with Crew(2) as crew:
+        crew.run(join, 2, tmp_path)
+        for report in crew.run(train_in_a_pool, kind):
+            print(report)
+            assert any(buffer.calls > 0 for buffer in report)
+
+
+def replay_a_graph(state):
+    comm = state["comm"]
+    comm.set_config("bucket_cap_mb", 0.0001)
+    weights = [torch.nn.Parameter(torch.ones(64, device="cuda")) for _ in range(3)]
+    optimizer = gpumemd.create_multi_node_optimizer(torch.optim.SGD(weights, lr=1), comm)
+    x = torch.full((64,), 2.0 * comm.rank, device="cuda")
+
+    def step():
+        optimizer.zero_grad()
+        sum((weight * x).sum() for weight in weights).backward()
+        optimizer.step()
+
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    x *= 10
+    graph.replay()
+    graph.replay()
+    comm.synchronize()
+    return [weight[0].item() for weight in weights]
+
+
+@GPU
+def test_a_cuda_graph_captures_a_step_with_its_averaging(tmp_path):
+    with Crew(2) as crew:
+        crew.run(join, 2, tmp_path)
+        assert crew.run(replay_a_graph) == [[1 - 1 - 10 - 10] * 3] * 2

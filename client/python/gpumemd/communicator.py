@@ -5,19 +5,22 @@ import datetime
 import functools
 import os
 import pickle
-from typing import Any
+import weakref
+from typing import Any, TypeVar
 
 import torch
 
 from gpumemd import _native, _torch
-from gpumemd._collectives import abi, process_group
+from gpumemd._collectives import abi, averaging, process_group
+from gpumemd._collectives.buckets import Settings
 from gpumemd._collectives.native import NativeCommunicator, resolve_device
 from gpumemd._collectives.rendezvous import join, whole_number
 from gpumemd._native import library
 from gpumemd.errors import InvalidArgumentError
 
-__all__ = ["Communicator", "create_communicator"]
+__all__ = ["Communicator", "create_communicator", "create_multi_node_optimizer"]
 
+_Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer)
 _CPU = torch.device("cpu")
 
 
@@ -29,8 +32,12 @@ class Communicator:
     does not see these calls. `op` is "sum", "mean", "min", "max" or "product".
     """
 
-    def __init__(self, host: NativeCommunicator) -> None:
+    def __init__(self, host: NativeCommunicator, settings: Settings) -> None:
         self._host = host
+        self._settings = settings
+        # A module's buckets last as long as it does. Lists of tensors share one set.
+        self._averagers: weakref.WeakKeyDictionary[object, averaging.Averager]
+        self._averagers = weakref.WeakKeyDictionary()
         self._gpu: torch.device | None = None
         self.rank: int = host.rank
         self.size: int = host.size
@@ -138,16 +145,51 @@ class Communicator:
     def split(self, color: int | None, key: int = 0) -> "Communicator":
         """The ranks that give this `color`, ordered by `key`. None gives a group of one."""
         numbers = whole_number(-1 if color is None else color, "color"), whole_number(key, "key")
-        part = Communicator(
-            NativeCommunicator(library.gpumemd_communicator_split, self._host, *numbers)
-        )
+        host = NativeCommunicator(library.gpumemd_communicator_split, self._host, *numbers)
+        part = Communicator(host, self._settings)
         if self._gpu is not None:
             part._on(self._gpu)
         return part
 
+    def broadcast_parameters(self, model: Any, root: int = 0) -> None:
+        """Gives every rank the root's parameters and buffers. Takes a module, or tensors."""
+        averaging.broadcast_tensors(self, averaging.name_tensors(model, buffers=True), root)
+
+    def allreduce_grad(self, model: Any, zero_fill: bool = False) -> None:
+        """Replaces each gradient of a module, or of some tensors, by its mean over the ranks.
+
+        A missing gradient counts as zeros. One that all ranks lack stays None, unless `zero_fill`.
+        """
+        named = averaging.name_tensors(model)
+        library.gpumemd_communicator_status(self._host)
+        if averaging.changes_nothing(self) and not zero_fill:
+            return
+        owner = model if isinstance(model, torch.nn.Module) else self
+        averager = self._averagers.setdefault(owner, averaging.Averager())
+        averager.plan(self, named, frozen_too=True)
+        averager.finish(zero_fill)
+
+    def set_config(self, name: str, value: Any = True) -> None:
+        """Changes how gradients are averaged from the next round on. All ranks must do the same.
+
+        allreduce_grad_dtype: The float type in which they travel; None for their own.
+        batched_copy: Whether one launch copies all gradients, or each gets its own.
+        bucket_cap_mb: The size at which a bucket is closed.
+        gradient_as_bucket_view: Whether `.grad` becomes a view of its bucket, to save the copies.
+        bucket_pool: A Pool or MemPool to hold the buckets, which is then registered; True for a
+            new pool of the daemon's; None for plain memory.
+        symmetric: Whether a Pool is registered as symmetric windows.
+        """
+        self._settings = self._settings.replace(name, value)
+
+    def get_config(self, name: str | None = None) -> Any:
+        """One setting, or a dict of all."""
+        return dict(vars(self._settings)) if name is None else self._settings.get(name)
+
     def close(self) -> None:
         """Waits for the queued collectives, and leaves the group."""
         library.gpumemd_communicator_close(self._host)
+        self._averagers.clear()
 
     def abort(self) -> None:
         """Leaves the group at once. Its other ranks get an error."""
@@ -206,6 +248,7 @@ def create_communicator(
     name: str | None = None,
     address: str | None = None,
     timeout: float | datetime.timedelta = 600.0,
+    **config: Any,
 ) -> Communicator:
     """Joins a group, and returns once all its ranks have.
 
@@ -220,7 +263,11 @@ def create_communicator(
         name: Tells apart groups that share a rendezvous.
         address: Where peers reach this process.
         timeout: The longest wait for a peer, in seconds.
+        config: Settings of `Communicator.set_config`, such as `allreduce_grad_dtype`.
     """
+    settings = Settings()
+    for setting, value in config.items():
+        settings = settings.replace(setting, value)
     target = None if device is None else resolve_device(device)
     joining = any(each is not None for each in (rank, size, rendezvous, name, address))
     if group is not None and joining:
@@ -228,12 +275,27 @@ def create_communicator(
     if group is None and not joining:
         group = process_group.default_group()
     if group is None:
-        communicator = Communicator(join(rank, size, rendezvous, name, address, timeout))
+        communicator = Communicator(join(rank, size, rendezvous, name, address, timeout), settings)
     else:
-        communicator = Communicator(process_group.wrap(group))
+        communicator = Communicator(process_group.wrap(group), settings)
     if target is not None:
         communicator._on(target)
     return communicator
+
+
+def create_multi_node_optimizer(
+    optimizer: _Optimizer, communicator: Communicator, *, overlap: bool = True
+) -> _Optimizer:
+    """Makes `optimizer` data-parallel, and returns it. Collective.
+
+    Its parameters, and those added later, get rank 0's values. Each backward pass leaves their
+    gradients averaged, except inside `with optimizer.no_sync():`. With `overlap`, a bucket is sent
+    as soon as backward has filled it.
+    """
+    if not isinstance(communicator, Communicator):
+        raise TypeError("expected a communicator; make one with gpumemd.create_communicator")
+    averaging.attach_to_optimizer(optimizer, communicator, overlap)
+    return optimizer
 
 
 def native_communicator(group: Any, device: Any) -> NativeCommunicator:
