@@ -1,0 +1,399 @@
+"""The set-up that every training script needs, from one config."""
+
+import contextlib
+import math
+import numbers
+import os
+import platform
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+import gpumemd
+from gpumemd import _log
+from gpumemd._collectives.averaging import BackwardSync, Named, broadcast_tensors, name_tensors
+from gpumemd._trainer import environment, ray_actors
+from gpumemd._trainer.config import Config, Source
+from gpumemd.clip_grad import clip_grad_norm_
+from gpumemd.communicator import Communicator, create_communicator
+from gpumemd.errors import Error, InvalidArgumentError
+from gpumemd.optimizers import LossScaler
+from gpumemd.parallel import convert_syncbn_model
+
+__all__ = ["Trainer"]
+
+Optimizers = Optimizer | Iterable[Optimizer] | None
+
+_STATE_VERSION = 1
+_REDUCTIONS: dict[str, Callable[[list[Any]], Any]] = {
+    "mean": lambda values: sum(values) / len(values),
+    "sum": sum,
+    "min": min,
+    "max": max,
+}
+
+
+class Trainer:
+    """Joins the launcher's ranks, picks this rank's device, and runs the parts of a step.
+
+    Args:
+        config: A mapping, or the path of a TOML, JSON or YAML file. docs/trainer.md lists the keys.
+        communicator: The ranks to train with, in place of the launcher's.
+    """
+
+    def __init__(
+        self, config: Source | Config = None, *, communicator: Communicator | None = None
+    ) -> None:
+        self.config = config = Config.load(config).in_effect()
+        self.is_ray = ray_actors.in_worker()
+        self._driver = ray_actors.Driver(config) if config.ray and not self.is_ray else None
+        self.is_ray |= self._driver is not None
+        self._owns_communicator = communicator is None or not config.distributed
+        self.communicator, self.device = self._join(communicator)
+        self.rank, self.world_size = self.communicator.rank, self.communicator.size
+        self.local_rank = self.communicator.intra_rank
+        self.is_master, self.is_dist = self.rank == 0, self.world_size > 1
+        self.precision = environment.choose_precision(config, self.device)
+        self.is_mixed = self.precision is not None
+        try:
+            scaled = self.precision == torch.float16
+            self.scaler = LossScaler(**(config.loss_scaler or {}), enabled=scaled)
+        except TypeError as error:
+            raise InvalidArgumentError(f"loss_scaler has a wrong setting: {error}") from None
+        self.steps = 0
+
+        self._models: list[torch.nn.Module] = []
+        self._rate_factors: dict[Optimizer, float] = {}
+        self._syncs: list[tuple[BackwardSync, list[Optimizer]]] = []
+        self._claimed: dict[int, torch.nn.Module] = {}
+        self._unscaled: set[Optimizer] = set()
+        self._stepped: set[Optimizer] = set()
+        if config.seed is not None:
+            environment.seed_generators(config.seed)
+        if config.detect_anomaly:
+            # Under a loss scale, gradients that are not finite are routine.
+            torch.autograd.set_detect_anomaly(True, check_nan=not scaled)
+        if self.is_master:
+            _log.info(self.summary())
+
+    def _join(self, given: Communicator | None) -> tuple[Communicator, torch.device]:
+        config = self.config
+        if self._driver is not None:
+            self._check_size(self._driver.workers)
+            return create_communicator(size=1), torch.device("cpu")
+        if not config.distributed:
+            if os.environ.get("WORLD_SIZE", "1") != "1":
+                _log.warning("distributed is off, so each of the launcher's ranks trains alone")
+            given = create_communicator(size=1)
+        # A torch process group on NCCL uses the current GPU, so that is chosen first if it can be.
+        told = os.environ.get("LOCAL_RANK", "")
+        device = environment.choose_device(config, int(told)) if told.isdecimal() else None
+        communicator = given or create_communicator(timeout=config.timeout)
+        self._check_size(communicator.size)
+        device = device or environment.choose_device(config, communicator.intra_rank)
+        for name, value in (config.averaging or {}).items():
+            communicator.set_config(name, value)
+        if communicator.size > 1:
+            communicator._on(device)
+        return communicator, device
+
+    def _check_size(self, size: int) -> None:
+        if size < self.config.min_world_size:
+            raise Error(
+                f"the world has {size} ranks, and min_world_size is {self.config.min_world_size}; "
+                "start more, as with torchrun --nproc-per-node"
+            )
+
+    def __enter__(self) -> "Trainer":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure is not None and self._owns_communicator:
+            self.communicator.abort()
+        self.close()
+
+    def close(self) -> None:
+        """Leaves the group and stops Ray, where it was this trainer that joined or started them."""
+        self._syncs.clear()
+        if self._owns_communicator:
+            self.communicator.close()
+        if self._driver is not None:
+            self._driver.close()
+
+    def summary(self) -> str:
+        """The environment, as rank 0 logs it."""
+        comm, config = self.communicator, self.config
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "host"
+        library = comm.backend(self.device) if self.is_dist else "no collectives"
+        precision = str(self.precision or "off").removeprefix("torch.")
+        role = f"the driver of {self._driver.workers} actors" if self._driver else "an actor"
+        return "\n  ".join(
+            [
+                f"Trainer: gpumemd {gpumemd.__version__}, PyTorch {torch.__version__}, "
+                f"Python {platform.python_version()}",
+                f"rank {self.rank} of {self.world_size}, node {comm.inter_rank} of "
+                f"{comm.inter_size}, {library}",
+                f"device: {self.device} ({name})",
+                f"mixed precision: {precision}" + ", with a loss scale" * self.scaler.is_enabled(),
+                f"seed: {config.seed}; detect_anomaly: {config.detect_anomaly}",
+                f"Ray: {role if self.is_ray else 'off'}",
+            ]
+        )
+
+    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Any]:
+        """Calls `function(trainer, ...)` here, or with `ray` on in each of a new set of actors.
+
+        Returns the results: one, or each rank's.
+        """
+        if self._driver is None:
+            return [function(self, *args, **kwargs)]
+        return self._driver.run(lambda trainer: function(trainer, *args, **kwargs))
+
+    def prepare(
+        self, model: torch.nn.Module, optimizers: Optimizers = None, batch_size: int | None = None
+    ) -> torch.nn.Module:
+        """Moves the model to this rank's device and makes it data-parallel. Collective.
+
+        Converts its batch norms, gives it rank 0's state, and scales the optimizers' learning
+        rates. `batch_size` is one rank's. Use the model that is returned; it is no wrapper.
+        """
+        listed = [] if optimizers is None else _listed(optimizers)
+        if self._driver is not None:
+            raise Error("Ray's driver does not train; prepare inside the function given to run()")
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(f"expected a module, not a {type(model).__name__}")
+        if any(model is each for each in self._models) or self._rate_factors.keys() & listed:
+            raise InvalidArgumentError("the model or an optimizer is prepared already")
+        factor = self._rate_factor(batch_size) if listed else 1.0
+        moved = any(parameter.device != self.device for parameter in model.parameters())
+        model.to(self.device)
+        for optimizer in listed:
+            if moved and optimizer.state:
+                optimizer.load_state_dict(optimizer.state_dict())  # Which moves the state.
+            if factor != 1 and "initial_lr" in optimizer.param_groups[0]:
+                _log.warning("a scheduler made before prepare() keeps the unscaled learning rate")
+            _scale_rates(optimizer, factor)
+            self._rate_factors[optimizer] = factor
+        if self.is_dist:
+            if self.config.sync_batch_norm:
+                model = convert_syncbn_model(model, self.communicator)
+            self._distribute(model, listed)
+            if self.config.seed is not None and not self._models and self.rank > 0:
+                environment.seed_generators(self.config.seed + self.rank)
+        self._models.append(model)
+        if self.is_master and factor != 1:
+            _log.info(f"learning rates are scaled by {factor:g} ({self.config.lr_scaling} rule)")
+        return model
+
+    def _rate_factor(self, batch_size: int | None) -> float:
+        config = self.config
+        if batch_size is not None and not (isinstance(batch_size, int) and batch_size > 0):
+            raise InvalidArgumentError(f"batch_size is {batch_size!r}; give a number above zero")
+        if not config.enabled or config.lr_scaling == "none":
+            return 1.0
+        ratio = float(self.world_size)
+        if config.base_batch_size is not None:
+            if batch_size is None:
+                raise InvalidArgumentError("base_batch_size is set, so prepare needs a batch_size")
+            ratio = self.reduce(batch_size, "sum") / config.base_batch_size
+        return ratio if config.lr_scaling == "linear" else math.sqrt(ratio)
+
+    def _distribute(self, model: torch.nn.Module, optimizers: list[Optimizer]) -> None:
+        claimed = self._claimed
+
+        def list_parameters() -> Named:
+            stepped = (p for each in optimizers for p in _parameters(each))
+            theirs = {id(p) for each in optimizers if _reduces(each) for p in _parameters(each)}
+            return [
+                (name, parameter)
+                for name, parameter in name_tensors([*model.named_parameters(), *stepped])
+                if id(parameter) not in theirs and claimed.setdefault(id(parameter), model) is model
+            ]
+
+        sync = BackwardSync(self.communicator, list_parameters, self.config.overlap)
+        state = [*name_tensors(model, buffers=True), *sync.adopt_parameters()]
+        broadcast_tensors(self.communicator, name_tensors(state), 0)
+        self._syncs.append((sync, optimizers))
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """For the forward pass and the loss. Does nothing without mixed precision."""
+        if self.precision is None:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, self.precision)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes inside only accumulate; the next one outside averages the sum."""
+        with contextlib.ExitStack() as stack:
+            for sync, _ in self._syncs:
+                stack.enter_context(sync.no_sync())
+            for optimizer in filter(_reduces, self._rate_factors):
+                stack.enter_context(optimizer.no_sync())  # type: ignore[attr-defined]
+            yield
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        """Scales the loss where float16 needs that, and leaves the gradients averaged."""
+        self._end_iteration()
+        if self._unscaled and self.scaler.is_enabled():
+            raise Error("clip_grad has unscaled the gradients; step before the next backward")
+        self.scaler.scale(loss).backward(**kwargs)
+
+    def clip_grad(
+        self, max_norm: float, optimizers: Optimizers = None, norm_type: float = 2.0
+    ) -> torch.Tensor:
+        """Clips the true, averaged gradients of these optimizers together; returns their norm."""
+        chosen = self._choose(optimizers)
+        sharded = [each for each in chosen if hasattr(each, "clip_grad_norm")]
+        if sharded and (len(chosen) > 1 or norm_type != 2):
+            raise InvalidArgumentError("clip a sharded optimizer by itself, and by the 2-norm")
+        self._ensure_averaged(chosen)
+        for optimizer in chosen:
+            if optimizer not in self._unscaled:
+                self.scaler.unscale_(optimizer)
+                self._unscaled.add(optimizer)
+        if sharded:
+            return torch.as_tensor(sharded[0].clip_grad_norm(max_norm))
+        return clip_grad_norm_(
+            [p for each in chosen for p in _parameters(each)], max_norm, norm_type
+        )
+
+    def step(self, optimizers: Optimizers = None, zero_grad: bool = True) -> None:
+        """Steps these optimizers, by default all that were prepared, and clears their gradients."""
+        chosen = self._choose(optimizers)
+        self._ensure_averaged(chosen)
+        for optimizer in chosen:
+            self.scaler.step(optimizer)
+            self._stepped.add(optimizer)
+        for optimizer in chosen if zero_grad else ():
+            optimizer.zero_grad()
+        # Until then, the gradients of the others need the scale to stay as it is.
+        if len(self._stepped) == len(self._rate_factors):
+            self._end_iteration()
+
+    def _choose(self, optimizers: Optimizers) -> list[Optimizer]:
+        chosen = list(self._rate_factors) if optimizers is None else _listed(optimizers)
+        if not chosen or not self._rate_factors.keys() >= set(chosen):
+            raise InvalidArgumentError("the trainer lacks that optimizer; give it to prepare()")
+        if self._stepped.intersection(chosen):
+            self._end_iteration()
+        return chosen
+
+    def _ensure_averaged(self, chosen: list[Optimizer]) -> None:
+        for sync, optimizers in self._syncs:
+            if any(optimizer in chosen for optimizer in optimizers):
+                if fresh := sync.adopt_parameters():
+                    broadcast_tensors(self.communicator, fresh, 0)
+                sync.ensure_averaged()
+
+    def _end_iteration(self) -> None:
+        if not self._stepped:
+            return
+        self.scaler.update()
+        for sync, _ in self._syncs:
+            sync.expect_new_gradients()
+        self._stepped.clear()
+        self._unscaled.clear()
+        self.steps += 1
+
+    def reduce(self, value: Any, op: str = "mean") -> Any:
+        """Combines a number or tensor, or a list, tuple or dict of them, over the ranks.
+
+        `op` is "mean", "sum", "min" or "max". The input stays as it is.
+        """
+        if op not in _REDUCTIONS:
+            raise InvalidArgumentError(f"op is {op!r}; use one of {', '.join(_REDUCTIONS)}")
+        if isinstance(value, Mapping):
+            reduced = {key: self.reduce(value[key], op) for key in sorted(value, key=repr)}
+            return {key: reduced[key] for key in value}
+        if isinstance(value, list | tuple):
+            items = [self.reduce(item, op) for item in value]
+            return tuple(items) if isinstance(value, tuple) else items
+        if isinstance(value, torch.Tensor):
+            return self._reduce_tensor(value, op)
+        if not isinstance(value, numbers.Real):
+            raise TypeError(f"cannot reduce a {type(value).__name__}; give a number or a tensor")
+        own = int(value) if isinstance(value, numbers.Integral) else float(value)
+        values = self.communicator.all_gather_object(own)
+        if any(isinstance(each, float) and math.isnan(each) for each in values):
+            return math.nan
+        return _REDUCTIONS[op](values)
+
+    def _reduce_tensor(self, tensor: torch.Tensor, op: str) -> torch.Tensor:
+        if tensor.is_floating_point() or tensor.is_complex():
+            wide, final = torch.promote_types(tensor.dtype, torch.float32), tensor.dtype
+        else:
+            wide = torch.float64 if op == "mean" else torch.int64
+            final = tensor.dtype if op in ("min", "max") else wide
+        result = tensor.detach().to(wide, copy=True)
+        return (self.communicator.all_reduce(result, op) if self.is_dist else result).to(final)
+
+    def barrier(self) -> None:
+        """Returns once every rank has come here."""
+        self.communicator.barrier()
+
+    def sync_devices(self) -> None:
+        """Waits for all work on this rank's GPU, and raises if a peer has died meanwhile."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        self.communicator.synchronize()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The prepared models and optimizers, the loss scale and the count of steps."""
+        self._end_iteration()
+        return {
+            "version": _STATE_VERSION,
+            "steps": self.steps,
+            "scaler": self.scaler.state_dict(),
+            "models": [model.state_dict() for model in self._models],
+            "optimizers": [optimizer.state_dict() for optimizer in self._rate_factors],
+            "lr_factors": list(self._rate_factors.values()),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Call it after `prepare`, on every rank. Learning rates follow a changed world size."""
+        if not isinstance(state, Mapping) or state.get("version") != _STATE_VERSION:
+            raise InvalidArgumentError(
+                f"this is no Trainer's state of version {_STATE_VERSION}; check the file"
+            )
+        saved = len(state["models"]), len(state["optimizers"])
+        if saved != (len(self._models), len(self._rate_factors)):
+            raise InvalidArgumentError(
+                f"the state has {saved[0]} models and {saved[1]} optimizers, and the trainer "
+                f"{len(self._models)} and {len(self._rate_factors)}; prepare the same ones first"
+            )
+        self._end_iteration()
+        for model, its in zip(self._models, state["models"], strict=True):
+            model.load_state_dict(its)
+        for (optimizer, factor), its, then in zip(
+            self._rate_factors.items(), state["optimizers"], state["lr_factors"], strict=True
+        ):
+            optimizer.load_state_dict(its)
+            _scale_rates(optimizer, factor / then)
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+        self.steps = state["steps"]
+
+
+def _listed(optimizers: Any) -> list[Optimizer]:
+    listed = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
+    if not all(isinstance(each, Optimizer) for each in listed):
+        raise TypeError("expected an optimizer, or a list of them")
+    return list(dict.fromkeys(listed))
+
+
+def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _reduces(optimizer: Optimizer) -> bool:
+    """Whether it reduces its own gradients, as DistributedFusedAdam does."""
+    return hasattr(optimizer, "no_sync")
+
+
+def _scale_rates(optimizer: Optimizer, factor: float) -> None:
+    for group in optimizer.param_groups if factor != 1 else ():
+        for key in ("lr", "initial_lr"):
+            if group.get(key) is not None:
+                group[key] = group[key] * factor
