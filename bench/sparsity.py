@@ -3,13 +3,14 @@
 import itertools
 import statistics
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 from harness import Bench
 from torch import nn
 
-from gpumemd.optimizers import FusedAdam
+from gpumemd.optimizers import FusedAdam, LossScaler
 from gpumemd.sparsity import ASP, SparseLinear, create_mask, packed_mask, search_channel_order
 
 
@@ -53,7 +54,7 @@ def measure_masks(bench: Bench) -> None:
 
 
 def measure_step(bench: Bench) -> None:
-    in_a_row = 25 if bench.device == "cuda" else 1
+    in_a_row = 10 if bench.device == "cuda" else 1
 
     def time(name: str, step: Callable[[], object], **peers: float) -> float:
         ms = bench.time(step, in_a_row)
@@ -67,32 +68,55 @@ def measure_step(bench: Bench) -> None:
         parameter.grad = torch.randn_like(parameter)
     masks = {weight: create_mask(weight) for weight in model.prunable()}
     adamw = torch.optim.AdamW(parameters, fused=True)
+    fused = FusedAdam(parameters, weight_decay=0.01)
+    # A scale that stays at 1 leaves the gradients as they are from step to step.
+    theirs = torch.amp.GradScaler(bench.device, init_scale=1, growth_interval=10**9)
+    ours = LossScaler(init_scale=1, growth_interval=10**9)
+    for scaler in (theirs, ours):
+        scaler.scale(torch.ones((), device=bench.device))
 
     @torch.no_grad()
-    def multiplying() -> None:
+    def multiplying(clips: bool, scales: bool) -> None:
+        if scales:
+            theirs.unscale_(adamw)
+        if clips:
+            nn.utils.clip_grad_norm_(parameters, 1e9)
         for weight, mask in masks.items():
             weight.grad.mul_(mask)
-        adamw.step()
+        if scales:
+            theirs.step(adamw)
+            theirs.update()
+        else:
+            adamw.step()
         for weight, mask in masks.items():
             weight.mul_(mask)
 
-    fused = FusedAdam(parameters, weight_decay=0.01)
-    dense = time("FusedAdam, dense", fused.step)
-    fused.max_grad_norm = 1e9
-    dense_clipping = time("FusedAdam, dense, clipping", fused.step)
-    peer = time("AdamW(fused=True) with mask multiplies", multiplying)
-    clip = nn.utils.clip_grad_norm_
-    peer_clipping = time("  and clip_grad_norm_", lambda: (clip(parameters, 1e9), multiplying()))
+    def stepping(clips: bool, scales: bool) -> None:
+        fused.max_grad_norm = 1e9 if clips else None
+        if scales:
+            ours.step(fused)
+            ours.update()
+        else:
+            fused.step()
 
+    kinds = {
+        "": (False, False),
+        ", clipping": (True, False),
+        ", clipping, loss scale": (True, True),
+    }
+    dense = {k: time(f"FusedAdam, dense{k}", partial(stepping, *v)) for k, v in kinds.items()}
+    peer = {
+        k: time(f"AdamW, mask multiplies{k}", partial(multiplying, *v)) for k, v in kinds.items()
+    }
     ASP.prune_trained_model(model, fused, allow_permutation=False)
     for parameter in parameters:
         parameter.grad.normal_()
-    time("FusedAdam under ASP, clipping", fused.step, dense=dense_clipping, PyTorch=peer_clipping)
-    fused.max_grad_norm = None
-    time("FusedAdam under ASP", fused.step, dense=dense, PyTorch=peer)
+    for k, v in kinds.items():
+        time(f"FusedAdam under ASP{k}", partial(stepping, *v), dense=dense[k], PyTorch=peer[k])
+    assert not fused.last_step_skipped
     assert all(weight.count_nonzero() * 2 <= weight.numel() for weight in masks)
     ASP.init_optimizer_for_pruning(adamw)
-    time("AdamW(fused=True) under ASP", adamw.step, with_multiplies=peer)
+    time("AdamW under ASP", adamw.step, with_multiplies=peer[""])
 
 
 def measure_search(bench: Bench) -> None:
