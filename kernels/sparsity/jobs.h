@@ -153,7 +153,7 @@ struct CompressJob {
 
   GPUMEMD_PORTABLE void operator()(uint64_t byte) const {
     uint32_t places = 0;
-    for (uint64_t half = 0; half < 2; ++half) {
+    for (uint32_t half = 0; half < 2; ++half) {
       const uint64_t group = byte * 2 + half;
       uint32_t magnitudes[4];
       for (int i = 0; i < 4; ++i) {

@@ -14,7 +14,7 @@ namespace {
 
 absl::Status Unusable(std::string_view cause) {
   return absl::FailedPreconditionError(absl::StrFormat(
-      "cannot use cuSPARSELt (%s); install 0.7 or later (nvidia-cusparselt "
+      "cannot use cuSPARSELt (%s); install 0.8 or later (nvidia-cusparselt "
       "from PyPI) and set GPUMEMD_CUSPARSELT_LIBRARY to its libcusparseLt.so.0",
       Printable(cause)));
 }

@@ -28,6 +28,10 @@ using kernels::cuda::ToStatus;
 using Opaque = Cusparselt::Opaque;
 
 constexpr uint32_t kAlignment = 16;
+// On an H100, cuSPARSELt 0.8.0 lists 52 algorithms for fp16. Those tried from
+// this one on hit an illegal instruction, which ends the CUDA context; so does
+// the library's own search.
+constexpr int32_t kSafeFloat16Algorithms = 36;
 
 // One of the library's structures. They point at each other, so none may move.
 class Owned {
@@ -122,7 +126,10 @@ class CudaLinear final : public Linear {
       // Not every algorithm takes every shape.
       const absl::StatusOr<absl::Duration> time = Time(batch, id, 2, stream);
       if (time.ok()) choices.push_back({id, *time});
-      if (!time.ok()) failure = time.status();
+      if (time.ok()) continue;
+      failure = time.status();
+      RETURN_IF_ERROR(
+          ToStatus(cudaStreamSynchronize(stream), "run a sparse product"));
     }
     if (choices.empty()) return failure;
     // The leaders run again for longer, as the clock rate falls under load.
@@ -236,6 +243,10 @@ class CudaLinear final : public Linear {
         api_.selection_get(handle, selection, Cusparselt::kAlgorithmCount,
                            &made->algorithm_count, sizeof(int32_t)),
         "list its algorithms"));
+    if (type_ == CUDA_R_16F) {
+      made->algorithm_count =
+          std::min(made->algorithm_count, kSafeFloat16Algorithms);
+    }
     if (algorithm < 0 || algorithm >= made->algorithm_count) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "there is no algorithm %d; pass one that Tune chose", algorithm));
