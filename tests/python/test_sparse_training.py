@@ -116,9 +116,19 @@ def test_pruning_that_was_never_committed_leaves_no_trace(daemon, device):
         torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-def under_ddp(state, store):
+def join(state, store):
+    dist.init_process_group("gloo", f"file://{store}", rank=state["rank"], world_size=2)
+
+
+@pytest.fixture(scope="module")
+def crew(tmp_path_factory):
+    with Crew(2) as ranks:
+        ranks.run(join, tmp_path_factory.mktemp("ranks") / "store")
+        yield ranks
+
+
+def under_ddp(state):
     rank = state["rank"]
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     torch.manual_seed(0)
     model = torch.nn.parallel.DistributedDataParallel(mlp())
     optimizer = torch.optim.AdamW(model.parameters())
@@ -130,12 +140,41 @@ def under_ddp(state, store):
         optimizer.step()
     assert mask_of(model.module[2])._version == versions
     assert is_two_of_four(model.module[2].weight)
-    dist.destroy_process_group()
     return report.layers["2.weight"].permuted, model.module[2].weight.tolist()
 
 
-def test_ranks_agree_on_a_timed_search(tmp_path):
-    with Crew(2) as crew:
-        first, second = crew.run(under_ddp, tmp_path / "store")
+def test_ranks_agree_on_a_timed_search(crew):
+    first, second = crew.run(under_ddp)
     assert first == second
     assert first[0]
+
+
+def sharded(state, options):
+    """Against the unsharded optimizer, through pruning and restoring in mid-training."""
+    torch.manual_seed(0)
+    model = mlp().to(torch.bfloat16 if options else torch.float32)
+    twin, x = copy.deepcopy(model), torch.randn(8, 32).to(model[0].weight)
+    ours = optimizers.DistributedFusedAdam(model.parameters(), **options)
+    theirs = optimizers.FusedAdam(twin.parameters(), master_weights=True)
+    for step in range(7):
+        for net, optimizer in ((model, ours), (twin, theirs)):
+            if step == 2:
+                report = ASP.prune_trained_model(net, optimizer, allow_recompute_mask=True)
+                assert report.layers["2.weight"].permuted
+            if step == 5:
+                assert is_two_of_four(net[0].weight)
+                ASP.restore_pruned_weights(net)
+            net(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        ours.param_sync()
+        torch.testing.assert_close(list(model.parameters()), list(twin.parameters()))
+    assert model[2].weight.all()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"store_params": True}, {"store_params": False, "store_param_remainders": True}],
+)
+def test_sharded_state_is_permuted_masked_and_restored(crew, options):
+    crew.run(sharded, options)

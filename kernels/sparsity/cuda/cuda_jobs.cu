@@ -50,13 +50,13 @@ __global__ void __launch_bounds__(kThreads)
   uint4 loaded[kLoads];
 #pragma unroll
   for (uint32_t k = 0; k < kLoads; ++k) {
-    const uint64_t i = first + k * kThreads;
+    const uint64_t i = first + uint64_t{k} * kThreads;
     loaded[k] = i < vectors ? __ldcs(weight + i) : uint4{};
   }
   uint32_t largest = 0;
 #pragma unroll
   for (uint32_t k = 0; k < kLoads; ++k) {
-    const uint64_t i = first + k * kThreads;
+    const uint64_t i = first + uint64_t{k} * kThreads;
     const uint4 v = loaded[k];
     if constexpr (kHalves) {
       const uint32_t bits = KeepOfHalves(v.x, v.y, largest) |
@@ -124,7 +124,8 @@ __global__ void __launch_bounds__(kThreads)
   for (uint32_t k = 0; k < kLoads; ++k) {
     const uint32_t i = k * kThreads + threadIdx.x;
     loaded[k] = data[i];
-    bits[k] = tensor.mask[(begin + i * per_vector) / 8] >> i * per_vector % 8;
+    const uint32_t offset = i * per_vector;
+    bits[k] = tensor.mask[(begin + offset) / 8] >> offset % 8;
   }
 #pragma unroll
   for (uint32_t k = 0; k < kLoads; ++k) {
