@@ -103,8 +103,18 @@ class Agent {
     return absl::OkStatus();
   }
 
+  // The driver sets up this process's GPU address space for its first mapping,
+  // and its table of exports for the node's first, and drops each with the
+  // last. That takes 1.3 ms apiece, which one small allocation saves for good.
+  absl::Status KeepDriverWarm() {
+    if (anchor_.region != nullptr) return absl::OkStatus();
+    ASSIGN_OR_RETURN(anchor_, gpu_->Allocate(1));
+    return absl::OkStatus();
+  }
+
   // A GPU claims fabric support even where IMEX is not set up, so we try.
   absl::Status Probe(Reply& reply) {
+    RETURN_IF_ERROR(KeepDriverWarm());
     ASSIGN_OR_RETURN(const LocalDevice::Allocation trial, gpu_->Allocate(1));
     reply.set_cuda_version(CudaDriverVersion());
     reply.set_nccl_version(NcclVersion().value_or(0));
@@ -115,6 +125,7 @@ class Agent {
   }
 
   absl::Status Allocate(uint64_t bytes, Reply& reply, UniqueFd& result) {
+    RETURN_IF_ERROR(KeepDriverWarm());
     ASSIGN_OR_RETURN(LocalDevice::Allocation memory, gpu_->Allocate(bytes));
     reply.set_bytes(memory.region->bytes());
     result = std::move(memory.descriptor);
@@ -148,6 +159,7 @@ class Agent {
 
   LocalDevice* gpu_ = nullptr;
   bool try_fabric_ = true;
+  LocalDevice::Allocation anchor_;
   std::unique_ptr<Region> spent_;
   std::map<std::string, std::unique_ptr<Region>> exported_;
   std::vector<std::unique_ptr<Region>> pinned_;

@@ -137,7 +137,10 @@ class FakeGpus:
         return {path: size for path in paths if (size := self._held_bytes(path))}
 
     def used_bytes(self, gpu=0):
-        return sum(self.held_memory(gpu).values())
+        """Without the 2 MiB that the daemon's agent keeps for itself."""
+        held = self.held_memory(gpu)
+        anchors = [size for path, size in held.items() if "anchor" in path.name]
+        return sum(held.values()) - (2 * MIB if 2 * MIB in anchors else 0)
 
     @contextlib.contextmanager
     def foreign_memory(self, size):
@@ -220,7 +223,7 @@ class Node:
             kill_and_wait(pid)
         self.stop()
         if self.gpus:
-            assert self.gpus.used_bytes(0) + self.gpus.used_bytes(1) == 0
+            assert not self.gpus.held_memory(0) | self.gpus.held_memory(1)
 
     def log(self):
         return (self.root / "log").read_text()
@@ -269,7 +272,7 @@ class Node:
 
     def assert_gpu_is_let_go(self):
         """That none of our processes holds fake GPU 0, or memory on it."""
-        assert (self.gpus.used_bytes(), self.gpus.is_open()) == (0, False)
+        assert (self.gpus.held_memory(), self.gpus.is_open()) == ({}, False)
         for pid in (self.daemon.pid, self.keeper_pid()):
             assert not any("nvidia-memory-0" in target for target in open_files(pid))
 

@@ -87,7 +87,7 @@ def test_spares_are_refilled_and_yield_to_a_full_gpu(fake_node):
     gpus = fake_node.gpus
     fake_node.start('spares = ["32MiB"]')
     eventually(lambda: gpus.used_bytes() == 32 * MIB)
-    [spare] = gpus.held_memory()
+    [spare] = (path for path in gpus.held_memory() if "anchor" not in path.name)
     writer = fake_node.opener()
     writer(f"allocate {32 * MIB}")
     assert spare.name in pathlib.Path(f"/proc/{writer.pid}/maps").read_text()

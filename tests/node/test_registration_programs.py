@@ -24,7 +24,7 @@ def test_registration_on_the_fake_driver(bin_dir, tmp_path):
         pytest.skip("the fake driver needs a build with CUDA's headers")
     gpus = FakeGpus(tmp_path / "dev", bin_dir)
     run_without_skips(bin_dir, "*RegistrationTest*Gpu", gpus.environment)
-    assert gpus.used_bytes() == 0
+    assert not gpus.held_memory()
 
 
 def test_log_of_pytorchs_nccl(bin_dir):

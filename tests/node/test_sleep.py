@@ -191,7 +191,7 @@ def test_drain_gets_consent_for_each_pool_of_one_thread(fake_node):
             writer("sleep")
     writer.send("work all")
     fake_node.ctl("drain", "0")
-    assert fake_node.gpus.used_bytes() == 0
+    assert not fake_node.gpus.held_memory()
     fake_node.ctl("drain", "--undo", "0")
     for name in "ba":
         fake_node.ctl("wake", name)

@@ -9,6 +9,7 @@
 //
 //   nvidiaN           GPU N. Locked by each process that has it open.
 //   nvidia-memory-N-* An allocation on it. Locked while anyone holds it.
+//                   An agent's first, which it keeps, is N-anchor*.
 //   context-PID       That process has made a context.
 //   imex              If there, fabric handles work. Grows with each import.
 //   stall           While there, pinning host memory waits. Each wait adds a
