@@ -61,9 +61,11 @@ def measure(bench: Bench) -> None:
             _trainer(bench, each)
             for each in (contextlib.nullcontext(), nccl_allocator.nccl_mem(pool))
         ]
-        # In turns, so that a drift of the clocks reaches both.
-        times = [[bench.once(step) for step in steps] for _ in range(43)][3:]
-        own, ours = map(statistics.median, zip(*times, strict=True))
+        # In turns, each going first every other time, so that a drift of the clocks reaches both.
+        times: list[list[float]] = [[], []]
+        for which in [0, 1, 1, 0] * 22:
+            times[which].append(bench.once(steps[which]))
+        own, ours = (statistics.median(each[4:]) for each in times)
         held = f"{pool.statistics().reserved_bytes / 2**30:.1f} GiB in the pool"
         bench.report("GPT-2 124M step, PyTorch's allocator", own, "ms")
         bench.report("GPT-2 124M step, our MemPool", ours, "ms", f"{ours / own:.3f}x; {held}")

@@ -162,6 +162,30 @@ def run_example(name, *arguments, ranks=0):
     return done.stdout
 
 
+LEAVES_ALL_BEHIND = """
+import sys, time
+sys.path.append(sys.argv[1])
+import launch, torch
+from gpumemd.nccl_allocator import create_nccl_mem_pool, nccl_mem
+
+launch.start()
+held = []
+for symmetric in (False, True):
+    with nccl_mem(create_nccl_mem_pool(symmetric)) as pool:
+        own, gathered = (torch.ones(count << 24, device="cuda") for count in (1, 2))
+    torch.distributed.all_gather_into_tensor(gathered, own)
+    held += [pool, gathered]
+print("gathered", held[1].sum().item() == held[3].sum().item() == 2 << 24)
+time.sleep(2 * torch.distributed.get_rank())
+"""
+
+
+@GPU
+def test_exit_is_clean_with_pools_tensors_and_group_alive_and_the_peer_gone(daemon, tmp_path):
+    (tmp_path / "script.py").write_text(LEAVES_ALL_BEHIND)
+    assert run_example(tmp_path / "script.py", EXAMPLES, ranks=2).count("True") == 2
+
+
 @GPU
 def test_example_of_an_all_reduce(daemon):
     said = run_example("all_reduce.py", ranks=2)

@@ -103,3 +103,14 @@ def test_example_loads_once_and_every_process_agrees(daemon, device):
     lines = subprocess.check_output([sys.executable, example, *flags], text=True).splitlines()
     assert sorted(line.split()[2] for line in lines) == ["loaded", "mapped", "mapped"]
     assert len({line.split()[-1] for line in lines}) == 1
+
+
+def test_one_safe_point_consents_for_every_pool(daemon, bin_dir):
+    pools = [gpumemd.open_pool(name, "cpu") for name in "ab"]
+    tensors = [pool.tensor("w", 4).fill_(7) for pool in pools]
+    script = '"$0" sleep a && "$0" sleep b && "$0" wake a && "$0" wake b'
+    with subprocess.Popen(["sh", "-c", script, bin_dir / "gpumemctl"]) as operator:
+        while operator.poll() is None:
+            gpumemd.pool.safe_point()
+    assert operator.returncode == 0
+    assert [tensor.tolist() for tensor in tensors] == [[7] * 4] * 2

@@ -149,6 +149,11 @@ def disagree_on_a_tensor(state):
     assert state["pool"].names() == ["own", "all"]
 
 
+def disagree_on_symmetry(state):
+    with pytest.raises(gpumemd.Error, match="1 of 2 register the pool as symmetric"):
+        gpumemd.register_mem_pool(state["pool"], symmetric=state["rank"] == 0)
+
+
 def allocate_alone(state):
     with pytest.raises(gpumemd.Error, match="not every rank came"):
         state["pool"].tensor("late", 66 * MIB, "uint8")
@@ -162,6 +167,7 @@ def test_torch_group_on_the_host_agrees_and_claims_no_path(daemon, tmp_path):
             assert (after.kind, after.path) == ("unregistered", "unknown")
             assert "gloo" in after.reason
         crew.run(disagree_on_a_tensor)
+        crew.run(disagree_on_symmetry)
         crew.run(sleep_and_wake)
         crew.run(register_anew, False)
         crew.run(outlive_the_group)
@@ -211,7 +217,8 @@ def floats(mib, value):
 
 def mem_pool_cases(state, symmetric):
     rank, group = state["rank"], state["group"]
-    kind = "window" if symmetric and shares_a_gpu() else "plain"
+    # Between what it takes for separate nodes, an older NCCL may decline a window.
+    kinds = {"window" if symmetric else "plain"} | (set() if shares_a_gpu() else {"plain"})
 
     # Late segments.
     pool = nccl_allocator.create_nccl_mem_pool(symmetric)
@@ -219,7 +226,8 @@ def mem_pool_cases(state, symmetric):
     with torch.cuda.use_mem_pool(pool):
         first, second, large = floats(2, 5), floats(2, rank + 1), floats(64, 1)
     report = gpumemd.registration_report(pool)
-    assert [(each.bytes // MIB, each.kind) for each in report] == [(20, kind), (64, kind)]
+    assert [each.bytes // MIB for each in report] == [20, 64]
+    assert {each.kind for each in report} <= kinds
 
     # An offset in a segment.
     assert second.data_ptr() - first.data_ptr() == 2 * MIB

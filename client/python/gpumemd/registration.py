@@ -121,7 +121,7 @@ def register_mem_pool(pool: Any, group: Any = None, symmetric: bool | None = Non
     native = native_communicator(group, device)
     agreement = None
     if not isinstance(group, Communicator):
-        _connect(group, device)
+        _connect(group, device, bool(symmetric))
         if symmetric:
             agreement = _agreement_for(group, native)
     create = library.gpumemd_registration_create
@@ -151,9 +151,11 @@ def registration_report(of: Any = None) -> Report:
 
     def add(pointer: Any, _context: int | None) -> None:
         row = pointer.contents
-        place = row.pool.decode(), row.data, row.bytes
-        use = _PATHS[row.path], row.calls, row.calls_on_path, row.reason.decode(errors="replace")
-        report.append(Buffer(*place, _KINDS[row.kind], *use))
+        pool, reason = (text.decode(errors="replace") for text in (row.pool, row.reason))
+        kind, path = _KINDS[row.kind], _PATHS[row.path]
+        report.append(
+            Buffer(pool, row.data, row.bytes, kind, path, row.calls, row.calls_on_path, reason)
+        )
 
     library.gpumemd_registration_report(None, _ReportCallback(add), None)
     if isinstance(of, torch.Tensor):
@@ -191,20 +193,24 @@ def _resolve(group: Any) -> Any:
     return group
 
 
-def _connect(group: Any, device: torch.device) -> None:
-    """PyTorch makes its NCCL communicator at the first collective."""
-    if device.type != "cuda" or "cuda:nccl" not in dist.get_backend_config(group):
-        return
-    backend = group._get_backend(device)
-    if not hasattr(backend, "_comm_ptr"):
+def _connect(group: Any, device: torch.device, symmetric: bool) -> None:
+    """Makes a first collective, at which PyTorch makes its NCCL communicator."""
+    backends = dist.get_backend_config(group)
+    if f"{device.type}:" not in backends:
+        device = resolve_device("cuda" if device.type == "cpu" else "cpu")
+    elif f"{device.type}:nccl" in backends and not hasattr(group._get_backend(device), "_comm_ptr"):
         raise Error(
-            "this PyTorch hides its NCCL communicator; install 2.8 or later, or register with "
-            "a group from gpumemd.create_communicator",
+            "this PyTorch hides its NCCL communicator; upgrade it, or register with a group from "
+            "gpumemd.create_communicator",
             "UNIMPLEMENTED",
         )
-    with torch.cuda.device(device):
-        dist.all_reduce(token := torch.zeros(1, device=device), group=group)
-        token.item()
+    dist.all_reduce(votes := torch.tensor([int(symmetric)], device=device), group=group)
+    # The next steps differ by it, and would wait for each other.
+    if 0 < (count := int(votes)) < group.size():
+        raise Error(
+            f"the ranks disagree: {count} of {group.size()} register the pool as symmetric; "
+            "register alike on every rank"
+        )
 
 
 def _agreement_for(group: Any, native: NativeCommunicator) -> NativeCommunicator:

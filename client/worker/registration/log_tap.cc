@@ -48,7 +48,7 @@ std::string SubsystemOf(std::string_view message) {
     return message.find(words) != std::string_view::npos;
   };
   if (has(": opCount ")) return "COLL";
-  if (has(" Bytes -> ")) return "TUNING";
+  if (has(" Bytes -> ") || message.starts_with("Best tuning")) return "TUNING";
   const bool of_buffers = message.starts_with("rank ") ||
                           message.starts_with("Proxy rank ") ||
                           message.starts_with("register comm ");
