@@ -46,7 +46,7 @@ def _reader() -> Any:
         functions = [getattr(ctypes.pythonapi, name) for name in _PYTHON]
         functions += [getattr(stable, f"aoti_torch_get_{name}") for name in _GETTERS]
         objects = (None, list, dict, collections.defaultdict, torch.Tensor, torch.nn.Parameter)
-        words = [
+        words: list[Any] = [
             *(ctypes.cast(function, ctypes.c_void_p).value for function in functions),
             *map(id, objects),
             _offset_of(probe, id(torch.Tensor), range(0, header, _WORD)),

@@ -302,7 +302,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _translate(self, saved: dict[str, Any]) -> dict[str, Any]:
         groups = [{**self.defaults, **group} for group in saved["param_groups"]]
-        states = {}
+        states: dict[Any, _state.Loaded] = {}
         for group, own in zip(groups, self.param_groups, strict=False):
             self._check_group(group)
             # Apex counts steps by group, and an SGD not at all.
