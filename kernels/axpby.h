@@ -10,7 +10,7 @@
 
 namespace gpumemd::kernels {
 
-// None has scales, and `y` may have no data.
+// None has scales, and `x` and `y` may have no data.
 struct AxpbyOperands {
   Column x;
   Column y;

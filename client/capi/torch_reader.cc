@@ -26,10 +26,11 @@ struct Reader {
   Getter<int64_t> rank;
   Getter<int64_t*> sizes, strides;
   Getter<int32_t> layout, dtype, device_type, device_index;
-  Object none, list_type, dict_type, defaultdict_type, tensor_type,
+  Object grad_name, none, list_type, dict_type, defaultdict_type, tensor_type,
       parameter_type;
   uint64_t type_offset, tensor_offset;
   int64_t strided;
+  uint64_t empty_address;
 
   Object TypeOf(Object object) const {
     Object type = nullptr;
@@ -84,13 +85,25 @@ bool AddAddresses(const Reader& reader, Object object, int depth,
   return true;
 }
 
-bool AddLayout(const Reader& reader, Object object, void*& address,
-               Digest& digest) {
-  address = nullptr;
-  if (object == reader.none) {
-    digest.Add(object);
-    return true;
+// Sizes or strides.
+bool AddExtents(const Reader& reader, Getter<int64_t*> get, Object object,
+                Digest& digest, bool* has_zero = nullptr) {
+  const void* tensor = object + reader.tensor_offset;
+  int64_t rank = 0;
+  int64_t* extents = nullptr;
+  if (reader.rank(tensor, &rank) != 0 || get(tensor, &extents) != 0) {
+    return false;
   }
+  digest.Add(rank);
+  for (int64_t i = 0; i < rank; ++i) {
+    digest.Add(extents[i]);
+    if (has_zero != nullptr && extents[i] == 0) *has_zero = true;
+  }
+  return true;
+}
+
+bool AddLayout(const Reader& reader, Object object, uint64_t& address,
+               Digest& digest) {
   if (!reader.IsTensor(reader.TypeOf(object))) return false;
   const void* tensor = object + reader.tensor_offset;
   int32_t number = 0;
@@ -102,19 +115,15 @@ bool AddLayout(const Reader& reader, Object object, void*& address,
     if ((reader.*get)(tensor, &number) != 0) return false;
     digest.Add(static_cast<uint32_t>(number));
   }
-  int64_t rank = 0;
-  int64_t* sizes = nullptr;
-  int64_t* strides = nullptr;
-  if (reader.rank(tensor, &rank) != 0 || reader.sizes(tensor, &sizes) != 0 ||
-      reader.strides(tensor, &strides) != 0) {
+  bool empty = false;
+  void* data = nullptr;
+  if (!AddExtents(reader, reader.sizes, object, digest, &empty) ||
+      !AddExtents(reader, reader.strides, object, digest) ||
+      reader.data(tensor, &data) != 0) {
     return false;
   }
-  digest.Add(rank);
-  for (int64_t i = 0; i < rank; ++i) {
-    digest.Add(sizes[i]);
-    digest.Add(strides[i]);
-  }
-  return reader.data(tensor, &address) == 0 && address != nullptr;
+  address = empty ? reader.empty_address : reinterpret_cast<uintptr_t>(data);
+  return address != 0;
 }
 
 }  // namespace
@@ -128,21 +137,42 @@ uint64_t gpumemd_private_digest_addresses(const void* reader, Object nested) {
       AddAddresses(*static_cast<const Reader*>(reader), nested, 4, digest));
 }
 
-// A digest of the dtypes, devices, shapes and strides of a list's items, or of
-// that attribute of theirs. Fills in their addresses, null for None.
+// A digest of the dtypes, devices, shapes and strides of a list of tensors.
+// Fills in their addresses.
 uint64_t gpumemd_private_digest_layouts(const void* opaque, Object list,
-                                        Object attribute, void** addresses) {
+                                        uint64_t* addresses) {
   const Reader& reader = *static_cast<const Reader*>(opaque);
   Digest digest;
   bool ok = true;
   for (ptrdiff_t i = 0, size = reader.list_size(list); ok && i < size; ++i) {
-    Object item = reader.list_item(list, i);
-    if (attribute != reader.none) item = reader.get_attribute(item, attribute);
-    if (item == nullptr) return 0;  // With Python's exception set.
-    ok = AddLayout(reader, item, addresses[i], digest);
-    if (attribute != reader.none) reader.release(item);
+    ok = AddLayout(reader, reader.list_item(list, i), addresses[i], digest);
   }
   return digest.Finish(ok);
+}
+
+// Fills in the addresses of the gradients that a list of parameters has.
+// Returns 1 if each, with its parameter's strides, has the digest in `known`;
+// with `learn`, it is put there first.
+uint64_t gpumemd_private_read_gradients(const void* opaque, Object list,
+                                        uint64_t* known, uint64_t* addresses,
+                                        int learn) {
+  const Reader& reader = *static_cast<const Reader*>(opaque);
+  for (ptrdiff_t i = 0, size = reader.list_size(list); i < size; ++i) {
+    const Object parameter = reader.list_item(list, i);
+    if (!reader.IsTensor(reader.TypeOf(parameter))) return 0;
+    const Object gradient = reader.get_attribute(parameter, reader.grad_name);
+    if (gradient == nullptr) return 0;  // With Python's exception set.
+    Digest digest;
+    const uint64_t found =
+        digest.Finish(gradient != reader.none &&
+                      AddLayout(reader, gradient, addresses[i], digest) &&
+                      AddExtents(reader, reader.strides, parameter, digest));
+    reader.release(gradient);
+    if (gradient == reader.none) continue;
+    if (learn != 0) known[i] = found;
+    if (found == 0 || found != known[i]) return 0;
+  }
+  return 1;
 }
 
 }  // extern "C"

@@ -209,6 +209,7 @@ void WriteBack(const Step& step, uint32_t index, const LogSlot& slot) {
 
 bool AxpbyTile(const AxpbyOperands& operands, float a, float b, uint64_t start,
                uint32_t size) {
+  if (operands.x.data == nullptr) return true;
   const Extent extent = {start, size};
   float buffers[2][kTileElements];
   const float* x = Load(operands.x, extent, buffers[0]);

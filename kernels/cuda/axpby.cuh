@@ -57,6 +57,7 @@ static __global__ void __launch_bounds__(kAxpbyThreads, kAxpbyBlocksPerSm)
   for (uint32_t tile = blockIdx.x; tile < sizes.tile_count; tile += gridDim.x) {
     const uint32_t owner = sizes.tile_owners[tile];
     const AxpbyOperands operands = input.operands[owner];
+    if (operands.x.data == nullptr) continue;
     const uint64_t start = TileStart(sizes.tensors[owner], tile);
     const uint32_t size = TileSize(sizes.tensors[owner], start);
     const auto aligned = [](const Column& column) {

@@ -17,8 +17,13 @@ struct Momentum : PassTraits {
                                                   int64_t step,
                                                   double gradient_factor) {
     Coefficients c = CommonCoefficients(group, gradient_factor);
+    if (group.beta1 == 0) {  // Any momentum is left as it is.
+      c.beta1 = c.direct_share = 1;
+      c.gradient_share = 0;
+      return c;
+    }
     // The first gradient becomes the momentum, undamped.
-    const bool carries = step > 1 && group.beta1 != 0;
+    const bool carries = step > 1;
     c.beta1 = carries ? c.beta1 : 0;
     c.gradient_share = static_cast<float>(carries ? 1 - group.dampening : 1);
     c.moment_share = static_cast<float>(group.nesterov ? group.beta1 : 1);

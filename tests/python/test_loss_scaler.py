@@ -91,6 +91,30 @@ def test_its_state_goes_to_gradscaler_and_back():
     assert (ours.get_scale(), ours.state_dict()["_growth_tracker"]) == (8, 4)
 
 
+def test_a_wrapped_optimizer_gets_unscaled_gradients():
+    class Wrapper:
+        def __getattr__(self, name):
+            return getattr(optimizer, name)
+
+    p = ones(1, "cpu")
+    optimizer, scaler = FusedSGD([{"params": []}, {"params": [p]}], lr=0.5), LossScaler()
+    for factor, stepped in [(math.inf, Wrapper()), (1, Wrapper()), (1, optimizer)]:
+        p.grad = scaler.scale(torch.full_like(p, factor))
+        scaler.step(stepped)
+        scaler.update()
+    assert (p.item(), scaler.get_scale()) == (0, 2**15)
+
+
+def test_float16_gradients_are_unscaled_only_inside_the_step(device):
+    p = torch.nn.Parameter(torch.zeros(1, dtype=torch.float16, device=device))
+    optimizer, scaler = FusedSGD([p], lr=1, master_weights=True), LossScaler(2**16)
+    p.grad = torch.full_like(p, 2**-14)
+    with pytest.raises(ValueError, match="max_grad_norm"):
+        scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    assert optimizer.state[p]["master"].item() == -(2**-30)
+
+
 def test_misuse_is_refused():
     p = ones(1, "cpu")
     p.grad = torch.ones(1)

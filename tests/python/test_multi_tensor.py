@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from gpumemd import multi_tensor
+from gpumemd import _tensor_list, multi_tensor
 from gpumemd.clip_grad import clip_grad_norm_
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -71,6 +71,18 @@ def test_clipping_is_pytorchs(device, norm_type, dense):
         expected = torch.nn.utils.clip_grad_norm_(theirs, max_norm, float(norm_type))
         assert norm.item() == pytest.approx(expected.item(), rel=1e-3 if norm_type == 1 else 1e-6)
         assert_rounded(gradients[: len(theirs)], [p.grad for p in theirs])
+
+
+def test_one_plan_clips_whichever_gradients_are_there(device):
+    parameters = [torch.nn.Parameter(torch.ones(n * n, device=device)) for n in (70, 3, 4)]
+    plans = _tensor_list._plan.cache_info().misses
+    for present, norm in [((0, 1, 2), math.hypot(70, 5)), ((1, 2), 5), ((0,), 70)]:
+        for index, p in enumerate(parameters):
+            p.grad = torch.ones_like(p) if index in present else None
+        assert clip_grad_norm_(parameters, 1).item() == pytest.approx(norm)
+        assert parameters[present[0]].grad[0].item() == pytest.approx(1 / norm)
+    assert _tensor_list._plan.cache_info().misses == plans + 1
+    assert all(p._version == 0 and p.eq(1).all() for p in parameters)
 
 
 @pytest.mark.parametrize("norm_type", [2, math.inf])

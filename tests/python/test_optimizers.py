@@ -3,6 +3,7 @@ import functools
 import io
 import math
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -196,6 +197,7 @@ def test_steps_on_tensors_of_a_pool(daemon, device):
         ({"lr": -1}, "lr is -1"),
         ({"lr": math.nan}, "lr is nan"),
         ({"betas": (0.9, 1.0)}, "beta2 is 1.0"),
+        ({"bias_correction": (0.9, 0.95)}, "pass betas by name"),
         ({"amsgrad": True}, "no amsgrad"),
         ({"max_grad_norm": -1}, "max_grad_norm is -1"),
     ],
@@ -417,21 +419,82 @@ def test_a_change_between_steps_that_look_alike_is_noticed(device):
         optimizer.step()
         assert p.flatten().tolist() == expected
     assert late.item() == -1
+    p.data = p.data.t()
+    optimizer.step()
+    assert p.flatten().tolist() == [0, -1.75 - 1.8125, -6.375 - 0.125, 0]
+    p.grad = gradient.t().contiguous().t()
+    optimizer.step()
     # This PyTorch's tensors are read natively.
-    assert optimizer._planner._digests
+    assert optimizer._planner._digest
 
 
-def test_momentum_that_is_switched_on_later_starts_as_pytorchs(device):
+def test_momentum_that_is_switched_on_and_off_goes_as_pytorchs(device):
     ends = []
     for kind in (FusedSGD, torch.optim.SGD):
         p = parameter([0.0], device)
         p.grad = torch.ones_like(p)
         optimizer = kind([p], lr=1, dampening=0.5)
-        for momentum in (0, 0, 0.5, 0.5):
+        for momentum in (0, 0, 0.5, 0.5, 0, 0, 0.5):
             optimizer.param_groups[0]["momentum"] = momentum
             optimizer.step()
         ends.append(p.item())
     assert ends[0] == ends[1]
+
+
+def test_gradients_that_come_and_go_need_no_new_checks(device, monkeypatch):
+    parameters = [p for p in random_parameters(device) if p.is_contiguous()]
+    optimizer = FusedAdam(parameters)
+    for missing in range(-1, len(parameters)):
+        fill_gradients(parameters, 0)
+        if missing >= 0:
+            parameters[missing].grad = None
+            monkeypatch.setattr(gpumemd.optimizers._plan.Plan, "gradients", None)
+        optimizer.step()
+    assert {int(state["step"]) for state in optimizer.state.values()} == {len(parameters)}
+
+
+def test_offloaded_tensors_free_their_memory(device):
+    p, optimizer = one(device)
+    p.grad = torch.ones_like(p)
+    optimizer.step()
+    state = optimizer.state[p]
+    old = [weakref.ref(tensor.untyped_storage()) for tensor in (p, state["exp_avg"])]
+    p.data, state["exp_avg"] = p.data.clone(), state["exp_avg"].to("cpu", copy=True)
+    assert [storage() for storage in old] == [None, None]
+    optimizer.step()
+    assert p.item() == pytest.approx(0.8)
+
+
+def test_a_compiled_function_may_clip_and_step():
+    p, optimizer = one("cpu", fused=True)
+    p.grad = torch.ones_like(p)
+
+    @torch.compile(backend="eager")
+    def step():
+        gpumemd.clip_grad.clip_grad_norm_([p], 0.5)
+        optimizer.step()
+
+    step()
+    step()
+    assert [p.item(), p.grad.item()] == pytest.approx([0.8, 0.5], rel=1e-5)
+
+
+def test_a_checkpoint_of_the_other_kind_of_decay_is_refused():
+    p, optimizer = one("cpu")
+    saved = torch.optim.Adam([p], weight_decay=0.5).state_dict()
+    with pytest.raises(ValueError, match="adam_w_mode=False"):
+        optimizer.load_state_dict(saved)
+
+
+def test_a_dense_checkpoint_leaves_masks_in_force(device):
+    p = parameter([1.0, 1.0], device)
+    p.grad = torch.ones_like(p)
+    optimizer = FusedAdam([p], lr=0.1)
+    saved = optimizer.state_dict()
+    optimizer.set_masks({p: torch.tensor([1], dtype=torch.uint8)})
+    optimizer.load_state_dict(saved)
+    optimizer.step()
+    assert p.tolist() == pytest.approx([0.9, 0])
 
 
 def test_hooks_see_ordinary_state(device):

@@ -12,7 +12,8 @@
 
 namespace gpumemd {
 
-// A dense array on the device, of float32, float16 or bfloat16.
+// A dense array on the device, of float32, float16 or bfloat16. An `x` with no
+// data is left out, and a `y` with none is zero.
 struct Operand {
   void* data = nullptr;
   DType dtype = DType::kFloat32;

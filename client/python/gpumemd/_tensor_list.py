@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import threading
 import weakref
 from array import array
@@ -38,6 +39,7 @@ class TensorList:
     def __init__(self, tensors: list[torch.Tensor], like: "TensorList | None" = None) -> None:
         """With `like`, each is laid out as its counterpart there."""
         self.tensors = self.dense = tensors
+        self._written = [True] * len(tensors)
         self.digest, self._addresses = _torch_reader.digest_layouts(tensors)
         if self.digest in _known and (like is None or like.digest == self.digest):
             self.device, self._sizes, self._dtypes = _known[self.digest]
@@ -72,6 +74,12 @@ class TensorList:
                 _known.clear()
             _known[self.digest] = self.device, self._sizes, self._dtypes
 
+    def leave_out(self, absent: Sequence[bool]) -> None:
+        """These tensors only hold a place, so that one plan serves whichever of them are there."""
+        for index in itertools.compress(range(len(absent)), absent):
+            self._addresses[index] = 0
+        self._written = [not gone for gone in absent]
+
     def call(self, function: Any, *arguments: Any) -> None:
         """Calls function(plan, *arguments, stream). A tensor stands for its address."""
         stream = _torch.current_stream(self.device)
@@ -84,10 +92,14 @@ class TensorList:
 
     def write_back(self) -> None:
         if self.dense is not self.tensors:
-            for tensor, dense in zip(self.tensors, self.dense, strict=True):
+            for tensor, dense in itertools.compress(
+                zip(self.tensors, self.dense, strict=True), self._written
+            ):
                 if dense is not tensor:
                     tensor.detach().copy_(dense)
-        torch.autograd.graph.increment_version(self.tensors)
+        torch.autograd.graph.increment_version(
+            list(itertools.compress(self.tensors, self._written))
+        )
 
 
 def by_device(tensors: list[torch.Tensor]) -> list[tuple[Sequence[int], TensorList]]:

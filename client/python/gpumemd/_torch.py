@@ -1,11 +1,22 @@
 """Facts about torch tensors that the native code relies on."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import torch
 
 from gpumemd.errors import InvalidArgumentError
 
 FLOATS = frozenset((torch.float32, torch.float16, torch.bfloat16))
 FLOAT_NAMES = "float32, float16 or bfloat16"
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def not_compiled(function: _Function) -> _Function:
+    """Keeps torch.compile out. PyTorch's private way imports the compiler at the first call."""
+    disable: Any = getattr(torch, "_disable_dynamo", torch.compiler.disable)
+    return disable(function)  # type: ignore[no-any-return]
 
 
 def current_stream(device: torch.device) -> int | None:

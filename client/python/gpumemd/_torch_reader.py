@@ -19,14 +19,22 @@ from gpumemd._native import library
 _PYTHON = ("PyObject_GetAttr", "Py_DecRef", "PyList_Size", "PyList_GetItem", "PyDict_Next")
 _GETTERS = ("data_ptr", "dim", "sizes", "strides", "layout", "dtype", "device_type", "device_index")
 _WORD = 8
+_GRAD = "grad"
+_P = ctypes.c_void_p
+
+# An empty tensor may have no address, yet is there. Nothing is read through this one.
+EMPTY_ADDRESS = 16
 
 # These keep the GIL.
-_digest_addresses = ctypes.PYFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.py_object)(
+_digest_addresses = ctypes.PYFUNCTYPE(ctypes.c_uint64, _P, ctypes.py_object)(
     ("gpumemd_private_digest_addresses", library)
 )
-_digest_layouts = ctypes.PYFUNCTYPE(
-    ctypes.c_uint64, ctypes.c_void_p, ctypes.py_object, ctypes.py_object, ctypes.c_void_p
-)(("gpumemd_private_digest_layouts", library))
+_digest_layouts = ctypes.PYFUNCTYPE(ctypes.c_uint64, _P, ctypes.py_object, _P)(
+    ("gpumemd_private_digest_layouts", library)
+)
+_read_gradients = ctypes.PYFUNCTYPE(ctypes.c_uint64, _P, ctypes.py_object, _P, _P, ctypes.c_int)(
+    ("gpumemd_private_read_gradients", library)
+)
 
 
 def _offset_of(owner: object, word: int, candidates: range) -> int:
@@ -48,11 +56,12 @@ def _reader() -> Any:
         objects = (None, list, dict, collections.defaultdict, torch.Tensor, torch.nn.Parameter)
         words: list[Any] = [
             *(ctypes.cast(function, ctypes.c_void_p).value for function in functions),
-            *map(id, objects),
+            *map(id, (_GRAD, *objects)),
             _offset_of(probe, id(torch.Tensor), range(0, header, _WORD)),
             # The at::Tensor in a Python tensor is the stable ABI's handle.
             _offset_of(probe, probe._cdata, range(header, header + 2 * _WORD, _WORD)),
             stable.aoti_torch_layout_strided(),
+            EMPTY_ADDRESS,
         ]
     except (OSError, AttributeError, LookupError) as error:
         _log.info(f"checking tensors in Python, which is slower for many small ones: {error}")
@@ -66,10 +75,22 @@ def digest_addresses(nested: list[Any]) -> int:
     return 0 if reader is None else int(_digest_addresses(reader, nested))
 
 
-def digest_layouts(items: list[Any], attribute: str | None = None) -> tuple[int, "array[int]"]:
-    """Of all but the values and addresses of some tensors; and their addresses, 0 for None."""
-    reader = _reader()
-    addresses = array("Q", bytes(_WORD * len(items)))
+def zeros(count: int) -> "array[int]":
+    return array("Q", bytes(_WORD * count))
+
+
+def digest_layouts(tensors: list[Any]) -> tuple[int, "array[int]"]:
+    """Of all but the values and addresses of some tensors; and their addresses."""
+    reader, addresses = _reader(), zeros(len(tensors))
     if reader is None:
         return 0, addresses
-    return _digest_layouts(reader, items, attribute, addresses.buffer_info()[0]), addresses
+    return _digest_layouts(reader, tensors, addresses.buffer_info()[0]), addresses
+
+
+def read_gradients(
+    parameters: list[Any], known: "array[int]", learn: bool = False
+) -> "array[int] | None":
+    """Their gradients' addresses, 0 for None, if each is laid out as when `known` learnt it."""
+    reader, addresses = _reader(), zeros(len(parameters))
+    arrays = known.buffer_info()[0], addresses.buffer_info()[0]
+    return addresses if reader and _read_gradients(reader, parameters, *arrays, learn) else None

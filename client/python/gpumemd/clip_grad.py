@@ -15,6 +15,7 @@ __all__ = ["clip_grad_norm_"]
 _MEASURES = {2.0: _abi.SUM_OF_SQUARES, math.inf: _abi.LARGEST_MAGNITUDE}
 
 
+@_torch.not_compiled
 def clip_grad_norm_(
     parameters: torch.Tensor | Iterable[torch.Tensor],
     max_norm: float,
@@ -22,7 +23,7 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> torch.Tensor:
-    """As torch.nn.utils.clip_grad_norm_, with the norm summed in float64 and returned in float32.
+    """As torch.nn.utils.clip_grad_norm_, but the norm is a float32 tensor.
 
     Gradients within `max_norm` are read once and not written. Norms other than 2 and infinity,
     and float64 or complex gradients, are left to PyTorch.
@@ -44,7 +45,14 @@ def clip_grad_norm_(
             parameter.grad = _shards.placed_like(parameter.grad, parameter)
         gradients = [p.grad for p in unique if p.grad is not None]
 
+    held = []
+    if len(gradients) < len(unique):
+        held = [p for p in unique if p.grad is not None or _may_get_a_gradient(p, gradients[0])]
+        gradients = [p if p.grad is None else p.grad for p in held]
+
     lists = _tensor_list.by_device(gradients)
+    for places, part in lists if held else ():
+        part.leave_out([held[place].grad is None for place in places])
     total, _ = _tensor_list.reduce(gradients, lists, measure)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(
@@ -56,6 +64,15 @@ def clip_grad_norm_(
         part.call(library.gpumemd_multi_tensor_clip, measure, here, float(max_norm), part)
         part.write_back()
     return (total.sqrt() if measure == _abi.SUM_OF_SQUARES else total).float()
+
+
+def _may_get_a_gradient(parameter: torch.Tensor, beside: torch.Tensor) -> bool:
+    plain = type(parameter) in (torch.Tensor, torch.nn.Parameter) and parameter.requires_grad
+    return (
+        plain
+        and parameter.dtype in _torch.FLOATS
+        and (parameter.device, parameter.layout) == (beside.device, torch.strided)
+    )
 
 
 @functools.cache

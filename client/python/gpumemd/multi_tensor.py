@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
-from gpumemd import _abi, _tensor_list
+from gpumemd import _abi, _tensor_list, _torch
 from gpumemd._native import library
 from gpumemd._tensor_list import TensorList
 from gpumemd.errors import InvalidArgumentError
@@ -33,6 +33,7 @@ def axpby(
     return _axpby(a, list(xs), b, list(ys), out)
 
 
+@_torch.not_compiled
 def l2norm(
     xs: Iterable[torch.Tensor], per_tensor: bool = False
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
@@ -45,6 +46,7 @@ def l2norm(
     return (total.sqrt().float(), each.sqrt().float()) if per_tensor else total.sqrt().float()
 
 
+@_torch.not_compiled
 def _axpby(
     a: float,
     xs: list[torch.Tensor],

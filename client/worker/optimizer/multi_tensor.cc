@@ -28,10 +28,10 @@ class MultiTensor::Impl {
     for (const Operand& operand : list) {
       const auto type = FloatTypeOf(operand.dtype);
       const size_t index = columns.size();
-      if (!type || (operand.data == nullptr && entries[index].size != 0)) {
+      if (!type) {
         return absl::InvalidArgumentError(absl::StrFormat(
-            "tensor %d of %s must have float32, float16 or bfloat16 data",
-            index, name));
+            "tensor %d of %s must be float32, float16 or bfloat16", index,
+            name));
       }
       columns.push_back({operand.data, nullptr, *type});
     }
@@ -49,6 +49,11 @@ class MultiTensor::Impl {
     }
     std::vector<kernels::AxpbyOperands> operands(xs.size());
     for (size_t i = 0; i < xs.size(); ++i) {
+      if (xs[i].data != nullptr && outs[i].data == nullptr &&
+          entries[i].size != 0) {
+        return absl::InvalidArgumentError(
+            absl::StrFormat("tensor %d of out needs data", i));
+      }
       operands[i] = {xs[i], ys[i], outs[i]};
     }
     RETURN_IF_ERROR(backend->Upload(

@@ -2,22 +2,20 @@
 
 import ctypes
 import operator
+import weakref
 from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from gpumemd import _abi, _native, _shards, _torch
+from gpumemd import _abi, _native, _shards, _torch, _torch_reader
 from gpumemd._native import Handle, library
 from gpumemd.communicator import native_communicator
 from gpumemd.errors import InvalidArgumentError
 from gpumemd.optimizers._state import Keys, State
 
 gradient_of = operator.attrgetter("grad")
-
-# An empty gradient has no address, yet counts as a step; nothing is read through it.
-_EMPTY = 16
 
 
 class Member(NamedTuple):
@@ -66,17 +64,24 @@ class Plan:
         self.index_of = {id(parameter): i for i, parameter in enumerate(self.parameters)}
         self.signatures = [member.signature() for member in members]
         self.masks = [member.state.get("mask") for member in members]
-        # So that no native pointer dangles when a tensor leaves the state.
-        self._held = [list(member.state.values()) for member in members]
+        # Weak, so that state which is offloaded or replaced frees its memory.
+        self.lost: list[object] = []
+        self._watches = [
+            weakref.ref(value, self.lost.append)
+            for member in members
+            for key, value in member.state.items()
+            if key in (*member.keys, "step")
+        ]
         shards = [_shards.local(parameter).detach() for parameter in self.parameters]
         self.device = shards[0].device
         # A parameter with gaps is stepped through a dense stand-in.
-        self._weights = [s if _torch.is_dense(s) else torch.empty_like(s) for s in shards]
-        self._gapped = [(s, w) for s, w in zip(shards, self._weights, strict=True) if s is not w]
+        weights = [s if _torch.is_dense(s) else torch.empty_like(s) for s in shards]
+        self._gapped = [(s, w) for s, w in zip(shards, weights, strict=True) if s is not w]
+        self._layouts = [torch.empty_strided(w.shape, w.stride(), device="meta") for w in weights]
         self.mesh = _shards.widest_mesh(self.parameters)
-        self.handle: Handle | None = handle or self._create(members, rule)
+        self.handle: Handle | None = handle or self._create(members, weights, rule)
 
-    def _create(self, members: list[Member], rule: int) -> Handle:
+    def _create(self, members: list[Member], weights: list[torch.Tensor], rule: int) -> Handle:
         rows = [
             (
                 _native.dtype_code(weight.dtype),
@@ -96,7 +101,7 @@ class Plan:
                 member.group,
                 _shards.replicas(member.parameter, self.mesh),
             )
-            for member, weight in zip(members, self._weights, strict=True)
+            for member, weight in zip(members, weights, strict=True)
         ]
         return Handle(
             "optimizer",
@@ -109,32 +114,38 @@ class Plan:
         )
 
     def matches(self, members: Sequence[Member]) -> bool:
-        return self.signatures == [member.signature() for member in members] and all(
-            member.state.get("mask") is mask
-            for member, mask in zip(members, self.masks, strict=True)
+        return (
+            not self.lost
+            and self.signatures == [member.signature() for member in members]
+            and all(
+                member.state.get("mask") is mask
+                for member, mask in zip(members, self.masks, strict=True)
+            )
         )
 
     def gradients(self) -> Gradients:
         """Checks each gradient, and lays it out as its parameter is."""
         found = Gradients(array("Q"), [])
-        for parameter, weight in zip(self.parameters, self._weights, strict=True):
+        for parameter, weight in zip(self.parameters, self._layouts, strict=True):
             if (gradient := parameter.grad) is None:
                 found.addresses.append(0)
                 continue
             gradient = _shards.local(_shards.placed_like(gradient, parameter))
             if type(gradient) is not torch.Tensor or gradient.layout != torch.strided:
                 _torch.require_plain(gradient, f"the gradient of {describe(parameter)}")
-            if (gradient.shape, gradient.device) != (weight.shape, weight.device):
+            if (gradient.shape, gradient.device) != (weight.shape, self.device):
                 raise InvalidArgumentError(
-                    f"{describe(parameter)} on {weight.device} has a {list(gradient.shape)} "
+                    f"{describe(parameter)} on {self.device} has a {list(gradient.shape)} "
                     f"gradient on {gradient.device}; call zero_grad() after you change a parameter"
                 )
-            if not _torch.same_layout(gradient, weight) or not gradient.data_ptr():
-                gradient = torch.empty_like(weight, dtype=gradient.dtype).copy_(gradient.detach())
+            if not _torch.same_layout(gradient, weight) or gradient._is_zerotensor():
+                gradient = torch.empty_like(weight, dtype=gradient.dtype, device=self.device).copy_(
+                    gradient.detach()
+                )
                 found.copies.append(gradient)
             elif gradient is not parameter.grad:
                 found.copies.append(gradient)
-            found.addresses.append(gradient.data_ptr() or _EMPTY)
+            found.addresses.append(gradient.data_ptr() or _torch_reader.EMPTY_ADDRESS)
         return found
 
     def _input(
@@ -188,7 +199,7 @@ class Plan:
     def drop_memory(self) -> None:
         """Lets go of what would keep a pool's lease."""
         self.handle = None
-        self.masks, self._held, self._weights = [], [], []
+        self.masks = []
 
 
 def describe(parameter: torch.Tensor) -> str:

@@ -36,42 +36,44 @@ def gradient_dtype(parameter: torch.Tensor) -> torch.dtype:
 class Planner:
     def __init__(self) -> None:
         self._plans: dict[torch.device, Plan] = {}
-        # While these digests hold, the one plan fits and its gradients are usable as they are.
-        self._digests: tuple[object, ...] = ()
+        # While this holds, the one plan fits the optimizer's tensors.
+        self._digest: object = None
         self._watched: list[torch.Tensor] = []
+        # For each of those, the layout in which its gradient was last usable as it was.
+        self._layouts = _torch_reader.zeros(0)
         self._warned = False
 
     def forget(self) -> None:
-        self._plans, self._digests, self._watched = {}, (), []
+        self._plans, self._digest, self._watched = {}, None, []
 
     def current(self, optimizer: "FusedOptimizer") -> list[tuple[Plan, Gradients]]:
         """A plan for each device that has something to step, with its gradients."""
-        if self._digests:
-            digests, gradients = self._read(optimizer)
-            if digests == self._digests:
-                return [(plan, gradients) for plan in self._plans.values()]
-        self._digests = ()
+        before = list(self._plans.values())
+        if self._digest and self._digest == _digest(optimizer) and not before[0].lost:
+            addresses = _torch_reader.read_gradients(self._watched, self._layouts)
+            if addresses is not None:
+                return [(before[0], Gradients(addresses, []))]
+        self._digest = None
         if optimizer._stage is not None:
             plans = optimizer._stage.checked_plans(optimizer)
         else:
             plans = [self._plan_for(optimizer, members) for members in _members(optimizer)]
         self._plans = {plan.device: plan for plan in plans}
         work = [(plan, plan.gradients()) for plan in plans]
+        if plans != before:
+            self._watched = []
         if len(work) == 1 and not work[0][1].copies:
-            listed = (p for group in optimizer.param_groups for p in group["params"])
-            others = [p for p in listed if id(p) not in plans[0].index_of]
-            self._watched = plans[0].parameters + others
-            digests, _ = self._read(optimizer)
-            self._digests = digests if all(digests) else ()
+            self._watch(optimizer, plans[0])
         return work
 
-    def _read(self, optimizer: "FusedOptimizer") -> tuple[tuple[object, ...], Gradients]:
-        groups = optimizer.param_groups
-        held = _torch_reader.digest_addresses([*(g["params"] for g in groups), optimizer.state])
-        layouts, addresses = _torch_reader.digest_layouts(self._watched, "grad")
-        masters = optimizer.master_weights, optimizer.store_param_remainders
-        needs = masters, [optimizer._keys(group) for group in groups]
-        return (held, layouts, needs), Gradients(addresses, [])
+    def _watch(self, optimizer: "FusedOptimizer", plan: Plan) -> None:
+        listed = (p for group in optimizer.param_groups for p in group["params"])
+        watched = plan.parameters + [p for p in listed if id(p) not in plan.index_of]
+        if len(watched) != len(self._watched):
+            self._layouts = _torch_reader.zeros(len(watched))
+        self._watched = watched
+        _torch_reader.read_gradients(watched, self._layouts, learn=True)
+        self._digest = _digest(optimizer)
 
     def _plan_for(self, optimizer: "FusedOptimizer", members: list[Member]) -> Plan:
         plan = self._plans.get(_shards.local(members[0].parameter).device)
@@ -87,8 +89,16 @@ class Planner:
             warnings.warn(
                 f"{first.parameter.dtype} parameters lose updates smaller than their rounding; "
                 "pass master_weights=True to keep them in float32",
-                stacklevel=7,
+                stacklevel=9,
             )
+
+
+def _digest(optimizer: "FusedOptimizer") -> object:
+    """Of which tensors it has, where they are, and which it needs; None if that is unknown."""
+    groups = optimizer.param_groups
+    held = _torch_reader.digest_addresses([*(g["params"] for g in groups), optimizer.state])
+    masters = optimizer.master_weights, optimizer.store_param_remainders
+    return (held, masters, [optimizer._keys(group) for group in groups]) if held else None
 
 
 def _members(optimizer: "FusedOptimizer") -> list[list[Member]]:

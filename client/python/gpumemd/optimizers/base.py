@@ -53,6 +53,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             which is smaller and faster. After an outside write they are stale, by under a rounding.
         accumulate_in_fp32: Has autograd keep 16-bit parameters' gradients in float32.
         capturable: Keeps learning rates on the device, so that a CUDA graph may hold the step.
+        fused, foreach: PyTorch's; they change nothing.
     """
 
     _step_supports_amp_scaling = True
@@ -73,6 +74,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         store_param_remainders: bool = False,
         accumulate_in_fp32: bool = False,
         capturable: bool = False,
+        fused: bool | None = None,
+        foreach: bool | None = None,
     ) -> None:
         if max_grad_norm is not None and not max_grad_norm >= 0:
             raise InvalidArgumentError(f"max_grad_norm is {max_grad_norm}; it must be 0 or more")
@@ -121,12 +124,19 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_planner" not in vars(self):
             self._start()
-        for number, group in enumerate(state["param_groups"]):
+        for group in state["param_groups"]:
             for parameter in group["params"]:
                 if isinstance(loaded := state["state"].get(parameter), _state.Loaded):
                     state["state"][parameter] = own = loaded.copy()
-                    keys = self._keys_of(parameter, state["param_groups"][number], own)
+                    # Masters change their form at the next step, when the weights are loaded too.
+                    form = next((key for key in ("master", "remainder") if key in own), None)
+                    keys = self._keys_of(parameter, group, own)._replace(master=form)
                     _state.conform(parameter, own, keys)
+        # Only set_masks makes a parameter dense again.
+        for parameter, old in vars(self).get("state", {}).items():
+            if "mask" in old:
+                state["state"][parameter].setdefault("mask", old["mask"])
+        self._planner.forget()
         super().__setstate__(state)
         self._stage = None
         for group in self.param_groups:
@@ -147,6 +157,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._stage.require_committed("asking how the step went")
         return torch.tensor([math.nan, 0]) if self._report is None else self._report
 
+    @_torch.not_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the weights.
 
@@ -206,7 +217,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._stage.hold_step([gradients, scalars, rates])
             return
         if _torch.is_capturing(plan.device):
-            self._captured += plan, scalars, rates
+            self._captured += plan, scalars, rates, [dict(s) for s in self.state.values()]
         increment_version(plan.parameters)
 
     def _on(self, device: torch.device, scalar: torch.Tensor | None) -> torch.Tensor | None:
@@ -278,6 +289,11 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._move_learning_rate(group)
         for parameter in group["params"] if self.accumulate_in_fp32 else ():
             if parameter.dtype in (torch.float16, torch.bfloat16):
+                if _shards.is_sharded(parameter):
+                    raise InvalidArgumentError(
+                        "FSDP2 sets a DTensor's gradient itself, so accumulate_in_fp32 cannot; "
+                        "keep float32 parameters, and give fully_shard a MixedPrecisionPolicy"
+                    )
                 gradient, parameter.grad = parameter.grad, None
                 parameter.grad_dtype = torch.float32
                 parameter.grad = None if gradient is None else gradient.float()
@@ -304,7 +320,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         groups = [{**self.defaults, **group} for group in saved["param_groups"]]
         states: dict[Any, _state.Loaded] = {}
         for group, own in zip(groups, self.param_groups, strict=False):
-            self._check_group(group)
+            # A schedule's last step may have left any learning rate.
+            self._check_group({**group, "lr": 0})
             # Apex counts steps by group, and an SGD not at all.
             shared = {"step": group.pop("step", 1)}
             found = {
@@ -334,6 +351,10 @@ def check_group(optimizer: str, group: Group) -> None:
             raise InvalidArgumentError(
                 f"{optimizer} has no {option}; use an optimizer of torch.optim for it"
             )
+    if isinstance(group.get("bias_correction"), tuple | list):
+        raise InvalidArgumentError(
+            f"{optimizer}'s third argument is bias_correction, as in Apex; pass betas by name"
+        )
     names = ("lr", "eps", "weight_decay", "momentum", "dampening")
     limits = {name: (group[name], math.inf) for name in names if name in group}
     if "betas" in group:

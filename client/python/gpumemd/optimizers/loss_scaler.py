@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -41,12 +41,12 @@ class LossScaler:
         # A gpumemd_loss_scale. It moves to the device of the first loss.
         self._state = torch.zeros(4, dtype=torch.float32, device="cpu")
         self._placed = False
+        self._stage_update: Callable[[int, Any], None] | None = None  # Set under gpumemd.resume.
         self._set_options(growth_factor, backoff_factor, growth_interval, hysteresis, min_scale)
         self._set_scale(init_scale)
         # For this iteration, by the id of an optimizer: what unscale_ found, and who has stepped.
         self._found_inf: dict[int, torch.Tensor] = {}
         self._stepped: set[int] = set()
-        self._stage_update: Callable[[int, Any], None] | None = None  # Set under gpumemd.resume.
 
     def _set_options(self, *values: Any) -> None:
         growth, backoff, interval, hysteresis, least = values
@@ -59,14 +59,25 @@ class LossScaler:
             )
         self._options = dict(zip(OPTIONS, values, strict=True))
 
+    def _change_options(self, changes: Mapping[str, Any]) -> None:
+        self._set_options(*(changes.get(name, self._options[name]) for name in OPTIONS))
+
     def _set_scale(self, scale: float | torch.Tensor) -> None:
-        if not isinstance(scale, torch.Tensor) and not 0 < scale < 2.0**128:
-            raise InvalidArgumentError(f"the scale is {scale}; it must be a float32 above 0")
+        if self._stage_update is not None:
+            raise Error("under gpumemd.resume only a commit may change the scale; set it before")
+        in_range = isinstance(scale, int | float) and 0 < scale < 2.0**128
+        if not in_range and not isinstance(scale, torch.Tensor):
+            raise InvalidArgumentError(f"the scale is {scale!r}; it must be a float32 above 0")
         self._state[0] = scale
 
     def _place(self, device: torch.device) -> None:
         if not self._placed:
             self._state, self._placed = self._state.to(device), True
+
+    def _place_beside(self, optimizer: torch.optim.Optimizer) -> None:
+        for group in optimizer.param_groups:
+            for parameter in group["params"][:1]:
+                self._place(parameter.device)
 
     def is_enabled(self) -> bool:
         return self._enabled
@@ -74,6 +85,24 @@ class LossScaler:
     def get_scale(self) -> float:
         """Waits for the GPU."""
         return self._state[0].item() if self._enabled else 1.0
+
+    def get_growth_factor(self) -> float:
+        return float(self._options["growth_factor"])
+
+    def set_growth_factor(self, new_factor: float) -> None:
+        self._change_options({"growth_factor": new_factor})
+
+    def get_backoff_factor(self) -> float:
+        return float(self._options["backoff_factor"])
+
+    def set_backoff_factor(self, new_factor: float) -> None:
+        self._change_options({"backoff_factor": new_factor})
+
+    def get_growth_interval(self) -> int:
+        return int(self._options["growth_interval"])
+
+    def set_growth_interval(self, new_interval: int) -> None:
+        self._change_options({"growth_interval": new_interval})
 
     def scale(self, outputs: Any) -> Any:
         """Multiplies a loss, or each of several, by the scale."""
@@ -88,6 +117,7 @@ class LossScaler:
         scaled = [self.scale(output) for output in outputs]
         return tuple(scaled) if isinstance(outputs, tuple) else scaled
 
+    @_torch.not_compiled
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
         """Divides the optimizer's gradients by the scale, for code that reads them before step."""
         if not self._enabled:
@@ -95,11 +125,16 @@ class LossScaler:
         if id(optimizer) in self._found_inf or id(optimizer) in self._stepped:
             raise Error("these gradients are unscaled or stepped already; call update() first")
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        self._place(parameters[0].device)
+        self._place_beside(optimizer)
         found = self._state.new_zeros(())
         if hasattr(optimizer, "unscale_grads"):
             optimizer.unscale_grads(inv_scale=self._state[0].reciprocal())
         elif gradients := [p.grad for p in parameters if p.grad is not None]:
+            if any(gradient.dtype == torch.float16 for gradient in gradients):
+                raise InvalidArgumentError(
+                    "small float16 gradients would be zero once unscaled; leave unscaling and "
+                    "clipping to a fused optimizer's step (max_grad_norm), or keep them in float32"
+                )
             for _, part in _tensor_list.by_device(gradients):
                 scale, flag = self._state[0].to(part.device), found.to(part.device)
                 part.call(library.gpumemd_multi_tensor_axpby, 1, part, 0, None, part, scale, flag)
@@ -109,6 +144,7 @@ class LossScaler:
         self._state[1].clamp_(min=found)
         self._found_inf[id(optimizer)] = found
 
+    @_torch.not_compiled
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Steps on the unscaled gradients, unless one is not finite.
 
@@ -118,10 +154,11 @@ class LossScaler:
             return optimizer.step(*args, **kwargs)
         if id(optimizer) in self._stepped:
             raise Error("this optimizer has stepped already; call update() first")
-        fused = getattr(optimizer, "_step_checks_overflow", False)
+        # By its type, since a wrapper would not pass on what is lent to it.
+        fused = getattr(type(optimizer), "_step_checks_overflow", False)
         if not fused and id(optimizer) not in self._found_inf:
             self.unscale_(optimizer)
-        self._place(optimizer.param_groups[0]["params"][0].device)
+        self._place_beside(optimizer)
         found = self._found_inf.get(id(optimizer))
         if fused:
             lent = (self._state[0] if found is None else None), found, self._state[1]
@@ -134,13 +171,12 @@ class LossScaler:
         self._stepped.add(id(optimizer))
         return result
 
+    @_torch.not_compiled
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
         """Ends the iteration: grows the scale or backs it off, or sets it to `new_scale`."""
         if not self._enabled:
             return
         if new_scale is not None:
-            if self._stage_update is not None:
-                raise Error("under gpumemd.resume only a commit may change the scale")
             self._set_scale(new_scale)
             self._state[1] = 0
         elif not self.in_iteration:
@@ -175,7 +211,7 @@ class LossScaler:
             return
         if "scale" not in state_dict:
             raise InvalidArgumentError("this state has no scale; it is a disabled scaler's")
-        self._set_options(*(state_dict.get(name, self._options[name]) for name in OPTIONS))
         self._set_scale(state_dict["scale"])
+        self._change_options(state_dict)
         counts = [0, state_dict.get("_growth_tracker", 0), state_dict.get("_overflows", 0)]
         self._state.view(torch.int32)[1:] = torch.tensor(counts, dtype=torch.int32)

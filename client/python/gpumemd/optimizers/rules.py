@@ -67,6 +67,16 @@ class FusedAdam(FusedOptimizer):
     def _options(self, group: Group) -> Options:
         return moment_options(group, decoupled_decay=self.adam_w_mode)
 
+    def _translate_group(
+        self, group: Group, parameters: list[torch.Tensor], states: dict[Any, dict[str, Any]]
+    ) -> None:
+        decoupled = bool(group.pop("decoupled_weight_decay", self.adam_w_mode))
+        if group["weight_decay"] and decoupled != bool(self.adam_w_mode):
+            raise InvalidArgumentError(
+                f"this is the state of {'AdamW' if decoupled else 'Adam with an L2 term'}; load "
+                f"it into FusedAdam(adam_w_mode={decoupled})"
+            )
+
 
 class FusedSGD(FusedOptimizer):
     """SGD with PyTorch's numbers. `wd_after_momentum` keeps the decay out of the momentum.
