@@ -39,7 +39,7 @@ class Kernels {
                               Stream stream) const = 0;
   // See SetMaskByte.
   virtual absl::Status SetMask(const TensorEntry& tensor, const uint8_t* mask,
-                               Stream stream) const = 0;
+                               Gate gate, Stream stream) const = 0;
   // `sizes` gives the tensors and their tiles.
   virtual absl::Status Axpby(const Step& sizes, const AxpbyInput& input,
                              Stream stream) const = 0;
@@ -47,8 +47,11 @@ class Kernels {
                                        const LossScaleOptions& options,
                                        Stream stream) const = 0;
   // `ranges` is on the device. Each is copied by one block or thread.
-  virtual absl::Status Copy(const CopyRange* ranges, uint32_t count,
+  virtual absl::Status Copy(const CopyRange* ranges, uint32_t count, Gate gate,
                             Stream stream) const = 0;
+  virtual absl::Status CopyOne(const CopyRange& range, Gate gate,
+                               Stream stream) const = 0;
+  virtual absl::Status Vote(const Tally& tally, Stream stream) const = 0;
   // A store that no kill can tear.
   virtual absl::Status StoreWord(uint64_t* word, uint64_t value,
                                  Stream stream) const = 0;

@@ -8,6 +8,7 @@
 
 #include "kernels/column.h"
 #include "kernels/rules/rule.h"
+#include "kernels/vote.h"
 
 namespace gpumemd::kernels {
 
@@ -66,6 +67,7 @@ struct Step {
   const uint32_t* tile_owners;  // The index of each tile's tensor.
   uint32_t tensor_count;
   uint32_t tile_count;
+  Gate gate;  // Stops the launches that write what a log's step keeps.
   Rule rule;
   bool logged;
   bool scan_sums;          // The scan fills norm_parts.

@@ -1,4 +1,5 @@
 find_package(Gloo CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(ZLIB REQUIRED)
 
@@ -7,4 +8,4 @@ add_library(gpumemd_worker STATIC ${sources})
 target_link_libraries(gpumemd_worker
   PUBLIC gpumemd_memory gpumemd_kernels
   PRIVATE gpumemd_platform gloo OpenMP::OpenMP_CXX ZLIB::ZLIB absl::str_format
-    absl::time)
+    absl::time nlohmann_json::nlohmann_json)

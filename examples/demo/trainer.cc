@@ -207,7 +207,7 @@ absl::Status Train(const Options& options) {
                                 .rendezvous_directory = options.rendezvous,
                                 .timeout = absl::Minutes(1)}));
   ASSIGN_OR_RETURN(auto run,
-                   gpumemd::Run::Resume(client, name, device, DescribeJob(),
+                   gpumemd::Run::Resume(client, "demo", device, DescribeJob(),
                                         {.group = &group}));
   absl::PrintF("Rank %d (pid %d, %s, %s) %s step %d%s.\n", options.rank,
                getpid(), device.ToString(), group.backend(),

@@ -121,6 +121,7 @@ void MeasureLamb(const Step& step) {
 class CpuKernels final : public Kernels {
  public:
   absl::Status Run(Pass pass, const Step& step, Stream) const override {
+    if (IsClosed(step.gate)) return absl::OkStatus();
     switch (pass) {
       case Pass::kScan:
         Scan(step);
@@ -153,6 +154,7 @@ class CpuKernels final : public Kernels {
 
   absl::Status Update(const Step& step, const RedoLog& log,
                       Stream) const override {
+    if (IsClosed(step.gate)) return absl::OkStatus();
     for (uint32_t i = 0; i < step.tensor_count; ++i) CountStep(step, i);
 #pragma omp parallel num_threads(ThreadsFor(step.tile_count))
     UpdateTiles(step, log, omp_get_thread_num(), omp_get_num_threads());
@@ -174,7 +176,8 @@ class CpuKernels final : public Kernels {
   }
 
   absl::Status SetMask(const TensorEntry& tensor, const uint8_t* mask,
-                       Stream) const override {
+                       Gate gate, Stream) const override {
+    if (IsClosed(gate)) return absl::OkStatus();
     const uint64_t bytes = (tensor.size + 7) / 8;
 #pragma omp parallel for num_threads(ThreadsFor(tensor.size / kTileElements))
     for (uint64_t byte = 0; byte < bytes; ++byte) {
@@ -208,8 +211,9 @@ class CpuKernels final : public Kernels {
     return absl::OkStatus();
   }
 
-  absl::Status Copy(const CopyRange* ranges, uint32_t count,
+  absl::Status Copy(const CopyRange* ranges, uint32_t count, Gate gate,
                     Stream) const override {
+    if (IsClosed(gate)) return absl::OkStatus();
 #pragma omp parallel for num_threads(ThreadsFor(count))
     for (uint32_t i = 0; i < count; ++i) {
       const CopyRange& range = ranges[i];
@@ -218,6 +222,18 @@ class CpuKernels final : public Kernels {
       } else {
         std::memcpy(range.destination, range.source, range.bytes);
       }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status CopyOne(const CopyRange& range, Gate gate,
+                       Stream stream) const override {
+    return Copy(&range, range.bytes > 0 ? 1 : 0, gate, stream);
+  }
+
+  absl::Status Vote(const Tally& tally, Stream) const override {
+    if (Conclude(tally, AllVoted(tally, 0, 1))) {
+      StoreInOrder(*tally.word, tally.value);
     }
     return absl::OkStatus();
   }

@@ -18,8 +18,11 @@ namespace cuda {
 namespace {
 
 constexpr uint32_t kThreads = 256;
+constexpr uint32_t kCopyPiece = 16 << 10;
 
-__global__ void SetMaskKernel(TensorEntry tensor, const uint8_t* mask) {
+__global__ void SetMaskKernel(TensorEntry tensor, const uint8_t* mask,
+                              Gate gate) {
+  if (IsClosed(gate)) return;
   const uint64_t byte = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (byte * 8 < tensor.size) SetMaskByte(tensor, mask, byte);
 }
@@ -28,8 +31,7 @@ __global__ void LossScaleKernel(LossScale* state, LossScaleOptions options) {
   *state = NextLossScale(*state, options);
 }
 
-__global__ void CopyKernel(const CopyRange* ranges) {
-  const CopyRange range = ranges[blockIdx.x];
+__device__ void CopyByBlock(CopyRange range) {
   auto* to = static_cast<char*>(range.destination);
   const auto* from = static_cast<const char*>(range.source);
   const bool aligned = QuadAligned(reinterpret_cast<const float*>(to)) &&
@@ -45,6 +47,26 @@ __global__ void CopyKernel(const CopyRange* ranges) {
        i += kThreads) {
     to[i] = from != nullptr ? from[i] : char{};
   }
+}
+
+__global__ void CopyKernel(const CopyRange* ranges, Gate gate) {
+  if (!IsClosed(gate)) CopyByBlock(ranges[blockIdx.x]);
+}
+
+__global__ void CopyOneKernel(CopyRange range, Gate gate) {
+  if (IsClosed(gate)) return;
+  const uint64_t at = uint64_t{blockIdx.x} * kCopyPiece;
+  const auto* source = static_cast<const char*>(range.source);
+  CopyByBlock({static_cast<char*>(range.destination) + at,
+               source != nullptr ? source + at : nullptr,
+               range.bytes - at < kCopyPiece ? range.bytes - at : kCopyPiece});
+}
+
+// One block.
+__global__ void VoteKernel(Tally tally) {
+  const bool all_voted =
+      __syncthreads_and(AllVoted(tally, threadIdx.x, kThreads) ? 1 : 0) != 0;
+  if (threadIdx.x == 0 && Conclude(tally, all_voted)) *tally.word = tally.value;
 }
 
 __global__ void StoreWordKernel(uint64_t* word, uint64_t value) {
@@ -81,7 +103,7 @@ cudaError_t LoadKernels() {
   };
   load(ScanKernel, TotalKernel, SumTensorsKernel, DecideKernel, AdaptKernel,
        LambNormsKernel(true), ReplayKernel, SetMaskKernel, LossScaleKernel,
-       CopyKernel, StoreWordKernel);
+       CopyKernel, CopyOneKernel, VoteKernel, StoreWordKernel);
   for (const Rule rule :
        {Rule::kAdam, Rule::kSgd, Rule::kLamb, Rule::kAdagrad}) {
     load(UpdateKernelOf<true>(rule));
@@ -136,10 +158,10 @@ class CudaKernels final : public Kernels {
   }
 
   absl::Status SetMask(const TensorEntry& tensor, const uint8_t* mask,
-                       Stream stream) const override {
+                       Gate gate, Stream stream) const override {
     return Launch("set a mask", SetMaskKernel,
                   {BlocksFor(tensor.size, kThreads * 8), kThreads, stream},
-                  tensor, mask);
+                  tensor, mask, gate);
   }
 
   absl::Status Axpby(const Step& sizes, const AxpbyInput& input,
@@ -158,10 +180,21 @@ class CudaKernels final : public Kernels {
                   state, options);
   }
 
-  absl::Status Copy(const CopyRange* ranges, uint32_t count,
+  absl::Status Copy(const CopyRange* ranges, uint32_t count, Gate gate,
                     Stream stream) const override {
-    return Launch("copy buffers", CopyKernel, {count, kThreads, stream},
-                  ranges);
+    return Launch("copy buffers", CopyKernel, {count, kThreads, stream}, ranges,
+                  gate);
+  }
+
+  absl::Status CopyOne(const CopyRange& range, Gate gate,
+                       Stream stream) const override {
+    return Launch("prepare the commit", CopyOneKernel,
+                  {BlocksFor(range.bytes, kCopyPiece), kThreads, stream}, range,
+                  gate);
+  }
+
+  absl::Status Vote(const Tally& tally, Stream stream) const override {
+    return Launch("count the votes", VoteKernel, {1, kThreads, stream}, tally);
   }
 
   absl::Status StoreWord(uint64_t* word, uint64_t value,

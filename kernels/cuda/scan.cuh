@@ -99,6 +99,7 @@ static __global__ void __launch_bounds__(kScanThreads, kScanBlocksPerSm)
     ScanKernel(const __grid_constant__ Step step) {
   using Reduce = cub::BlockReduce<double, kScanThreads>;
   __shared__ Reduce::TempStorage storage;
+  if (IsClosed(step.gate)) return;
   const auto factor = static_cast<float>(UnscaleFactor(step));
   const uint32_t end = NormPartStart(step, blockIdx.x + 1);
   double sum = 0;

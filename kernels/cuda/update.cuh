@@ -39,6 +39,7 @@ __global__ void __launch_bounds__(kUpdateThreads, kUpdateBlocksPerSm)
   __shared__ Task tasks[3];
   __shared__ float2 warp_squares[3][kTileWarps];
 
+  if (kLogged && IsClosed(step.gate)) return;
   for (uint32_t i = blockIdx.x * kUpdateThreads + threadIdx.x;
        Pass::kWritesWeight && i < step.tensor_count;
        i += gridDim.x * kUpdateThreads) {

@@ -19,6 +19,9 @@ class DyingBackend final : public Backend, kernels::Kernels {
   absl::StatusOr<Scratch> Allocate(uint64_t bytes) override {
     return real_->Allocate(bytes);
   }
+  absl::StatusOr<Scratch> AllocateShared(uint64_t bytes) override {
+    return real_->AllocateShared(bytes);
+  }
   absl::Status Read(void* destination, const void* source, uint64_t bytes,
                     Stream stream) override {
     return real_->Read(destination, source, bytes, stream);
@@ -58,8 +61,9 @@ class DyingBackend final : public Backend, kernels::Kernels {
     return Call(real_->kernels(), &Kernels::Replay, step, log, stream);
   }
   absl::Status SetMask(const kernels::TensorEntry& tensor, const uint8_t* mask,
-                       Stream stream) const override {
-    return Call(real_->kernels(), &Kernels::SetMask, tensor, mask, stream);
+                       kernels::Gate gate, Stream stream) const override {
+    return Call(real_->kernels(), &Kernels::SetMask, tensor, mask, gate,
+                stream);
   }
   absl::Status Axpby(const kernels::Step& sizes,
                      const kernels::AxpbyInput& input,
@@ -73,8 +77,15 @@ class DyingBackend final : public Backend, kernels::Kernels {
                 stream);
   }
   absl::Status Copy(const kernels::CopyRange* ranges, uint32_t count,
-                    Stream stream) const override {
-    return Call(real_->kernels(), &Kernels::Copy, ranges, count, stream);
+                    kernels::Gate gate, Stream stream) const override {
+    return Call(real_->kernels(), &Kernels::Copy, ranges, count, gate, stream);
+  }
+  absl::Status CopyOne(const kernels::CopyRange& range, kernels::Gate gate,
+                       Stream stream) const override {
+    return Call(real_->kernels(), &Kernels::CopyOne, range, gate, stream);
+  }
+  absl::Status Vote(const kernels::Tally& tally, Stream stream) const override {
+    return Call(real_->kernels(), &Kernels::Vote, tally, stream);
   }
   absl::Status StoreWord(uint64_t* word, uint64_t value,
                          Stream stream) const override {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "client/worker/resume/manifest.h"
+#include "client/worker/resume/job_pool.h"
 #include "client/worker/resume/transactor.h"
 #include "tests/worker/dying_backend.h"
 #include "tests/worker/ranks_in_threads.h"
@@ -92,16 +92,16 @@ class RunTest : public DeviceTest {
   std::unique_ptr<Transactor> Doomed(const std::string& name, int& calls,
                                      Communicator* group = nullptr) {
     Pool pool = Must(client().OpenPool(name, device(), {.durable = true}));
-    const int ranks = group != nullptr ? group->size() : 1;
-    RunLayout layout =
-        Must(MapRun(pool, Job(), WriteManifest(Job(), ranks).size()));
+    RunLayout layout = Must(MapRun(pool, Job()));
     auto backends = Must(Transactor::Backends::Create(device(), 2));
     for (auto* backend :
          {&backends.run, &backends.optimizers[0], &backends.optimizers[1]}) {
       *backend = std::make_unique<DyingBackend>(std::move(*backend), calls);
     }
-    return Must(Transactor::Create(pool, std::move(layout), std::move(backends),
-                                   Ranks(group), nullptr));
+    auto transactor = Must(Transactor::Create(pool, std::move(layout),
+                                              std::move(backends), nullptr));
+    Must(transactor->Join(Ranks(group), nullptr));
+    return transactor;
   }
 
   // Whether the commit of step 1 got through within `calls`.
@@ -231,13 +231,13 @@ TEST_P(RunTest, AJobThatDoesNotFitLeavesNoPool) {
 class RanksTest : public RunTest {
  protected:
   static std::string Name(const Communicator& group) {
-    return absl::StrCat("rank", group.rank());
+    return RankPoolName("job", group.rank());
   }
 
   void BothTrainUntil(uint64_t step, bool fresh) {
     std::latch done(2);
     OnRanks(2, [&](Communicator& group) {
-      gpumemd::Run run = Resume(Name(group), {.fresh = fresh, .group = &group});
+      gpumemd::Run run = Resume("job", {.fresh = fresh, .group = &group});
       TrainUntil(run, step);
       done.arrive_and_wait();
     });
@@ -258,13 +258,14 @@ TEST_P(RanksTest, AllComeBackAtOneStepWhereverOneDied) {
         whole = CommitAndDie(Name(group), calls, &group) ? 1 : 0;
       }
     });
-    Pool pool = Must(client().OpenPool("rank1", device(), {.durable = true}));
+    Pool pool =
+        Must(client().OpenPool("job.rank1", device(), {.durable = true}));
     const Control left =
         Read<Control>(Must(pool.FindTensor("run/control")).data(), 1)[0];
     uint64_t steps[2] = {};
     std::latch done(2);
     OnRanks(2, [&](Communicator& group) {
-      const gpumemd::Run run = Resume(Name(group), {.group = &group});
+      const gpumemd::Run run = Resume("job", {.group = &group});
       steps[group.rank()] = run.step();
       EXPECT_EQ(State(run), expected.at(run.step()));
       done.arrive_and_wait();
@@ -277,11 +278,12 @@ TEST_P(RanksTest, AllComeBackAtOneStepWhereverOneDied) {
 
 TEST_P(RanksTest, ARankWithoutItsPoolFailsThemAll) {
   BothTrainUntil(2, /*fresh=*/false);
-  Must(Must(client().OpenPool("rank1", device(), {.durable = true})).Delete());
+  Must(Must(client().OpenPool("job.rank1", device(), {.durable = true}))
+           .Delete());
   std::latch done(2);
   OnRanks(2, [&](Communicator& group) {
-    EXPECT_TRUE(Fails(gpumemd::Run::Resume(client(), Name(group), device(),
-                                           Job(), {.group = &group}),
+    EXPECT_TRUE(Fails(gpumemd::Run::Resume(client(), "job", device(), Job(),
+                                           {.group = &group}),
                       absl::StatusCode::kDataLoss,
                       "rank 1 has no state where another has step 2"));
     done.arrive_and_wait();

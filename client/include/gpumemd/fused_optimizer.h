@@ -159,6 +159,9 @@ class FusedOptimizer {
 
   std::span<const Parameter> parameters() const;
 
+  // For the library's own use.
+  Impl& impl() const { return *impl_; }
+
  private:
   std::shared_ptr<Impl> impl_;
 };

@@ -26,22 +26,45 @@ namespace gpumemd {
 
 // What a job keeps. A successor must give the same.
 struct RunSpec {
+  // In elements, in memory order.
+  struct Range {
+    uint64_t start = 0;
+    uint64_t size = 0;
+  };
+
   struct Trained {
     size_t weight = 0;  // An index into `weights`.
     uint32_t group = 0;
     // Whether a new job starts with the mask in force that it writes before
     // Begin. A successor need not match this.
     bool masked = false;
-    // For 16-bit weights: a float32 master, or int16 remainders.
+    // Remainders are int16; another master has the state's dtype.
     std::optional<MasterKind> master;
     bool momentum = true;                 // False saves SGD its first moment.
     std::optional<DType> gradient_dtype;  // By default the weight's.
     uint32_t replicas = 1;                // As Parameter::replicas.
+    DType state_dtype = DType::kFloat32;
+    bool scaled_state = false;  // For 16 bits; see StateArray::scales.
+    // The part that this entry trains, if not all. A weight's fragments are
+    // listed in order.
+    std::optional<Range> fragment;
   };
 
   struct Optimizer {
     Rule rule = Rule::kAdam;
     std::vector<Trained> parameters;
+    // The weights of which this rank trains only its fragments, if any, and
+    // gets the rest from other ranks. See DistributedFusedAdam::Describe.
+    std::vector<size_t> gathered;
+  };
+
+  // A weight that is this rank's part of a larger tensor.
+  struct Shard {
+    size_t weight = 0;
+    std::vector<int64_t> whole_shape;
+    // Its first element in the whole's row-major order. Empty if it is not one
+    // range of that; its snapshots then fit only the same ranks.
+    std::optional<uint64_t> start;
   };
 
   // Changed by the optimizers alone, or never.
@@ -52,6 +75,7 @@ struct RunSpec {
   std::vector<Optimizer> optimizers;
   // Whatever else must match, as names and values: hyperparameters, say.
   std::vector<std::pair<std::string, std::string>> settings;
+  std::vector<Shard> shards;
 };
 
 struct RunOptions {
@@ -61,11 +85,16 @@ struct RunOptions {
   bool standby = false;
   // As PoolOptions::on_wait.
   std::function<bool(std::string_view reason)> on_wait;
-  // For data-parallel ranks, each with a run of its own and all with the same
-  // reduced gradients: all then come back at the same step. Each commit waits
-  // until every rank has reached it. Must outlive the run.
+  // The job's ranks, which all come back at the same step. Each has a pool of
+  // its own: NAME for rank 0, and NAME.rankR for the others. Resume, Begin,
+  // Commit and Finish are then collective.
   Communicator* group = nullptr;
   Stream stream = nullptr;
+  // The step of a new job.
+  uint64_t first_step = 0;
+  // Called on every rank where Resume would fail with DATA_LOSS. If all return
+  // OK, what is left of the job is discarded, and it is new.
+  std::function<absl::Status()> check_fallback;
 };
 
 // What Resume found.
@@ -78,6 +107,7 @@ struct Recovery {
   uint64_t deaths = 0;
   absl::Duration age;  // Since the commit.
   std::string state;   // As given to that commit.
+  std::string lost;    // Why the old state was discarded for the fallback.
 };
 
 // Training state in a durable pool, which changes one whole step at a time
@@ -99,7 +129,9 @@ class Run {
   //
   //   FAILED_PRECONDITION  `spec` differs from the job's, or the job has a
   //                        live writer.
-  //   DATA_LOSS            The state cannot be brought to a whole step.
+  //   DATA_LOSS            The state cannot be brought to a whole step: a
+  //                        rank has lost its pool, say, or their number
+  //                        differs.
   //   ALREADY_EXISTS       This standby's job finished and needs no successor.
   static absl::StatusOr<Run> Resume(Client& client, std::string_view name,
                                     Device device, const RunSpec& spec,
@@ -110,7 +142,7 @@ class Run {
   ~Run();
 
   const Recovery& recovery() const;
-  // The next step to do, which is the number of commits so far.
+  // The next step to do. Each commit adds one.
   uint64_t step() const;
 
   // These may be called until Close or Finish, with indices into the RunSpec.
@@ -120,7 +152,7 @@ class Run {
   Tensor buffer(size_t index) const;
   FusedOptimizer optimizer(size_t index) const;
 
-  // Makes what the pool holds now the state of step 0.
+  // Makes what the pool holds now the state of the first step.
   absl::Status Begin(std::string_view state = {}, Stream stream = nullptr);
 
   // Stages UpdateLossScale, to follow the next commit's steps. Keep `state` in
@@ -132,6 +164,11 @@ class Run {
   // `state`, which holds whatever else the job needs in order to go on. The
   // staged gradients must stay unchanged until the stream gets there. Makes no
   // call to the daemon, and waits for the GPU only when 8 commits ahead of it.
+  // With several ranks it also waits for their vote if a staged gradient is the
+  // pool's own, which must not be overwritten if the vote fails.
+  //
+  //   UNAVAILABLE  A rank did not reach this commit or an earlier one. Nothing
+  //                was applied from there on.
   absl::Status Commit(std::string_view state = {}, Stream stream = nullptr);
 
   // Zeroes the pool's gradients, for code that accumulates into them.
@@ -143,6 +180,9 @@ class Run {
   //   FAILED_PRECONDITION  An update is staged and not committed.
   absl::Status Close(Stream stream = nullptr);
   absl::Status Finish(Stream stream = nullptr);
+
+  // For the library's own use.
+  Impl& impl() const { return *impl_; }
 
  private:
   explicit Run(std::unique_ptr<Impl> impl);

@@ -2,6 +2,7 @@
 #define GPUMEMD_CLIENT_WORKER_OPTIMIZER_FUSED_OPTIMIZER_IMPL_H_
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <utility>
@@ -30,6 +31,11 @@ class FusedOptimizer::Impl {
   StepPlan plan;
   Mode mode = Mode::kImmediate;
   StagedWork staged;
+  bool begun = false;  // Its run has committed, in this process or another.
+  // Optional, for one that updates a shard. The first makes the stream wait
+  // for what the second has started.
+  std::function<absl::Status(Stream)> before_commit;
+  std::function<absl::Status(Stream)> after_commit;
 };
 
 }  // namespace gpumemd

@@ -192,7 +192,8 @@ absl::Status StepPlan::Decide(CheckedStep& step, Stream stream) {
   RETURN_IF_ERROR(Upload(step, stream));
   kernels::Step& launch = tables_.step;
   if (launch.logged) {
-    RETURN_IF_ERROR(backend_->Zero(log_.done, launch.tile_count, stream));
+    RETURN_IF_ERROR(backend_->kernels().CopyOne(
+        {log_.done, nullptr, launch.tile_count}, launch.gate, stream));
   }
   const bool needs_norm = launch.max_norm > 0 && launch.squared_norm == nullptr;
   launch.scan_sums_by_tile = rule_ == Rule::kNovoGrad;
@@ -223,7 +224,8 @@ absl::Status StepPlan::Replay(Stream stream) const {
 absl::Status StepPlan::SetMask(size_t index, const uint8_t* mask,
                                Stream stream) {
   if (mask != nullptr) {
-    RETURN_IF_ERROR(backend_->kernels().SetMask(entries_[index], mask, stream));
+    RETURN_IF_ERROR(backend_->kernels().SetMask(entries_[index], mask,
+                                                tables_.step.gate, stream));
   }
   set_masked(index, mask != nullptr);
   return absl::OkStatus();

@@ -46,6 +46,9 @@ class StepPlan {
     parameters_[index].masked = masked;
   }
 
+  // Only with a journal.
+  void set_gate(kernels::Gate gate) { tables_.step.gate = gate; }
+
   // Leaves out the groups if only a norm is wanted.
   absl::StatusOr<CheckedStep> Check(const StepInput& input,
                                     bool for_norm = false) const;

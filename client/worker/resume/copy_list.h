@@ -42,10 +42,11 @@ class CopyList {
     return list;
   }
 
-  absl::Status Launch(const Backend& backend, Stream stream) const {
+  absl::Status Launch(const Backend& backend, kernels::Gate gate,
+                      Stream stream) const {
     return backend.kernels().Copy(
         reinterpret_cast<const kernels::CopyRange*>(ranges_.get()), count_,
-        stream);
+        gate, stream);
   }
 
  private:

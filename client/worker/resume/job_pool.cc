@@ -29,18 +29,32 @@ absl::StatusOr<WriterClaim> ClaimWriter(const void* control) {
   });
 }
 
+std::string RankPoolName(std::string_view job, int rank) {
+  return std::string(job) + (rank == 0 ? "" : absl::StrCat(".rank", rank));
+}
+
+std::map<std::string, std::string> JobLabels(std::string_view job, int rank,
+                                             int ranks) {
+  return {{"job", std::string(job)},
+          {"rank", absl::StrCat(rank)},
+          {"ranks", absl::StrCat(ranks)}};
+}
+
 JobPool::JobPool(Client& client, Pool pool, PoolOptions options)
     : client_(&client), pool_(std::move(pool)), options_(std::move(options)) {}
 
-absl::StatusOr<JobPool> JobPool::Open(Client& client, std::string_view name,
-                                      Device device,
+absl::StatusOr<JobPool> JobPool::Open(Client& client, std::string_view job_name,
+                                      int rank, int ranks, Device device,
                                       const RunOptions& options) {
   if (options.fresh && options.standby) {
     return absl::InvalidArgumentError(
         "a fresh standby would discard the state that it takes over; pass only "
         "one of `fresh` and `standby`");
   }
-  PoolOptions pool_options = {.durable = true, .on_wait = options.on_wait};
+  const std::string name = RankPoolName(job_name, rank);
+  PoolOptions pool_options = {.durable = true,
+                              .on_wait = options.on_wait,
+                              .labels = JobLabels(job_name, rank, ranks)};
   absl::StatusOr<Pool> pool = client.OpenPool(name, device, pool_options);
   const bool stands_by =
       options.standby && absl::IsFailedPrecondition(pool.status());
@@ -68,7 +82,6 @@ absl::StatusOr<JobPool> JobPool::Open(Client& client, std::string_view name,
           "is nothing for this standby to take over");
     }
   }
-  if (options.fresh) RETURN_IF_ERROR(job.Reset());
   return job;
 }
 
@@ -92,9 +105,10 @@ void JobPool::DeleteIfEmpty() {
   if (pool_ && IsEmpty().value_or(false)) pool_->Delete().IgnoreError();
 }
 
-absl::StatusOr<Control> JobPool::ReadControl(Backend& backend, Stream stream) {
+absl::StatusOr<Control> ReadControl(Pool& pool, Backend& backend,
+                                    Stream stream) {
   Control control = {};
-  const absl::StatusOr<Tensor> tensor = pool_->FindTensor(kControlTensor);
+  const absl::StatusOr<Tensor> tensor = pool.FindTensor(kControlTensor);
   if (absl::IsNotFound(tensor.status())) return control;
   RETURN_IF_ERROR(tensor.status());
   RETURN_IF_ERROR(backend.Read(
@@ -109,13 +123,13 @@ absl::StatusOr<Control> JobPool::ReadControl(Backend& backend, Stream stream) {
   return control;
 }
 
-absl::StatusOr<std::string> JobPool::ReadManifest(Backend& backend,
-                                                  Stream stream) {
-  ASSIGN_OR_RETURN(const Tensor tensor, pool_->FindTensor(kManifestTensor));
+absl::StatusOr<Manifest> ReadManifest(Pool& pool, Backend& backend,
+                                      Stream stream) {
+  ASSIGN_OR_RETURN(const Tensor tensor, pool.FindTensor(kManifestTensor));
   std::string manifest(tensor.bytes(), '\0');
   RETURN_IF_ERROR(
       backend.Read(manifest.data(), tensor.data(), manifest.size(), stream));
-  return manifest;
+  return ParseManifest(manifest);
 }
 
 }  // namespace gpumemd

@@ -16,7 +16,7 @@ namespace gpumemd {
 namespace {
 
 // The sizes are part of the stored format.
-static_assert(sizeof(Control) == 48 && sizeof(kernels::TensorDecision) == 72);
+static_assert(sizeof(Control) == 72 && sizeof(kernels::TensorDecision) == 72);
 static_assert(sizeof(kernels::LogWriter) == 49280);
 
 // Empty unless the tensor fills a block of memory, in any order of dimensions.
@@ -52,7 +52,7 @@ absl::Status Refuse(const std::string& name, const char* why) {
 // A list of tensors to ask for. Each call returns the new one's index.
 class Request {
  public:
-  size_t Like(const char* prefix, TensorSpec spec,
+  size_t Like(const std::string& prefix, TensorSpec spec,
               std::optional<DType> dtype = std::nullopt) {
     spec.name.insert(0, prefix);
     spec.dtype = dtype.value_or(spec.dtype);
@@ -80,18 +80,30 @@ class Request {
 
 DType MasterDType(const RunSpec::Trained& trained) {
   return trained.master == MasterKind::kRemainder ? DType::kInt16
-                                                  : DType::kFloat32;
+                                                  : trained.state_dtype;
 }
 
 struct OptimizerIndices {
+  struct State {
+    std::optional<size_t> data, scales;
+    DType dtype = DType::kFloat32;
+  };
   struct Trained {
     size_t gradient, mask;
-    std::optional<size_t> master, first_moment, second_moment;
+    State master, first_moment, second_moment;
     uint64_t elements;
   };
   std::vector<Trained> trained;
   size_t step_counts, gradient_norms, next_masks, decisions, done;
 };
+
+TensorSpec TrainedPart(const RunSpec& spec, const RunSpec::Trained& trained) {
+  const TensorSpec& weight = spec.weights[trained.weight];
+  if (!trained.fragment) return weight;
+  return {absl::StrCat(weight.name, "@", trained.fragment->start),
+          weight.dtype,
+          {static_cast<int64_t>(trained.fragment->size)}};
+}
 
 OptimizerIndices AskForOptimizer(const RunSpec& spec, size_t index,
                                  Request& request) {
@@ -100,26 +112,33 @@ OptimizerIndices AskForOptimizer(const RunSpec& spec, size_t index,
   uint64_t tiles = 0;
   uint64_t mask_bytes = 0;
   for (const RunSpec::Trained& trained : spec.optimizers[index].parameters) {
-    const TensorSpec& weight = spec.weights[trained.weight];
+    const TensorSpec weight = TrainedPart(spec, trained);
     const uint64_t elements = *DenseElements(weight);
-    const auto state = [&](bool wanted, const char* prefix) {
-      return wanted
-                 ? std::optional(request.Like(prefix, weight, DType::kFloat32))
-                 : std::nullopt;
+    const auto state = [&](bool wanted, const std::string& prefix,
+                           DType dtype) {
+      OptimizerIndices::State array = {.dtype = dtype};
+      if (wanted) array.data = request.Like(prefix, weight, dtype);
+      if (wanted && trained.scaled_state) {
+        const uint64_t blocks =
+            (elements + StateArray::kScaleBlock - 1) / StateArray::kScaleBlock;
+        array.scales = request.Like(
+            "scales/" + prefix,
+            {weight.name, DType::kFloat32, {static_cast<int64_t>(blocks)}});
+      }
+      return array;
     };
     tiles += TilesOf(elements);
     mask_bytes += MaskBytes(elements);
     indices.trained.push_back({
         .gradient = request.Like("gradients/", weight, trained.gradient_dtype),
         .mask = request.Bytes("masks/" + weight.name, MaskBytes(elements)),
-        .master = trained.master
-                      ? std::optional(request.Like("masters/", weight,
-                                                   MasterDType(trained)))
-                      : std::nullopt,
+        .master =
+            state(trained.master.has_value(), "masters/", MasterDType(trained)),
         .first_moment =
             state(rule == Rule::kSgd ? trained.momentum : HasFirstMoment(rule),
-                  "exp_avg/"),
-        .second_moment = state(HasSecondMoment(rule), "exp_avg_sq/"),
+                  "exp_avg/", trained.state_dtype),
+        .second_moment =
+            state(HasSecondMoment(rule), "exp_avg_sq/", trained.state_dtype),
         .elements = elements,
     });
   }
@@ -141,6 +160,56 @@ T* As(const Tensor& tensor) {
   return static_cast<T*>(tensor.data());
 }
 
+absl::Status CheckIndex(const RunSpec& spec, size_t weight) {
+  if (weight < spec.weights.size()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("the job names weight ", weight, " of ", spec.weights.size(),
+                   "; indices count from 0"));
+}
+
+// `end` is that of what has been listed of the weight so far.
+absl::Status CheckTrained(const TensorSpec& weight,
+                          const RunSpec::Trained& trained,
+                          std::optional<uint64_t>& end) {
+  if (!FloatTypeOf(weight.dtype) || !FloatTypeOf(trained.state_dtype) ||
+      !FloatTypeOf(trained.gradient_dtype.value_or(weight.dtype))) {
+    return Refuse(weight.name,
+                  "must be float32, float16 or bfloat16 to be trained");
+  }
+  const MasterKind master = trained.master.value_or(MasterKind::kLeading);
+  if (master < MasterKind::kFollowing || master > MasterKind::kRemainder) {
+    return Refuse(weight.name, "has an unknown kind of master");
+  }
+  if (master != MasterKind::kLeading && weight.dtype == DType::kFloat32) {
+    return Refuse(weight.name, "is float32, so it takes no master");
+  }
+  const std::optional<uint64_t> elements = DenseElements(weight);
+  if (!elements) {
+    return Refuse(weight.name,
+                  "must have a valid shape, with no gap or overlap in its "
+                  "strides, to be trained");
+  }
+  const auto [start, size] =
+      trained.fragment.value_or(RunSpec::Range{0, *elements});
+  if (end && (!trained.fragment || start < *end)) {
+    return Refuse(weight.name, "is trained twice; give it to one optimizer");
+  }
+  if (start > *elements || size > *elements - start) {
+    return Refuse(weight.name, "has a fragment that goes past its end");
+  }
+  end = start + size;
+  return absl::OkStatus();
+}
+
+absl::Status CheckShard(const TensorSpec& weight, const RunSpec::Shard& shard) {
+  const auto whole = DenseElements({.shape = shard.whole_shape});
+  if (whole && DenseElements(weight) && shard.start.value_or(0) <= *whole) {
+    return absl::OkStatus();
+  }
+  return Refuse(weight.name,
+                "does not fit in the tensor that it is a shard of");
+}
+
 }  // namespace
 
 absl::Status CheckRunSpec(const RunSpec& spec) {
@@ -151,50 +220,40 @@ absl::Status CheckRunSpec(const RunSpec& spec) {
       return Refuse(tensor.name, "is listed twice; give each tensor once");
     }
   }
-  std::vector<bool> is_trained(spec.weights.size());
+  std::vector<std::optional<uint64_t>> ends(spec.weights.size());
   for (const auto& optimizer : spec.optimizers) {
     RETURN_IF_ERROR(CheckRule(optimizer.rule));
     for (const RunSpec::Trained& trained : optimizer.parameters) {
-      if (trained.weight >= spec.weights.size()) {
-        return absl::InvalidArgumentError(
-            absl::StrCat("an optimizer names weight ", trained.weight, " of ",
-                         spec.weights.size(), "; indices count from 0"));
-      }
-      const TensorSpec& weight = spec.weights[trained.weight];
-      if (is_trained[trained.weight]) {
-        return Refuse(weight.name,
-                      "is trained twice; give it to one optimizer");
-      }
-      is_trained[trained.weight] = true;
-      if (!FloatTypeOf(weight.dtype) ||
-          !FloatTypeOf(trained.gradient_dtype.value_or(weight.dtype))) {
-        return Refuse(weight.name,
-                      "must be float32, float16 or bfloat16 to be trained");
-      }
-      if (trained.master && weight.dtype == DType::kFloat32) {
-        return Refuse(weight.name, "is float32, so it takes no master");
-      }
-      if (!DenseElements(weight)) {
-        return Refuse(weight.name,
-                      "must have a valid shape, with no gap or overlap in its "
-                      "strides, to be trained");
-      }
+      RETURN_IF_ERROR(CheckIndex(spec, trained.weight));
+      RETURN_IF_ERROR(CheckTrained(spec.weights[trained.weight], trained,
+                                   ends[trained.weight]));
     }
+    for (const size_t weight : optimizer.gathered) {
+      RETURN_IF_ERROR(CheckIndex(spec, weight));
+    }
+  }
+  for (const RunSpec::Shard& shard : spec.shards) {
+    RETURN_IF_ERROR(CheckIndex(spec, shard.weight));
+    RETURN_IF_ERROR(CheckShard(spec.weights[shard.weight], shard));
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<RunLayout> MapRun(Pool& pool, const RunSpec& spec,
-                                 uint64_t manifest_bytes) {
+                                 std::optional<uint64_t> manifest_bytes) {
+  if (!manifest_bytes) {
+    ASSIGN_OR_RETURN(const Tensor stored, pool.FindTensor(kManifestTensor));
+    manifest_bytes = stored.bytes();
+  }
   Request request;
   const size_t control =
       request.Bytes(std::string(kControlTensor), sizeof(Control));
   const size_t manifest =
-      request.Bytes(std::string(kManifestTensor), manifest_bytes);
+      request.Bytes(std::string(kManifestTensor), *manifest_bytes);
   const size_t log = request.Bytes(
       "run/log", uint64_t{kernels::kLogWriters} * sizeof(kernels::LogWriter));
-  const size_t records = request.Bytes("run/record/0", RecordCapacity(spec));
-  request.Bytes("run/record/1", RecordCapacity(spec));
+  const size_t records = request.Bytes(RecordTensor(0), RecordCapacity(spec));
+  request.Bytes(RecordTensor(1), RecordCapacity(spec));
   const size_t weights = request.AllLike("weights/", spec.weights);
   const size_t buffers = request.AllLike("buffers/", spec.buffers);
   const size_t shadows[] = {request.AllLike("run/shadow/0/", spec.buffers),
@@ -228,8 +287,10 @@ absl::StatusOr<RunLayout> MapRun(Pool& pool, const RunSpec& spec,
                           .done = As<uint8_t>(tensors[at.done]),
                           .owner = i}};
     optimizer.rule = spec.optimizers[i].rule;
-    const auto state = [&tensors](std::optional<size_t> index) {
-      return StateArray{index ? tensors[*index].data() : nullptr};
+    const auto state = [&tensors](const OptimizerIndices::State& array) {
+      return StateArray{
+          array.data ? tensors[*array.data].data() : nullptr, array.dtype,
+          array.scales ? As<float>(tensors[*array.scales]) : nullptr};
     };
     auto* next_mask = As<uint8_t>(tensors[at.next_masks]);
     for (size_t j = 0; j < at.trained.size(); ++j) {
@@ -240,9 +301,11 @@ absl::StatusOr<RunLayout> MapRun(Pool& pool, const RunSpec& spec,
           .dtype = weight.spec().dtype,
           .gradient_dtype = trained.gradient_dtype,
           .size = at.trained[j].elements,
-          .weight = weight.data(),
+          .weight = As<char>(weight) +
+                    (trained.fragment ? trained.fragment->start : 0) *
+                        DTypeSize(weight.spec().dtype),
           .gradient = layout.gradients.back().data(),
-          .master = {state(at.trained[j].master).data, MasterDType(trained)},
+          .master = state(at.trained[j].master),
           .master_kind = trained.master.value_or(MasterKind::kFollowing),
           .first_moment = state(at.trained[j].first_moment),
           .second_moment = state(at.trained[j].second_moment),

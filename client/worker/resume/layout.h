@@ -5,6 +5,8 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -26,14 +28,24 @@ inline constexpr std::string_view kManifestTensor = "run/manifest";
 // sequence number, and passes through the three stages in order.
 struct Control {
   uint64_t format;
-  uint64_t prepared;   // All that the commit needs is in the pool.
+  uint64_t prepared;   // The pool has all that it needs, reduced by all ranks.
   uint64_t decided;    // Every rank had prepared, so it will be carried out.
   uint64_t committed;  // It has been carried out.
   // The sequence number that the last process found or began with; 0 once that
   // process has closed the run.
   uint64_t attached_at;
   uint64_t deaths;
+  uint64_t job;  // Random, and the same in all pools of one job.
+  uint64_t ranks;
+  uint64_t first_step;  // The step that follows commit 1.
 };
+
+// An `attached_at` that says the ranks are about to delete their pools.
+inline constexpr uint64_t kFinishing = UINT64_MAX;
+
+inline std::string RecordTensor(uint64_t sequence) {
+  return "run/record/" + std::to_string(sequence % 2);
+}
 
 struct RunLayout {
   struct Optimizer {
@@ -59,9 +71,10 @@ inline uint64_t MaskBytes(uint64_t elements) { return (elements + 7) / 8; }
 
 absl::Status CheckRunSpec(const RunSpec& spec);
 
-// Finds the job's tensors, or creates all of them.
-absl::StatusOr<RunLayout> MapRun(Pool& pool, const RunSpec& spec,
-                                 uint64_t manifest_bytes);
+// Finds the job's tensors, or, given the manifest's size, creates them all.
+absl::StatusOr<RunLayout> MapRun(
+    Pool& pool, const RunSpec& spec,
+    std::optional<uint64_t> manifest_bytes = std::nullopt);
 
 }  // namespace gpumemd
 

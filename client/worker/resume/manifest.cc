@@ -1,8 +1,6 @@
 #include "client/worker/resume/manifest.h"
 
-#include <charconv>
 #include <map>
-#include <optional>
 #include <utility>
 #include <vector>
 
@@ -18,12 +16,6 @@ using Entries = std::vector<std::pair<std::string, std::string>>;
 
 constexpr const char* kRuleNames[] = {"Adam", "SGD", "LAMB", "NovoGrad",
                                       "Adagrad"};
-
-void Append(std::string& manifest, const std::string& name,
-            const std::string& value) {
-  absl::StrAppend(&manifest, name.size(), ":", name, ",", value.size(), ":",
-                  value, ",");
-}
 
 // Strides that mean the same as none at all are left out.
 bool IsRowMajor(const TensorSpec& spec) {
@@ -59,34 +51,15 @@ std::string Describe(const TensorSpec& weight, Rule rule,
     absl::StrAppend(&text, " with ", std::string(DTypeName(gradient)),
                     " gradients");
   }
+  if (trained.state_dtype != DType::kFloat32) {
+    absl::StrAppend(&text, " with ", trained.scaled_state ? "scaled " : "",
+                    std::string(DTypeName(trained.state_dtype)), " state");
+  }
+  if (const auto& range = trained.fragment) {
+    absl::StrAppend(&text, ", elements ", range->start, " to ",
+                    range->start + range->size);
+  }
   return text;
-}
-
-std::optional<std::string> TakeNetstring(std::string_view& text) {
-  size_t size = 0;
-  const auto [end, error] =
-      std::from_chars(text.data(), text.data() + text.size(), size);
-  text.remove_prefix(end - text.data());
-  if (error != std::errc() || text.size() < 2 || size > text.size() - 2 ||
-      text[0] != ':' || text[size + 1] != ',') {
-    return std::nullopt;
-  }
-  std::string value(text.substr(1, size));
-  text.remove_prefix(size + 2);
-  return value;
-}
-
-absl::StatusOr<Entries> Parse(std::string_view manifest) {
-  Entries entries;
-  while (!manifest.empty()) {
-    std::optional<std::string> name = TakeNetstring(manifest);
-    std::optional<std::string> value = TakeNetstring(manifest);
-    if (!name || !value) {
-      return absl::DataLossError("its description has been overwritten");
-    }
-    entries.emplace_back(*std::move(name), *std::move(value));
-  }
-  return entries;
 }
 
 absl::Status Differs(const std::string& name, const std::string& was,
@@ -98,38 +71,48 @@ absl::Status Differs(const std::string& name, const std::string& was,
       "`fresh` to start over"));
 }
 
-}  // namespace
-
-std::string WriteManifest(const RunSpec& spec, int ranks) {
-  std::string manifest;
-  Append(manifest, "the number of ranks", absl::StrCat(ranks));
+Entries EntriesOf(const Manifest& manifest) {
+  const RunSpec& spec = manifest.spec;
+  Entries entries = {{"the number of ranks", absl::StrCat(manifest.ranks)},
+                     {"the rank", absl::StrCat(manifest.rank)}};
   for (const TensorSpec& weight : spec.weights) {
-    Append(manifest, "weight " + weight.name, Describe(weight));
+    entries.emplace_back("weight " + weight.name, Describe(weight));
+  }
+  for (const RunSpec::Shard& shard : spec.shards) {
+    entries.emplace_back(
+        "the shard " + spec.weights[shard.weight].name,
+        absl::StrCat(shard.start ? absl::StrCat("at ", *shard.start) : "part",
+                     " of [", absl::StrJoin(shard.whole_shape, ", "), "]"));
   }
   for (const TensorSpec& buffer : spec.buffers) {
-    Append(manifest, "buffer " + buffer.name, Describe(buffer));
+    entries.emplace_back("buffer " + buffer.name, Describe(buffer));
   }
-  for (const auto& [name, value] : spec.settings) Append(manifest, name, value);
-  Append(manifest, "the number of optimizers",
-         absl::StrCat(spec.optimizers.size()));
+  for (const auto& [name, value] : spec.settings)
+    entries.emplace_back(name, value);
+  entries.emplace_back("the number of optimizers",
+                       absl::StrCat(spec.optimizers.size()));
   for (size_t i = 0; i < spec.optimizers.size(); ++i) {
     const RunSpec::Optimizer& optimizer = spec.optimizers[i];
-    Append(manifest, absl::StrCat("the rule of optimizer ", i),
-           kRuleNames[static_cast<int>(optimizer.rule)]);
+    entries.emplace_back(absl::StrCat("the rule of optimizer ", i),
+                         kRuleNames[static_cast<int>(optimizer.rule)]);
     size_t position = 0;
     for (const RunSpec::Trained& trained : optimizer.parameters) {
-      Append(manifest,
-             absl::StrCat("parameter ", position++, " of optimizer ", i),
-             Describe(spec.weights[trained.weight], optimizer.rule, trained));
+      entries.emplace_back(
+          absl::StrCat("parameter ", position++, " of optimizer ", i),
+          Describe(spec.weights[trained.weight], optimizer.rule, trained));
     }
   }
-  return manifest;
+  return entries;
 }
 
-absl::Status CompareManifests(std::string_view stored, std::string_view given) {
-  if (stored == given) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const Entries before, Parse(stored));
-  ASSIGN_OR_RETURN(const Entries after, Parse(given));
+}  // namespace
+
+absl::Status CompareManifests(const Manifest& stored, const Manifest& given) {
+  const Entries before = EntriesOf(stored);
+  // As it would be stored, which replaces bytes that are not UTF-8.
+  ASSIGN_OR_RETURN(const Manifest written, ParseManifest(WriteManifest(given)));
+  const Entries after = EntriesOf(written);
+  if (before == after) return absl::OkStatus();
   std::map<std::string, std::string> unmatched(after.begin(), after.end());
   for (const auto& [name, was] : before) {
     const auto now = unmatched.extract(name);

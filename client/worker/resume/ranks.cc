@@ -1,6 +1,8 @@
 #include "client/worker/resume/ranks.h"
 
 #include <algorithm>
+#include <cstring>
+#include <random>
 #include <string>
 
 #include "absl/strings/str_cat.h"
@@ -9,70 +11,95 @@
 namespace gpumemd {
 namespace {
 
-std::string Position(uint64_t sequence) {
-  return sequence == 0 ? "no state" : absl::StrCat("step ", sequence - 1);
+std::string Position(const Control& rank, uint64_t sequence) {
+  return sequence == 0 ? "no state"
+                       : absl::StrCat("step ", rank.first_step + sequence - 1);
+}
+
+// Whether the job was killed while its ranks were deleting their pools.
+bool WasFinishing(std::span<const Control> ranks) {
+  const auto gone = [](const Control& rank) { return rank.decided == 0; };
+  return std::ranges::any_of(ranks, gone) &&
+         std::ranges::all_of(ranks, [&](const Control& rank) {
+           return gone(rank) || rank.attached_at == kFinishing;
+         });
 }
 
 }  // namespace
 
 absl::StatusOr<uint64_t> CommitToRecover(std::span<const Control> ranks) {
-  uint64_t target = 0;
+  if (WasFinishing(ranks)) return 0;
+  const Control& ahead =
+      *std::ranges::max_element(ranks, {}, &Control::decided);
+  const uint64_t target = ahead.decided;
+  if (target == 0) return 0;
   for (const Control& rank : ranks) {
     if (rank.decided - rank.committed > 1) {
       return absl::DataLossError("its control words have been overwritten");
     }
-    target = std::max(target, rank.decided);
+    if (rank.decided != 0 && rank.ranks != ranks.size()) {
+      return absl::DataLossError(absl::StrCat("the number of ranks was ",
+                                              rank.ranks, " and is now ",
+                                              ranks.size()));
+    }
   }
   for (size_t i = 0; i < ranks.size(); ++i) {
     const Control& rank = ranks[i];
+    if (rank.prepared != 0 && rank.job != ahead.job) {
+      return absl::DataLossError(
+          absl::StrCat("ranks ", i, " and ", &ahead - ranks.data(),
+                       " have pools of two different jobs of this name"));
+    }
     const bool can_follow =
         rank.prepared == target && rank.committed + 1 == target;
     if (rank.decided == target || can_follow) continue;
     return absl::DataLossError(
-        absl::StrCat("rank ", i, " has ", Position(rank.committed),
-                     " where another has ", Position(target)));
+        absl::StrCat("rank ", i, " has ", Position(rank, rank.committed),
+                     " where another has ", Position(ahead, target)));
   }
   return target;
 }
 
-absl::StatusOr<uint64_t> Ranks::AgreeOnRecovery(Backend& backend,
-                                                const Control& own,
-                                                Stream stream) {
-  ASSIGN_OR_RETURN(const auto all, Gather(backend, own, stream));
-  return CommitToRecover(all);
+Ranks::Ranks(const Communicator* group) {
+  if (group != nullptr && group->size() > 1) group_ = *group;
 }
 
-absl::Status Ranks::AwaitPrepared(Backend& backend, uint64_t sequence,
-                                  Stream stream) {
-  ASSIGN_OR_RETURN(const auto all,
-                   Gather(backend, {.prepared = sequence}, stream));
+absl::Status Ranks::Agree(const absl::Status& own) const {
+  if (!group_) return own;
+  std::string said;
+  if (!own.ok()) {
+    said = static_cast<char>(own.code()) + std::string(own.message());
+  }
+  ASSIGN_OR_RETURN(const auto all, group_->AllGatherBytes(said));
   for (size_t i = 0; i < all.size(); ++i) {
-    if (all[i].prepared == sequence) continue;
-    return absl::FailedPreconditionError(
-        absl::StrCat("rank ", i, " is not committing ", Position(sequence),
-                     "; all ranks must make the same calls in the same order"));
+    if (all[i].empty()) continue;
+    const bool everywhere = std::ranges::count(all, all[i]) == std::ssize(all);
+    return {static_cast<absl::StatusCode>(all[i][0]),
+            (everywhere ? "" : absl::StrCat("on rank ", i, ", ")) +
+                all[i].substr(1)};
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<Control>> Ranks::Gather(Backend& backend,
-                                                   const Control& own,
-                                                   Stream stream) {
-  if (size() == 1) return std::vector<Control>{own};
-  // A sum in which each rank has a place of its own.
-  std::vector<Control> all(size());
-  all[group_->rank()] = own;
-  const std::string_view bytes = AsBytes<Control>(all);
-  if (scratch_ == nullptr) {
-    ASSIGN_OR_RETURN(scratch_, backend.Allocate(bytes.size()));
+absl::StatusOr<std::vector<Control>> Ranks::Gather(const Control& own) const {
+  if (!group_) return std::vector<Control>{own};
+  ASSIGN_OR_RETURN(const auto all, group_->AllGatherBytes(BytesOf(own)));
+  std::vector<Control> controls(all.size());
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (all[i].size() != sizeof(Control)) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          "rank ", i, " is not resuming, or has another version of gpumemd"));
+    }
+    std::memcpy(&controls[i], all[i].data(), sizeof(Control));
   }
-  RETURN_IF_ERROR(backend.Upload(scratch_.get(), {bytes}, stream));
-  RETURN_IF_ERROR(group_->AllReduce(
-      scratch_.get(), bytes.size() / sizeof(int64_t), DType::kInt64, stream));
-  RETURN_IF_ERROR(group_->Synchronize(stream));
-  RETURN_IF_ERROR(
-      backend.Read(all.data(), scratch_.get(), bytes.size(), stream));
-  return all;
+  return controls;
+}
+
+absl::StatusOr<uint64_t> Ranks::Draw() const {
+  std::random_device random;
+  const uint64_t high = random();
+  ASSIGN_OR_RETURN(const auto all, Gather({.job = high << 32 | random()}));
+  return all[0].job;
 }
 
 }  // namespace gpumemd

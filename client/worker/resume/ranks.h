@@ -2,42 +2,41 @@
 #define GPUMEMD_CLIENT_WORKER_RESUME_RANKS_H_
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "client/worker/backend/backend.h"
 #include "client/worker/resume/layout.h"
 #include "gpumemd/communicator.h"
 
 namespace gpumemd {
 
 // The commit that ranks in these states must all come back at: the last that
-// any had decided, or 0 if none had. DATA_LOSS if one cannot get there.
+// any had decided, or 0 for a new job. DATA_LOSS if one cannot get there.
 absl::StatusOr<uint64_t> CommitToRecover(std::span<const Control> ranks);
 
-// What the ranks of a run agree on. Without a group, there is one rank.
+// What the hosts of a run's ranks tell each other. Without a group, there is
+// one rank.
 class Ranks {
  public:
-  explicit Ranks(Communicator* group) : group_(group) {}
+  explicit Ranks(const Communicator* group);
 
-  int size() const { return group_ != nullptr ? group_->size() : 1; }
+  int rank() const { return group_ ? group_->rank() : 0; }
+  int size() const { return group_ ? group_->size() : 1; }
+  // Empty for one rank.
+  std::optional<Communicator>& group() { return group_; }
 
-  // CommitToRecover over all ranks.
-  absl::StatusOr<uint64_t> AgreeOnRecovery(Backend& backend, const Control& own,
-                                           Stream stream);
-  // Returns once every rank's stream has passed its own call.
-  absl::Status AwaitPrepared(Backend& backend, uint64_t sequence,
-                             Stream stream);
+  // These are collective. The first gives every rank the error of the lowest
+  // that has one, so that none is left waiting for it.
+  absl::Status Agree(const absl::Status& own) const;
+  absl::StatusOr<std::vector<Control>> Gather(const Control& own) const;
+  // A random number, the same on all ranks.
+  absl::StatusOr<uint64_t> Draw() const;
 
  private:
-  absl::StatusOr<std::vector<Control>> Gather(Backend& backend,
-                                              const Control& own,
-                                              Stream stream);
-
-  Communicator* group_;
-  Scratch scratch_;
+  std::optional<Communicator> group_;
 };
 
 }  // namespace gpumemd

@@ -44,8 +44,8 @@ uint64_t RecordCapacity(const RunSpec& spec) {
   return sizeof(Header) + OptimizerBytes(spec) + Run::kMaxStateBytes;
 }
 
-absl::Status UploadRecord(Backend& backend, const Record& record,
-                          const Tensor& slot, Stream stream) {
+absl::StatusOr<uint64_t> UploadRecord(Backend& backend, const Record& record,
+                                      void* destination, Stream stream) {
   std::string optimizers;
   for (const OptimizerRecord& optimizer : record.optimizers) {
     optimizers += optimizer.stepped ? '\1' : '\0';
@@ -55,8 +55,9 @@ absl::Status UploadRecord(Backend& backend, const Record& record,
                    .unix_nanos = absl::ToUnixNanos(record.time),
                    .state_bytes = record.state.size()};
   header.checksum = Checksum(header, optimizers, record.state);
-  return backend.Upload(slot.data(),
-                        {BytesOf(header), optimizers, record.state}, stream);
+  RETURN_IF_ERROR(backend.Upload(
+      destination, {BytesOf(header), optimizers, record.state}, stream));
+  return sizeof(header) + optimizers.size() + record.state.size();
 }
 
 absl::StatusOr<Record> ReadRecord(Backend& backend, const RunSpec& spec,

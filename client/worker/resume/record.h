@@ -34,8 +34,9 @@ struct Record {
 // The most bytes that a record of this job can take.
 uint64_t RecordCapacity(const RunSpec& spec);
 
-absl::Status UploadRecord(Backend& backend, const Record& record,
-                          const Tensor& slot, Stream stream);
+// Returns how many bytes it takes.
+absl::StatusOr<uint64_t> UploadRecord(Backend& backend, const Record& record,
+                                      void* destination, Stream stream);
 
 // DATA_LOSS unless `slot` holds the whole record of that sequence number.
 absl::StatusOr<Record> ReadRecord(Backend& backend, const RunSpec& spec,

@@ -22,18 +22,15 @@ absl::StatusOr<Transactor::Backends> Transactor::Backends::Create(
 }
 
 Transactor::Transactor(Pool pool, RunLayout layout,
-                       std::unique_ptr<Backend> backend, Ranks ranks)
+                       std::unique_ptr<Backend> backend)
     : pool_(std::move(pool)),
       layout_(std::move(layout)),
-      backend_(std::move(backend)),
-      ranks_(std::move(ranks)) {}
+      backend_(std::move(backend)) {}
 
 absl::StatusOr<std::unique_ptr<Transactor>> Transactor::Create(
-    Pool pool, RunLayout layout, Backends backends, Ranks ranks,
-    Stream stream) {
-  std::unique_ptr<Transactor> self(
-      new Transactor(std::move(pool), std::move(layout),
-                     std::move(backends.run), std::move(ranks)));
+    Pool pool, RunLayout layout, Backends backends, Stream stream) {
+  std::unique_ptr<Transactor> self(new Transactor(
+      std::move(pool), std::move(layout), std::move(backends.run)));
   const RunLayout& mapped = self->layout_;
   for (size_t i = 0; i < mapped.optimizers.size(); ++i) {
     ASSIGN_OR_RETURN(StepPlan plan,
@@ -67,6 +64,29 @@ Transactor::~Transactor() {
   }
 }
 
+absl::Status Transactor::Join(const Ranks& ranks, Stream stream) {
+  if (ranks.size() == 1) return absl::OkStatus();
+  ASSIGN_OR_RETURN(election_, Election::Create(*backend_, ranks, stream));
+  ASSIGN_OR_RETURN(record_staging_,
+                   backend_->Allocate(layout_.records[0].bytes()));
+  for (const auto& optimizer : optimizers_) optimizer->plan.set_gate(gate());
+  return absl::OkStatus();
+}
+
+bool Transactor::StagesPoolGradients() const {
+  for (const auto& optimizer : optimizers_) {
+    const std::optional<CheckedStep>& step = optimizer->staged.step;
+    for (size_t i = 0; step && i < step->tensors.size(); ++i) {
+      const Parameter& parameter = optimizer->plan.parameters()[i];
+      if (parameter.size > 0 &&
+          step->tensors[i].gradient == parameter.gradient) {
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
 bool Transactor::HasStagedWork() const {
   return !loss_scales_.empty() ||
          std::ranges::any_of(optimizers_, [](const auto& optimizer) {
@@ -96,35 +116,55 @@ absl::Status Transactor::Commit(uint64_t sequence, std::string_view state,
       entry.masks[index] = mask != nullptr ? Mask::kNew : Mask::kNone;
     }
   }
+  // No gate stops the caller's next backward from overwriting those.
+  const bool waits = election_ && StagesPoolGradients();
+  RETURN_IF_ERROR(Settle(stream));
   RETURN_IF_ERROR(Prepare(record, stream));
-  if (ranks_.size() > 1) {
-    RETURN_IF_ERROR(Store(&Control::prepared, sequence, stream));
-    RETURN_IF_ERROR(ranks_.AwaitPrepared(*backend_, sequence, stream));
+  RETURN_IF_ERROR(election_
+                      ? election_->Decide(layout_.control, sequence, stream)
+                      : Store(&Control::decided, sequence, stream));
+  if (waits) RETURN_IF_ERROR(election_->Synchronize(stream));
+  RETURN_IF_ERROR(CarryOut(record, stream));
+  last_record_ = std::move(record);
+  if (election_) RETURN_IF_ERROR(election_->status());
+  for (const auto& optimizer : optimizers_) {
+    if (optimizer->after_commit)
+      RETURN_IF_ERROR(optimizer->after_commit(stream));
+    optimizer->begun = true;
   }
-  RETURN_IF_ERROR(Store(&Control::decided, sequence, stream));
-  return CarryOut(record, stream);
+  return absl::OkStatus();
+}
+
+absl::Status Transactor::KeepRecord(const Record& record, Stream stream) {
+  void* slot = layout_.records[record.sequence % 2].data();
+  if (!election_) return UploadRecord(*backend_, record, slot, stream).status();
+  // No gate stops a copy engine.
+  char* staging = record_staging_.get();
+  ASSIGN_OR_RETURN(const uint64_t bytes,
+                   UploadRecord(*backend_, record, staging, stream));
+  return backend_->kernels().CopyOne({slot, staging, bytes}, gate(), stream);
 }
 
 absl::Status Transactor::Prepare(const Record& record, Stream stream) {
   const size_t slot = record.sequence % 2;
-  RETURN_IF_ERROR(
-      UploadRecord(*backend_, record, layout_.records[slot], stream));
+  RETURN_IF_ERROR(KeepRecord(record, stream));
   for (size_t i = 0; i < optimizers_.size(); ++i) {
     StepPlan& plan = optimizers_[i]->plan;
     StagedWork work = std::exchange(optimizers_[i]->staged, {});
     if (work.step) RETURN_IF_ERROR(plan.Decide(*work.step, stream));
     for (const auto& [index, mask] : work.masks) {
       if (mask == nullptr) continue;
-      RETURN_IF_ERROR(
-          backend_->Copy(layout_.optimizers[i].next_masks[index], mask,
-                         MaskBytes(plan.parameters()[index].size), stream));
+      RETURN_IF_ERROR(backend_->kernels().CopyOne(
+          {layout_.optimizers[i].next_masks[index], mask,
+           MaskBytes(plan.parameters()[index].size)},
+          gate(), stream));
     }
   }
   for (const auto& [state, options] : std::exchange(loss_scales_, {})) {
     RETURN_IF_ERROR(
         backend_->kernels().UpdateLossScale(state, options, stream));
   }
-  return save_buffers_[slot].Launch(*backend_, stream);
+  return save_buffers_[slot].Launch(*backend_, gate(), stream);
 }
 
 absl::Status Transactor::CarryOut(const Record& record, Stream stream) {
@@ -157,24 +197,36 @@ absl::Status Transactor::Recover(const Control& found, const Record& record,
     for (size_t j = 0; j < masks.size(); ++j) {
       optimizers_[i]->plan.set_masked(j, masks[j] != Mask::kNone);
     }
+    optimizers_[i]->begun = true;
   }
+  last_record_ = record;
   RETURN_IF_ERROR(
-      restore_buffers_[record.sequence % 2].Launch(*backend_, stream));
+      restore_buffers_[record.sequence % 2].Launch(*backend_, gate(), stream));
   return ClearGradients(stream);
 }
 
 absl::Status Transactor::ClearGradients(Stream stream) const {
-  return clear_gradients_.Launch(*backend_, stream);
+  return clear_gradients_.Launch(*backend_, gate(), stream);
 }
 
 absl::Status Transactor::Store(uint64_t Control::* word, uint64_t value,
                                Stream stream) const {
-  return backend_->kernels().StoreWord(&(layout_.control->*word), value,
-                                       stream);
+  uint64_t* address = &(layout_.control->*word);
+  return election_ ? election_->Store(address, value, stream)
+                   : backend_->kernels().StoreWord(address, value, stream);
+}
+
+absl::Status Transactor::Settle(Stream stream) {
+  for (const auto& optimizer : optimizers_) {
+    if (optimizer->before_commit)
+      RETURN_IF_ERROR(optimizer->before_commit(stream));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Transactor::Synchronize(Stream stream) {
-  return backend_->Synchronize(stream);
+  return election_ ? election_->Synchronize(stream)
+                   : backend_->Synchronize(stream);
 }
 
 }  // namespace gpumemd

@@ -13,6 +13,7 @@
 #include "client/worker/backend/backend.h"
 #include "client/worker/optimizer/fused_optimizer_impl.h"
 #include "client/worker/resume/copy_list.h"
+#include "client/worker/resume/election.h"
 #include "client/worker/resume/layout.h"
 #include "client/worker/resume/ranks.h"
 #include "client/worker/resume/record.h"
@@ -34,15 +35,19 @@ class Transactor {
   static absl::StatusOr<std::unique_ptr<Transactor>> Create(Pool pool,
                                                             RunLayout layout,
                                                             Backends backends,
-                                                            Ranks ranks,
                                                             Stream stream);
   ~Transactor();
+
+  // Collective. From now on commits are decided together with these ranks.
+  absl::Status Join(const Ranks& ranks, Stream stream);
 
   Pool& pool() { return pool_; }
   const RunLayout& layout() const { return layout_; }
   const std::shared_ptr<FusedOptimizer::Impl>& optimizer(size_t index) const {
     return optimizers_[index];
   }
+  // Of the last commit queued or recovered.
+  const Record& last_record() const { return last_record_; }
   bool HasStagedWork() const;
   void StageLossScale(kernels::LossScale* state,
                       const kernels::LossScaleOptions& options) {
@@ -62,12 +67,16 @@ class Transactor {
   absl::Status ClearGradients(Stream stream) const;
   absl::Status Store(uint64_t Control::* word, uint64_t value,
                      Stream stream) const;
+  // Makes the stream wait for what the last commit has started on others.
+  absl::Status Settle(Stream stream);
   absl::Status Synchronize(Stream stream);
 
  private:
-  Transactor(Pool pool, RunLayout layout, std::unique_ptr<Backend> backend,
-             Ranks ranks);
+  Transactor(Pool pool, RunLayout layout, std::unique_ptr<Backend> backend);
 
+  kernels::Gate gate() const { return election_ ? election_->gate() : nullptr; }
+  bool StagesPoolGradients() const;
+  absl::Status KeepRecord(const Record& record, Stream stream);
   absl::Status Prepare(const Record& record, Stream stream);
   absl::Status CarryOut(const Record& record, Stream stream);
 
@@ -75,7 +84,10 @@ class Transactor {
   Pool pool_;
   RunLayout layout_;
   std::unique_ptr<Backend> backend_;
-  Ranks ranks_;
+  // These two only for several ranks.
+  std::unique_ptr<Election> election_;
+  Scratch record_staging_;
+  Record last_record_;
   std::vector<std::shared_ptr<FusedOptimizer::Impl>> optimizers_;
   std::vector<std::pair<kernels::LossScale*, kernels::LossScaleOptions>>
       loss_scales_;

@@ -1,0 +1,177 @@
+#include "client/worker/resume/run_impl.h"
+
+#include <optional>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "platform/status_macros.h"
+
+namespace gpumemd {
+
+struct Run::Impl::Opening {
+  const RunOptions& options;
+  Transactor::Backends backends;
+  std::optional<JobPool> job;
+  Control found = {};
+  Record record;
+};
+
+absl::Status Run::Impl::Open(Client& client, std::string_view name,
+                             Device device, const RunSpec& spec,
+                             const RunOptions& options) {
+  manifest = {spec, ranks_.rank(), ranks_.size()};
+  first_step = options.first_step;
+  Opening opening = {options};
+  absl::Status status = ranks_.Agree(Lease(opening, client, name, device));
+  if (status.ok()) status = Attach(opening);
+  if (!status.ok() && opening.job) opening.job->DeleteIfEmpty();
+  return status;
+}
+
+absl::Status Run::Impl::Lease(Opening& opening, Client& client,
+                              std::string_view name, Device device) {
+  const RunOptions& options = opening.options;
+  RETURN_IF_ERROR(CheckRunSpec(manifest.spec));
+  if (options.group != nullptr && options.group->device() != device) {
+    return absl::InvalidArgumentError(
+        "its group is on another device; use one device for both");
+  }
+  // What needs no lease comes first, so that a standby has it ready.
+  ASSIGN_OR_RETURN(
+      opening.backends,
+      Transactor::Backends::Create(device, manifest.spec.optimizers.size()));
+  ASSIGN_OR_RETURN(opening.job, JobPool::Open(client, name, manifest.rank,
+                                              manifest.ranks, device, options));
+  if (options.fresh) return absl::OkStatus();
+  ASSIGN_OR_RETURN(
+      opening.found,
+      ReadControl(opening.job->pool(), *opening.backends.run, options.stream));
+  return absl::OkStatus();
+}
+
+// Changes nothing.
+absl::Status Run::Impl::Inspect(Opening& opening) {
+  ASSIGN_OR_RETURN(const auto controls, ranks_.Gather(opening.found));
+  ASSIGN_OR_RETURN(sequence, CommitToRecover(controls));
+  if (sequence == 0) return absl::OkStatus();
+  Pool& pool = opening.job->pool();
+  Backend& backend = *opening.backends.run;
+  Stream stream = opening.options.stream;
+  ASSIGN_OR_RETURN(const Manifest stored, ReadManifest(pool, backend, stream));
+  RETURN_IF_ERROR(CompareManifests(stored, manifest));
+  ASSIGN_OR_RETURN(const Tensor slot, pool.FindTensor(RecordTensor(sequence)));
+  ASSIGN_OR_RETURN(opening.record,
+                   ReadRecord(backend, manifest.spec, sequence, slot, stream));
+  return absl::OkStatus();
+}
+
+absl::Status Run::Impl::Attach(Opening& opening) {
+  const RunOptions& options = opening.options;
+  if (absl::Status found = ranks_.Agree(Inspect(opening)); !found.ok()) {
+    if (!absl::IsDataLoss(found)) return found;
+    RETURN_IF_ERROR(ranks_.Agree(
+        options.check_fallback ? options.check_fallback() : found));
+    recovery.lost = std::string(found.message());
+    sequence = 0;
+  }
+  Backend& backend = *opening.backends.run;
+  RETURN_IF_ERROR(ranks_.Agree(Map(opening)));
+  ASSIGN_OR_RETURN(const uint64_t job, ranks_.Draw());
+  RETURN_IF_ERROR(transactor->Join(ranks_, options.stream));
+  absl::Status status =
+      sequence == 0
+          ? Start(job, backend, options.stream)
+          : Recover(opening.found, std::move(opening.record), options.stream);
+  if (status.ok()) status = transactor->Synchronize(options.stream);
+  return ranks_.Agree(status);
+}
+
+absl::Status Run::Impl::Map(Opening& opening) {
+  std::optional<uint64_t> manifest_bytes;
+  if (sequence == 0) {
+    RETURN_IF_ERROR(opening.job->Reset());
+    manifest_bytes = WriteManifest(manifest).size();
+  }
+  Pool& pool = opening.job->pool();
+  ASSIGN_OR_RETURN(RunLayout layout,
+                   MapRun(pool, manifest.spec, manifest_bytes));
+  ASSIGN_OR_RETURN(claim, ClaimWriter(layout.control));
+  ASSIGN_OR_RETURN(transactor, Transactor::Create(pool, std::move(layout),
+                                                  std::move(opening.backends),
+                                                  opening.options.stream));
+  return absl::OkStatus();
+}
+
+absl::Status Run::Impl::Start(uint64_t job, Backend& backend, Stream stream) {
+  RETURN_IF_ERROR(backend.Write(transactor->layout().manifest,
+                                WriteManifest(manifest), stream));
+  RETURN_IF_ERROR(transactor->Store(&Control::format, kRunFormat, stream));
+  RETURN_IF_ERROR(transactor->Store(&Control::job, job, stream));
+  RETURN_IF_ERROR(transactor->Store(&Control::ranks, manifest.ranks, stream));
+  return transactor->Store(&Control::attached_at, 1, stream);
+}
+
+absl::Status Run::Impl::Recover(const Control& found, Record record,
+                                Stream stream) {
+  const bool died = found.attached_at != 0 && found.attached_at != kFinishing;
+  uint64_t deaths = died ? 1 : 0;
+  if (found.attached_at == sequence) deaths += found.deaths;
+  RETURN_IF_ERROR(transactor->Store(&Control::deaths, deaths, stream));
+  RETURN_IF_ERROR(transactor->Store(&Control::attached_at, sequence, stream));
+  RETURN_IF_ERROR(transactor->Recover(found, record, stream));
+  first_step = found.first_step;
+  recovery = {.resumed = true,
+              .repaired = found.committed < sequence,
+              .deaths = deaths,
+              .age = absl::Now() - record.time,
+              .state = std::move(record.state)};
+  return absl::OkStatus();
+}
+
+absl::Status Run::Impl::Commit(std::string_view state, Stream stream) {
+  if (state.size() > kMaxStateBytes) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the state of a commit has ", state.size(), " bytes, and the limit is ",
+        kMaxStateBytes, "; keep large tensors as buffers"));
+  }
+  RETURN_IF_ERROR(transactor->RefuseCapture(stream));
+  if (sequence == 0) {
+    RETURN_IF_ERROR(
+        transactor->Store(&Control::first_step, first_step, stream));
+  }
+  absl::Status status = transactor->Commit(sequence + 1, state, stream);
+  if (!status.ok()) {
+    unusable = absl::FailedPreconditionError(
+        absl::StrCat("an earlier commit failed (", status.message(),
+                     "); resume the job in a new process"));
+    return status;
+  }
+  ++sequence;
+  return absl::OkStatus();
+}
+
+absl::Status Run::Impl::End(bool delete_pool, Stream stream) {
+  RETURN_IF_ERROR(unusable);
+  if (transactor->HasStagedWork()) {
+    return absl::FailedPreconditionError(
+        "an update is staged and would be lost; commit it before ending the "
+        "run");
+  }
+  RETURN_IF_ERROR(transactor->Settle(stream));
+  RETURN_IF_ERROR(transactor->Store(&Control::attached_at,
+                                    delete_pool ? kFinishing : 0, stream));
+  RETURN_IF_ERROR(transactor->Synchronize(stream));
+  if (delete_pool) {
+    RETURN_IF_ERROR(ranks_.Agree(absl::OkStatus()));  // All have said so.
+    RETURN_IF_ERROR(transactor->pool().Delete());
+  }
+  claim.reset();
+  transactor.reset();
+  ranks_ = Ranks(nullptr);
+  unusable = absl::FailedPreconditionError(
+      "the run has ended; resume the job again to go on");
+  return absl::OkStatus();
+}
+
+}  // namespace gpumemd
