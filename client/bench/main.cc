@@ -102,7 +102,7 @@ absl::Status CheckMachine(const Options& options, int local_ranks) {
       std::ssize(options.buffers)) {
     return absl::OkStatus();
   }
-  const absl::Status daemon = Client::Connect({options.directory}).status();
+  absl::Status daemon = Client::Connect({options.directory}).status();
   if (daemon.ok()) return daemon;
   return {daemon.code(),
           std::string(daemon.message()) + " (--buffers plain needs no daemon)"};

@@ -126,8 +126,9 @@ absl::StatusOr<CommunicatorOptions> ToOptions(
 
 absl::Status Deliver(absl::StatusOr<Communicator> made,
                      gpumemd_communicator** handle) {
-  if (made.ok()) *handle = new gpumemd_communicator{*std::move(made)};
-  return made.status();
+  RETURN_IF_ERROR(made.status());
+  *handle = new gpumemd_communicator{*std::move(made)};
+  return absl::OkStatus();
 }
 
 absl::Status Perform(Communicator& group, const gpumemd_collective& call) {

@@ -91,6 +91,9 @@ def test_survivors_get_an_error_and_form_the_group_again(fate, device, tmp_path)
             "UNAVAILABLE",
             "DEADLINE_EXCEEDED",
         }
+        if fate == signal.SIGSTOP:  # It must not take what the aborts left behind for a sum.
+            os.kill(crew.processes[2].pid, signal.SIGCONT)
+            assert crew.run(sum_of_ones, device, ranks=[2]) == ["UNAVAILABLE"]
         crew.run(join, 2, tmp_path, ranks=[0, 1])
         assert crew.run(sum_of_ones, device, ranks=[0, 1]) == [2, 2]
 

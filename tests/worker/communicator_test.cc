@@ -4,6 +4,8 @@
 #include <numeric>
 #include <vector>
 
+#include "absl/time/clock.h"
+#include "client/worker/collectives/collectives.h"
 #include "tests/worker/ranks_in_threads.h"
 
 namespace gpumemd {
@@ -46,6 +48,28 @@ TEST(GlooTest, APeerThatLeavesBreaksTheGroupWithAnError) {
                         absl::StatusCode::kUnavailable, "a peer has died"));
     }
   });
+}
+
+TEST(GlooTest, TellsAFarewellFromAnAlarmAndFromALostPeer) {
+  for (const Tidings sent : {Tidings::kNone, Tidings::kAlarm, Tidings::kLost}) {
+    std::latch listened(2);
+    OnRanks(2, [&](Communicator& group) {
+      Collectives& host = group.collectives();
+      EXPECT_EQ(host.Listen(), Tidings::kNone);
+      listened.arrive_and_wait();
+      if (group.rank() == 1) {
+        if (sent == Tidings::kAlarm) host.RaiseAlarm();
+        return sent == Tidings::kLost ? group.Abort() : group.Close();
+      }
+      const absl::Time deadline = absl::Now() + absl::Seconds(60);
+      // A farewell is no news, even once the peer's connection has closed.
+      if (sent == Tidings::kNone) absl::SleepFor(absl::Milliseconds(700));
+      while (host.Listen() < sent && absl::Now() < deadline) {
+        absl::SleepFor(absl::Milliseconds(1));
+      }
+      EXPECT_EQ(host.Listen(), sent);
+    });
+  }
 }
 
 class CommunicatorTest : public DeviceTest {};

@@ -22,6 +22,13 @@ struct RangeHandle {
   bool window = false;
 };
 
+// What a rank has heard from its peers outside any call, worst last.
+enum class Tidings {
+  kNone,
+  kLost,   // A connection has closed with no farewell.
+  kAlarm,  // A peer is about to abort its GPU's collectives.
+};
+
 // One library's collectives on one device. Communicator has the contracts, and
 // has checked the arguments.
 class Collectives {
@@ -39,6 +46,10 @@ class Collectives {
   virtual void Drain() {}
   // Calls NotifyClosing, then lets go of the library. Calls fail from then on.
   virtual void Shut() = 0;
+
+  // For a watchdog, on the host's collectives. Thread-safe, and never wait.
+  virtual Tidings Listen() { return Tidings::kNone; }
+  virtual void RaiseAlarm() {}
 
   // The rest is for whoever registers memory, and is thread-safe.
 

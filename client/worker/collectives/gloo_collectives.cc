@@ -18,6 +18,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/worker/collectives/host_reduce.h"
+#include "client/worker/collectives/last_words.h"
 #include "platform/status_macros.h"
 #include "platform/text.h"
 
@@ -30,10 +31,9 @@ using Kind = Collective::Kind;
 constexpr uint64_t kScratchBytes = 8 << 20;
 // How long a rank that leaves waits for the others to have read its data.
 constexpr absl::Duration kFarewell = absl::Milliseconds(500);
-// Gloo's own slots have a top byte below 0x10.
+// Gloo's own slots have a top byte below 0x10, and LastWords has 0x12.
 constexpr uint64_t kSignatureSlot = uint64_t{0x10} << 56;
 constexpr uint64_t kPeerSignatureSlot = uint64_t{0x11} << 56;
-constexpr uint64_t kFarewellSlot = uint64_t{0x12} << 56;
 constexpr uint64_t kDataSlot = uint64_t{0x13} << 56;
 constexpr std::array kKindNames = {
     "all-reduce",     "reduce",     "broadcast",       "all-gather",
@@ -120,7 +120,8 @@ class GlooCollectives final : public Collectives {
   GlooCollectives(const MeshOptions& options, std::shared_ptr<Mesh> mesh)
       : Collectives(options.rank, options.size),
         timeout_(options.timeout),
-        mesh_(std::move(mesh)) {}
+        mesh_(std::move(mesh)),
+        last_words_(mesh_.get()) {}
 
   std::string Name() const override { return "Gloo"; }
   absl::Status Synchronize(Stream) override { return status(); }
@@ -141,36 +142,38 @@ class GlooCollectives final : public Collectives {
                        error.what(), "); form the group again"));
     }
     if (outcome.ok()) return outcome;
-    mesh_.reset();  // Which tells the peers.
+    Disconnect();  // Which tells the peers.
     return RecordFailure(outcome);
   }
 
   void Drain() override {
-    const std::lock_guard lock(mutex_);
-    if (mesh_ == nullptr) return;
-    Transfers everyone;
-    for (int peer = 0; peer < size(); ++peer) {
-      everyone.push_back({peer, &farewell_, sizeof(farewell_)});
-    }
-    try {
-      Exchange(everyone, everyone, kFarewellSlot, kFarewell);
-    } catch (const std::exception&) {
-      mesh_.reset();  // Some peer is slow or gone, and has had its time.
+    const absl::Time deadline = absl::Now() + kFarewell;
+    last_words_.Say(LastWords::kFarewell);
+    while (last_words_.Awaited() && absl::Now() < deadline) {
+      absl::SleepFor(absl::Milliseconds(1));
     }
   }
+
+  Tidings Listen() override { return last_words_.Heard(); }
+  void RaiseAlarm() override { last_words_.Say(LastWords::kAlarm); }
 
   void Shut() override {
     NotifyClosing();
     const std::lock_guard lock(mutex_);
     RecordFailure(Closed()).IgnoreError();
-    mesh_.reset();
+    Disconnect();
   }
 
  private:
+  void Disconnect() {
+    last_words_.Stop();
+    mesh_.reset();
+  }
+
   // Sends and receives at once. What a rank has for itself is copied.
   void Exchange(const Transfers& sends, const Transfers& receives,
-                uint64_t slot, absl::Duration timeout) {
-    const absl::Time deadline = absl::Now() + timeout;
+                uint64_t slot) {
+    const absl::Time deadline = absl::Now() + timeout_;
     using Buffer = std::unique_ptr<gloo::transport::UnboundBuffer>;
     const auto start = [&](const Transfers& transfers, auto begin) {
       std::vector<Buffer> buffers;
@@ -211,7 +214,7 @@ class GlooCollectives final : public Collectives {
     Signature theirs = own;
     Exchange({{to, &own, to < 0 ? 0 : sizeof(own)}},
              {{from, &theirs, from < 0 ? 0 : sizeof(theirs)}},
-             paired ? kPeerSignatureSlot : kSignatureSlot, timeout_);
+             paired ? kPeerSignatureSlot : kSignatureSlot);
     if (theirs == own) return absl::OkStatus();
     return absl::FailedPreconditionError(
         absl::StrCat("rank ", rank(), " is in a ", own.ToString(), " and rank ",
@@ -220,7 +223,7 @@ class GlooCollectives final : public Collectives {
   }
 
   void Move(const Transfers& sends, const Transfers& receives) {
-    Exchange(sends, receives, kDataSlot | tag_, timeout_);
+    Exchange(sends, receives, kDataSlot | tag_);
   }
 
   void Perform(const Collective& call) {
@@ -262,8 +265,8 @@ class GlooCollectives final : public Collectives {
   }
 
   // Each rank reduces a share, from every rank's copy of it. Unlike in Gloo's
-  // ring, which sends as many bytes, an element is then rounded once, and its
-  // result does not depend on where in the buffer it lies.
+  // ring, which sends as many bytes, an element is rounded only at the end, and
+  // its result does not depend on where in the buffer it lies.
   void Reduce(const Collective& call) {
     const uint64_t element = DTypeSize(call.dtype);
     const bool scatter = call.kind == Kind::kReduceScatter;
@@ -316,9 +319,9 @@ class GlooCollectives final : public Collectives {
   const absl::Duration timeout_;
   std::mutex mutex_;
   std::shared_ptr<Mesh> mesh_;
+  LastWords last_words_;
   std::vector<uint64_t> scratch_;
   uint32_t tag_ = 0;  // Of the call in progress.
-  char farewell_ = 0;
 };
 
 }  // namespace
@@ -333,13 +336,13 @@ absl::StatusOr<std::unique_ptr<Collectives>> ConnectGloo(
       mesh = std::make_shared<Mesh>(options.rank, options.size);
       RETURN_IF_ERROR(mesh->Connect(options, swap));
     }
+    return {std::make_unique<GlooCollectives>(options, std::move(mesh))};
   } catch (const std::exception& error) {
     return absl::UnavailableError(
         absl::StrCat("the ranks could not connect (", error.what(),
                      "); check that the others can reach this one at ",
                      Quote(options.address), ", or give it another address"));
   }
-  return {std::make_unique<GlooCollectives>(options, std::move(mesh))};
 }
 
 }  // namespace gpumemd

@@ -52,6 +52,7 @@ void ReduceAs(std::span<const void* const> rows, void* result, uint64_t count,
       Wide* wide = r == 0 ? total.data() : next.data();
 #pragma omp simd
       for (uint64_t i = 0; i < length; ++i) {
+        // NOLINTNEXTLINE(bugprone-signed-char-misuse): int8 is a number here.
         wide[i] = static_cast<Wide>(Format::Widen(row[i]));
       }
       if (r > 0) Combine(total.data(), next.data(), length, op);

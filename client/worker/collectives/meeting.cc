@@ -169,6 +169,7 @@ absl::Status Meeting::Gather(int listener, const std::string& greeting) {
   while (true) {
     // A seated rank has nothing to say, so one that is readable has died.
     std::vector<pollfd> watched;
+    watched.reserve(links_.size() + visitors.size());
     for (const UniqueFd& link : links_) watched.push_back({link.get(), POLLIN});
     for (const UniqueFd& link : visitors) {
       watched.push_back({link.get(), POLLIN});

@@ -118,7 +118,7 @@ absl::StatusOr<RangeHandle> NcclHandle::Register(void* data, uint64_t bytes,
   }
   const kernels::cuda::DeviceScope scope(ordinal);
   auto handle = std::make_unique<void*>(nullptr);
-  const absl::Status status =
+  absl::Status status =
       window ? Settle(api->register_window(comm, data, bytes, handle.get(),
                                            kSymmetricWindow),
                       "register a window")

@@ -25,6 +25,10 @@ using kernels::cuda::Event;
 using kernels::cuda::ToStatus;
 
 constexpr auto kWatchPeriod = std::chrono::milliseconds(50);
+// How long a collective may still take once a peer's connection has closed.
+constexpr absl::Duration kAfterLoss = absl::Milliseconds(500);
+// How long the peers get to learn of an abort before it happens.
+constexpr absl::Duration kBeforeAbort = absl::Seconds(1);
 // A launch into a full queue blocks inside NCCL, where no abort can reach it.
 constexpr size_t kMaxQueued = 256;
 constexpr std::array kOps = {ncclSum, ncclAvg, ncclMin, ncclMax, ncclProd};
@@ -57,10 +61,13 @@ ncclDataType_t NcclType(DType dtype) {
 // The communicator is non-blocking, since only such a one aborts safely. A
 // watchdog thread times the queued collectives, and is the one that aborts, so
 // that a caller who waits in cudaStreamSynchronize is released too.
+//
+// An aborted kernel passes on whatever it has, and a peer's collective can then
+// end with wrong data and no error from NCCL. So the peers are told first.
 class NcclCollectives final : public Collectives {
  public:
-  NcclCollectives(const NcclHandle& nccl, int rank, int size)
-      : Collectives(rank, size), nccl_(nccl) {}
+  NcclCollectives(const NcclHandle& nccl, Collectives& host)
+      : Collectives(host.rank(), host.size()), peers_(host), nccl_(nccl) {}
   ~NcclCollectives() override { Shut(); }
 
   absl::Status Join(const ncclUniqueId& id) {
@@ -84,6 +91,8 @@ class NcclCollectives final : public Collectives {
     if (!captured) RETURN_IF_ERROR(AwaitQueueUnder(kMaxQueued));
     const std::lock_guard lock(mutex_);
     RETURN_IF_ERROR(status());
+    if (peers_.Listen() != Tidings::kNone) return RecordFailure(PeerFailed());
+    in_graphs_ = in_graphs_ || captured;
     RETURN_IF_ERROR(RecordFailure(
         nccl_.Settle(Launch(call, stream), "start a collective")));
     return captured ? absl::OkStatus() : Track(stream);
@@ -112,7 +121,8 @@ class NcclCollectives final : public Collectives {
 
   void Drain() override {
     const DeviceScope scope(nccl_.ordinal);
-    AwaitQueueUnder(1).IgnoreError();
+    // Now, since a farewell comes next and only the first word counts.
+    if (!AwaitQueueUnder(1).ok() || !status().ok()) peers_.RaiseAlarm();
   }
 
   void Shut() override {
@@ -222,7 +232,20 @@ class NcclCollectives final : public Collectives {
       queued_.pop_front();
       if (!queued_.empty()) queued_.front().since = absl::Now();
     }
+    // A peer that is lost may merely have exited after its last collective.
+    const Tidings tidings = peers_.Listen();
+    if (tidings == Tidings::kLost) lost_at_ = std::min(lost_at_, absl::Now());
+    const bool in_vain =
+        !queued_.empty() && absl::Now() - lost_at_ > kAfterLoss;
+    if (tidings == Tidings::kAlarm || in_vain)
+      return RecordFailure(PeerFailed());
     return absl::OkStatus();
+  }
+
+  static absl::Status PeerFailed() {
+    return absl::UnavailableError(
+        "a peer has died, or has given up on the group; see its log, and form "
+        "the group again");
   }
 
   absl::Status AwaitQueueUnder(size_t limit) {
@@ -242,8 +265,12 @@ class NcclCollectives final : public Collectives {
     cudaThreadExchangeStreamCaptureMode(&mode);
     std::unique_lock lock(mutex_);
     while (!shutting_ && Inspect().ok()) wake_.wait_for(lock, kWatchPeriod);
+    const bool failed = !status().ok();
+    const bool running = failed && (in_graphs_ || !queued_.empty());
     lock.unlock();
+    if (failed) peers_.RaiseAlarm();
     NotifyClosing();
+    if (running && size() > 1) absl::SleepFor(kBeforeAbort);
     lock.lock();
     RecordFailure(Closed()).IgnoreError();
     ncclComm_t comm = std::exchange(nccl_.comm, nullptr);
@@ -252,10 +279,13 @@ class NcclCollectives final : public Collectives {
     if (comm != nullptr) nccl_.api->abort(comm);
   }
 
+  Collectives& peers_;
   std::mutex mutex_;  // Held for every call to NCCL but the abort.
   NcclHandle nccl_;
   std::deque<Queued> queued_;
   std::vector<Event> spare_;
+  bool in_graphs_ = false;
+  absl::Time lost_at_ = absl::InfiniteFuture();
   bool shutting_ = false;
   std::condition_variable wake_;
   std::thread watchdog_;
@@ -300,7 +330,7 @@ absl::StatusOr<std::unique_ptr<Collectives>> ConnectNccl(
   }
   all[0].copy(id.internal, sizeof(id.internal), 1);
   auto collectives = std::make_unique<NcclCollectives>(
-      NcclHandle{api, nullptr, ordinal, timeout}, host.rank(), host.size());
+      NcclHandle{api, nullptr, ordinal, timeout}, host);
   RETURN_IF_ERROR(collectives->Join(id));
   return {std::move(collectives)};
 }

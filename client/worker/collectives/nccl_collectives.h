@@ -9,8 +9,9 @@
 
 namespace gpumemd {
 
-// An NCCL communicator of the ranks of `host`. Collective. If one rank has no
-// GPU, or another NCCL than the rest, all fail and say which.
+// An NCCL communicator of the ranks of `host`, which must outlive it.
+// Collective. If one rank has no GPU, or another NCCL than the rest, all fail
+// and say which.
 absl::StatusOr<std::unique_ptr<Collectives>> ConnectNccl(
     int ordinal, Collectives& host, absl::Duration timeout);
 
