@@ -103,10 +103,11 @@ def test_buckets_are_averaged_while_backward_still_runs():
     assert not torch.equal(accumulated, other_accumulated)
 
 
-def test_a_rank_that_runs_no_backward_still_steps_with_the_rest():
+@pytest.mark.parametrize("kind", [torch.optim.SGD, gpumemd.optimizers.FusedSGD])
+def test_a_rank_that_runs_no_backward_still_steps_with_the_rest(kind):
     def body(comm):
         weight = torch.nn.Parameter(torch.zeros(2))
-        optimizer = gpumemd.create_multi_node_optimizer(torch.optim.SGD([weight], lr=1), comm)
+        optimizer = gpumemd.create_multi_node_optimizer(kind([weight], lr=1), comm)
         for step in range(2):
             optimizer.zero_grad()
             if comm.rank == step:

@@ -89,9 +89,7 @@ absl::StatusOr<BucketPlan> BucketPlan::Make(int ranks,
     }
   }
   plan.exchange_offset = reserve(exchange_bytes);
-  plan.ones_offset = reserve(specs.size());
-  plan.own_offset = reserve(specs.size());
-  plan.any_offset = reserve(specs.size() + 1);
+  plan.bytes = std::max(plan.bytes, kAlignment);
   return plan;
 }
 

@@ -44,11 +44,6 @@ struct BucketPlan {
   std::vector<Bucket> buckets;   // In the order of their reduction.
   std::vector<Place> places;     // One for each gradient.
   uint64_t exchange_offset = 0;  // Room for the largest kExchange bucket.
-  // A byte for each gradient, in each: 1 throughout; whether this rank has it;
-  // whether any rank has.
-  uint64_t ones_offset = 0;
-  uint64_t own_offset = 0;
-  uint64_t any_offset = 0;
   uint64_t bytes = 0;
 };
 

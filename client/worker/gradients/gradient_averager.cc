@@ -29,6 +29,7 @@ class GradientAverager::Impl {
   absl::Status Prepare(Stream stream) {
     ASSIGN_OR_RETURN(plan_, BucketPlan::Make(group_.size(), specs_, options_));
     ASSIGN_OR_RETURN(backend_, Backend::Create(group_.device()));
+    ASSIGN_OR_RETURN(flags_, backend_->Allocate(3 * specs_.size() + 1));
     ASSIGN_OR_RETURN(side_, SideStream::Create(group_.device()));
     if (options_.pool && options_.pool->device() != group_.device()) {
       return absl::InvalidArgumentError(absl::StrCat(
@@ -135,8 +136,8 @@ class GradientAverager::Impl {
   absl::Status Clear(Stream stream) {
     StartRound();
     RETURN_IF_ERROR(backend_->Zero(memory_.get(), plan_.bytes, stream));
-    RETURN_IF_ERROR(backend_->Write(At(plan_.ones_offset),
-                                    std::string(specs_.size(), 1), stream));
+    RETURN_IF_ERROR(
+        backend_->Write(flags_.get(), std::string(specs_.size(), 1), stream));
     return backend_->Synchronize(stream);
   }
 
@@ -268,8 +269,8 @@ class GradientAverager::Impl {
       have[i] = 0;
       wanted.push_back(i);
     }
-    char* own = At(wanted.empty() ? plan_.ones_offset : plan_.own_offset);
-    char* any = At(plan_.any_offset);
+    char* own = flags_.get() + (wanted.empty() ? 0 : specs_.size());
+    char* any = flags_.get() + 2 * specs_.size();
     if (!wanted.empty()) RETURN_IF_ERROR(backend_->Write(own, have, stream));
     RETURN_IF_ERROR(group_.AllReduce(own, any, have.size(), DType::kUInt8,
                                      ReduceOp::kMax, stream));
@@ -289,6 +290,9 @@ class GradientAverager::Impl {
   std::unique_ptr<SideStream> side_;
   std::optional<Registration> registration_;
   Scratch memory_;
+  // Three rows, with a byte for each gradient: ones; whether this rank has it;
+  // whether any has. Ranks send different rows, which no window would allow.
+  Scratch flags_;
 
   // The round in progress.
   size_t started_ = 0;
