@@ -120,6 +120,79 @@ def test_optimizers_that_step_apart_share_one_scale():
     assert trainer.state_dict()["scaler"]["scale"] == 4 * 2**3
 
 
+def scaled_pair(kind=torch.optim.SGD, **scaler):
+    config = {**CPU, "mixed_precision": True, "precision": "float16"}
+    trainer = gpumemd.Trainer({**config, "loss_scaler": {"init_scale": 4, **scaler}})
+    model = torch.nn.ParameterList([torch.zeros(1), torch.zeros(1)])
+    optimizers = [kind([weight], lr=1) for weight in model]
+    trainer.prepare(model, optimizers)
+    return trainer, model, optimizers
+
+
+@pytest.mark.parametrize("clips", [False, True])
+def test_gradients_still_accumulating_follow_the_scale(clips):
+    trainer, model, (first, _) = scaled_pair(growth_interval=1)
+    trainer.backward(model[0].sum() + model[1].sum())
+    if clips:
+        trainer.clip_grad(9)
+    trainer.step(first)
+    trainer.backward(model[1].sum())
+    trainer.step()
+    assert [weight.item() for weight in model] == [-1, -2]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, FusedAdam])
+def test_optimizers_that_are_clipped_together_skip_together(kind):
+    trainer, model, _ = scaled_pair(kind)
+    trainer.backward(model[0].sum() * torch.nan + model[1].sum())
+    trainer.clip_grad(1)
+    trainer.step()
+    assert [weight.item() for weight in model] == [0, 0]
+
+
+def test_a_step_can_be_dropped_after_clipping():
+    trainer, model, _ = scaled_pair()
+    trainer.backward(model[0].sum() * torch.inf)
+    assert trainer.clip_grad(1).isinf()
+    trainer.zero_grad()
+    trainer.backward(model[0].sum())
+    trainer.step()
+    assert (model[0].item(), trainer.scaler.get_scale()) == (-1, 2)
+
+
+def test_ranks_may_use_different_models_and_heads_around_a_batch_norm():
+    def body(comm):
+        config = {**CPU, "lr_scaling": "none", "averaging": {"bucket_cap_mb": 1e-5}}
+        trainer = gpumemd.Trainer(config, communicator=comm)
+        norm = gpumemd.parallel.SyncBatchNorm(1)
+        heads = [torch.nn.ParameterList([torch.ones(8)]) for _ in range(2)]
+        optimizer = torch.optim.SGD([head[0] for head in heads], lr=1)
+        for model in (norm, heads[0]):
+            trainer.prepare(model)
+        trainer.prepare(heads[1], optimizer)
+        x = torch.full((2, 1), 2.0 + 10 * comm.rank, requires_grad=True)
+        trainer.backward(norm(x).sum() + heads[comm.rank][0].sum() * (2, 20)[comm.rank])
+        trainer.step()
+        return [norm.running_mean.item(), heads[0][0][0].item(), heads[1][0][0].item()]
+
+    assert in_threads(2, body) == [pytest.approx([0.7, 0, -9])] * 2
+
+
+def test_a_sharded_optimizer_of_one_rank_is_refused_and_prepare_can_be_repeated():
+    def body(comm):
+        trainer, model = gpumemd.Trainer(CPU, communicator=comm), torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD([model.bias], lr=1)
+        with pytest.raises(ValueError, match=r"process_group=trainer\.communicator"):
+            trainer.prepare(model, [optimizer, DistributedFusedAdam([model.weight])])
+        trainer.prepare(model, optimizer)
+        again = torch.optim.SGD([model.bias], lr=1)
+        again.load_state_dict(optimizer.state_dict())
+        gpumemd.Trainer(CPU, communicator=comm).prepare(torch.nn.Identity(), again)
+        return [each.param_groups[0]["lr"] for each in (optimizer, again)]
+
+    assert in_threads(2, body) == [[2, 2]] * 2
+
+
 def test_the_master_switch_turns_everything_off(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     off = {"enabled": False, "mixed_precision": True, "ray": True, "min_world_size": 4}

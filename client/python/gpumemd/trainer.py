@@ -13,14 +13,13 @@ from torch.optim import Optimizer
 
 import gpumemd
 from gpumemd import _log
-from gpumemd._collectives.averaging import BackwardSync, Named, broadcast_tensors, name_tensors
 from gpumemd._trainer import environment, ray_actors
 from gpumemd._trainer.config import Config, Source
+from gpumemd._trainer.replicas import Replicas, is_sharded, parameters_of
 from gpumemd.clip_grad import clip_grad_norm_
 from gpumemd.communicator import Communicator, create_communicator
 from gpumemd.errors import Error, InvalidArgumentError
 from gpumemd.optimizers import LossScaler
-from gpumemd.parallel import convert_syncbn_model
 
 __all__ = ["Trainer"]
 
@@ -66,8 +65,7 @@ class Trainer:
 
         self._models: list[torch.nn.Module] = []
         self._rate_factors: dict[Optimizer, float] = {}
-        self._syncs: list[tuple[BackwardSync, list[Optimizer]]] = []
-        self._claimed: dict[int, torch.nn.Module] = {}
+        self._replicas = Replicas(self.communicator, config)
         self._unscaled: set[Optimizer] = set()
         self._stepped: set[Optimizer] = set()
         if config.seed is not None:
@@ -116,7 +114,7 @@ class Trainer:
 
     def close(self) -> None:
         """Leaves the group and stops Ray, where it was this trainer that joined or started them."""
-        self._syncs.clear()
+        self._replicas.close()
         if self._owns_communicator:
             self.communicator.close()
         if self._driver is not None:
@@ -169,6 +167,7 @@ class Trainer:
         factor = self._rate_factor(batch_size) if listed else 1.0
         moved = any(parameter.device != self.device for parameter in model.parameters())
         model.to(self.device)
+        model = self._replicas.add(model, listed)
         for optimizer in listed:
             if moved and optimizer.state:
                 optimizer.load_state_dict(optimizer.state_dict())  # Which moves the state.
@@ -176,12 +175,8 @@ class Trainer:
                 _log.warning("a scheduler made before prepare() keeps the unscaled learning rate")
             _scale_rates(optimizer, factor)
             self._rate_factors[optimizer] = factor
-        if self.is_dist:
-            if self.config.sync_batch_norm:
-                model = convert_syncbn_model(model, self.communicator)
-            self._distribute(model, listed)
-            if self.config.seed is not None and not self._models and self.rank > 0:
-                environment.seed_generators(self.config.seed + self.rank)
+        if self.config.seed is not None and not self._models and self.rank > 0:
+            environment.seed_generators(self.config.seed + self.rank)
         self._models.append(model)
         if self.is_master and factor != 1:
             _log.info(f"learning rates are scaled by {factor:g} ({self.config.lr_scaling} rule)")
@@ -200,23 +195,6 @@ class Trainer:
             ratio = self.reduce(batch_size, "sum") / config.base_batch_size
         return ratio if config.lr_scaling == "linear" else math.sqrt(ratio)
 
-    def _distribute(self, model: torch.nn.Module, optimizers: list[Optimizer]) -> None:
-        claimed = self._claimed
-
-        def list_parameters() -> Named:
-            stepped = (p for each in optimizers for p in _parameters(each))
-            theirs = {id(p) for each in optimizers if _reduces(each) for p in _parameters(each)}
-            return [
-                (name, parameter)
-                for name, parameter in name_tensors([*model.named_parameters(), *stepped])
-                if id(parameter) not in theirs and claimed.setdefault(id(parameter), model) is model
-            ]
-
-        sync = BackwardSync(self.communicator, list_parameters, self.config.overlap)
-        state = [*name_tensors(model, buffers=True), *sync.adopt_parameters()]
-        broadcast_tensors(self.communicator, name_tensors(state), 0)
-        self._syncs.append((sync, optimizers))
-
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """For the forward pass and the loss. Does nothing without mixed precision."""
         if self.precision is None:
@@ -227,9 +205,8 @@ class Trainer:
     def no_sync(self) -> Iterator[None]:
         """Backward passes inside only accumulate; the next one outside averages the sum."""
         with contextlib.ExitStack() as stack:
-            for sync, _ in self._syncs:
-                stack.enter_context(sync.no_sync())
-            for optimizer in filter(_reduces, self._rate_factors):
+            stack.enter_context(self._replicas.no_sync())
+            for optimizer in filter(is_sharded, self._rate_factors):
                 stack.enter_context(optimizer.no_sync())  # type: ignore[attr-defined]
             yield
 
@@ -237,7 +214,7 @@ class Trainer:
         """Scales the loss where float16 needs that, and leaves the gradients averaged."""
         self._end_iteration()
         if self._unscaled and self.scaler.is_enabled():
-            raise Error("clip_grad has unscaled the gradients; step before the next backward")
+            raise Error("clip_grad has unscaled the gradients; call step or zero_grad first")
         self.scaler.scale(loss).backward(**kwargs)
 
     def clip_grad(
@@ -248,21 +225,23 @@ class Trainer:
         sharded = [each for each in chosen if hasattr(each, "clip_grad_norm")]
         if sharded and (len(chosen) > 1 or norm_type != 2):
             raise InvalidArgumentError("clip a sharded optimizer by itself, and by the 2-norm")
-        self._ensure_averaged(chosen)
+        self._replicas.ensure_averaged()
         for optimizer in chosen:
             if optimizer not in self._unscaled:
                 self.scaler.unscale_(optimizer)
                 self._unscaled.add(optimizer)
+        # One overflow spoils the joint norm, and so all these gradients.
+        self.scaler._share_overflow(chosen)
         if sharded:
             return torch.as_tensor(sharded[0].clip_grad_norm(max_norm))
         return clip_grad_norm_(
-            [p for each in chosen for p in _parameters(each)], max_norm, norm_type
+            [p for each in chosen for p in parameters_of(each)], max_norm, norm_type
         )
 
     def step(self, optimizers: Optimizers = None, zero_grad: bool = True) -> None:
         """Steps these optimizers, by default all that were prepared, and clears their gradients."""
         chosen = self._choose(optimizers)
-        self._ensure_averaged(chosen)
+        self._replicas.ensure_averaged()
         for optimizer in chosen:
             self.scaler.step(optimizer)
             self._stepped.add(optimizer)
@@ -272,6 +251,15 @@ class Trainer:
         if len(self._stepped) == len(self._rate_factors):
             self._end_iteration()
 
+    def zero_grad(self, optimizers: Optimizers = None) -> None:
+        """Drops these optimizers' gradients in place of a step."""
+        chosen = self._choose(optimizers)
+        for optimizer in chosen:
+            optimizer.zero_grad()
+        self._unscaled.difference_update(chosen)
+        self.scaler._drop(chosen, update=not self._unscaled and not self._stepped)
+        self._replicas.expect_new_gradients()
+
     def _choose(self, optimizers: Optimizers) -> list[Optimizer]:
         chosen = list(self._rate_factors) if optimizers is None else _listed(optimizers)
         if not chosen or not self._rate_factors.keys() >= set(chosen):
@@ -280,19 +268,12 @@ class Trainer:
             self._end_iteration()
         return chosen
 
-    def _ensure_averaged(self, chosen: list[Optimizer]) -> None:
-        for sync, optimizers in self._syncs:
-            if any(optimizer in chosen for optimizer in optimizers):
-                if fresh := sync.adopt_parameters():
-                    broadcast_tensors(self.communicator, fresh, 0)
-                sync.ensure_averaged()
-
     def _end_iteration(self) -> None:
         if not self._stepped:
             return
-        self.scaler.update()
-        for sync, _ in self._syncs:
-            sync.expect_new_gradients()
+        waiting = [each for each in self._rate_factors if each not in self._stepped]
+        self.scaler._update_keeping(waiting)
+        self._replicas.expect_new_gradients()
         self._stepped.clear()
         self._unscaled.clear()
         self.steps += 1
@@ -348,7 +329,6 @@ class Trainer:
             "scaler": self.scaler.state_dict(),
             "models": [model.state_dict() for model in self._models],
             "optimizers": [optimizer.state_dict() for optimizer in self._rate_factors],
-            "lr_factors": list(self._rate_factors.values()),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -366,11 +346,11 @@ class Trainer:
         self._end_iteration()
         for model, its in zip(self._models, state["models"], strict=True):
             model.load_state_dict(its)
-        for (optimizer, factor), its, then in zip(
-            self._rate_factors.items(), state["optimizers"], state["lr_factors"], strict=True
+        for (optimizer, factor), its in zip(
+            self._rate_factors.items(), state["optimizers"], strict=True
         ):
             optimizer.load_state_dict(its)
-            _scale_rates(optimizer, factor / then)
+            _scale_rates(optimizer, factor, new_groups=False)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         self.steps = state["steps"]
@@ -383,17 +363,12 @@ def _listed(optimizers: Any) -> list[Optimizer]:
     return list(dict.fromkeys(listed))
 
 
-def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _reduces(optimizer: Optimizer) -> bool:
-    """Whether it reduces its own gradients, as DistributedFusedAdam does."""
-    return hasattr(optimizer, "no_sync")
-
-
-def _scale_rates(optimizer: Optimizer, factor: float) -> None:
-    for group in optimizer.param_groups if factor != 1 else ():
-        for key in ("lr", "initial_lr"):
+def _scale_rates(optimizer: Optimizer, factor: float, new_groups: bool = True) -> None:
+    """Each group notes its factor, so that one from a checkpoint is not scaled twice."""
+    for group in optimizer.param_groups:
+        if not new_groups and "lr_factor" not in group:
+            continue
+        change, group["lr_factor"] = factor / group.get("lr_factor", 1), factor
+        for key in ("lr", "initial_lr") if change != 1 else ():
             if group.get(key) is not None:
-                group[key] = group[key] * factor
+                group[key] = group[key] * change

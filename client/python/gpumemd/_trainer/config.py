@@ -25,7 +25,7 @@ def _setting(default: Any, wanted: str, accepts: Callable[[Any], bool]) -> Any:
     return dataclasses.field(default=default, metadata={"wanted": wanted, "accepts": accepts})
 
 
-def _switch(default: bool) -> Any:
+def _switch(default: bool | None) -> Any:
     return _setting(default, "true or false", lambda value: isinstance(value, bool))
 
 
@@ -63,7 +63,7 @@ class Config:
     sync_batch_norm: bool = _switch(True)
     lr_scaling: str = _choice("linear", "sqrt", "none")
     base_batch_size: int | None = _number(None, 1)
-    overlap: bool = _switch(True)
+    overlap: bool | None = _switch(None)
     averaging: Mapping[str, Any] | None = _table()
     timeout: float = _setting(
         600, "seconds, above zero", lambda v: type(v) in (int, float) and v > 0

@@ -135,11 +135,7 @@ class LossScaler:
                     "small float16 gradients would be zero once unscaled; leave unscaling and "
                     "clipping to a fused optimizer's step (max_grad_norm), or keep them in float32"
                 )
-            for _, part in _tensor_list.by_device(gradients):
-                scale, flag = self._state[0].to(part.device), found.to(part.device)
-                part.call(library.gpumemd_multi_tensor_axpby, 1, part, 0, None, part, scale, flag)
-                part.write_back()
-                found.copy_(flag)
+            found = _divide(gradients, self._state[0])
             _shards.all_reduce(found, _shards.widest_mesh(gradients), largest=True)
         self._state[1].clamp_(min=found)
         self._found_inf[id(optimizer)] = found
@@ -186,6 +182,36 @@ class LossScaler:
             (self._stage_update or self._update_now)(self._state.data_ptr(), options)
         self._found_inf, self._stepped = {}, set()
 
+    def _share_overflow(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        """After unscale_: all of these skip their step if one must."""
+        if self._enabled and len(optimizers) > 1:
+            found = torch.stack([self._found_inf[id(each)] for each in optimizers]).max()
+            self._found_inf.update(dict.fromkeys(map(id, optimizers), found))
+
+    def _drop(self, optimizers: list[torch.optim.Optimizer], update: bool) -> None:
+        """These will not step on what unscale_ has seen. An overflow in it still counts."""
+        if update and self.in_iteration:
+            self.update()
+        for optimizer in optimizers:
+            self._found_inf.pop(id(optimizer), None)
+
+    def _update_keeping(self, waiting: list[torch.optim.Optimizer]) -> None:
+        """As update, and brings the gradients that these are accumulating to the new scale."""
+        if not self._enabled or not waiting:
+            self.update()
+            return
+        if self._stage_update or any(getattr(o, "_took_gradients", False) for o in waiting):
+            raise Error(
+                "the loss scale cannot change under the gradients of a sharded or resumed "
+                "optimizer; step all optimizers together, or use bfloat16"
+            )
+        old, unscaled = self._state[0].clone(), set(self._found_inf)
+        self.update()
+        for optimizer in waiting:
+            divisor = (1 if id(optimizer) in unscaled else old) / self._state[0]
+            listed = (p.grad for group in optimizer.param_groups for p in group["params"])
+            _divide([gradient for gradient in listed if gradient is not None], divisor)
+
     @property
     def in_iteration(self) -> bool:
         """Whether `unscale_` or `step` has been called since the last `update`."""
@@ -215,3 +241,14 @@ class LossScaler:
         self._change_options(state_dict)
         counts = [0, state_dict.get("_growth_tracker", 0), state_dict.get("_overflows", 0)]
         self._state.view(torch.int32)[1:] = torch.tensor(counts, dtype=torch.int32)
+
+
+def _divide(gradients: list[torch.Tensor], divisor: torch.Tensor) -> torch.Tensor:
+    """In place. Returns 1 if a result is not finite, else 0."""
+    found = divisor.new_zeros(())
+    for _, part in _tensor_list.by_device(gradients):
+        own, flag = divisor.to(part.device), found.to(part.device)
+        part.call(library.gpumemd_multi_tensor_axpby, 1, part, 0, None, part, own, flag)
+        part.write_back()
+        found.copy_(flag)
+    return found
