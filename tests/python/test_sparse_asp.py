@@ -5,6 +5,7 @@ import gc
 import io
 import json
 import weakref
+import zlib
 
 import pytest
 import safetensors.torch
@@ -148,6 +149,16 @@ def test_more_layers_than_one_launch_takes_in_other_widths(device, dtype):
     train(model, optimizer, 2)
     assert all(torch.equal(layer.weight != 0, mask_of(layer)) for layer in model)
     assert torch.equal(model[-1].weight.grad != 0, mask_of(model[-1]))
+
+
+def test_layers_that_join_the_optimizer_later_stay_pruned(device, make_optimizer):
+    model = mlp(device)
+    optimizer = make_optimizer(model[2].parameters())
+    ASP.prune_trained_model(model, optimizer)
+    train(model, optimizer)
+    optimizer.add_param_group({"params": model[0].parameters()})
+    train(model, optimizer)
+    assert is_two_of_four(model[0].weight) and is_two_of_four(model[2].weight)
 
 
 def test_a_closure_and_a_scheduler_work(device):
@@ -298,6 +309,8 @@ def test_an_export_loads_into_a_plain_model(device, tmp_path, int8):
     assert stored["1.weight.values"].nbytes == 64 * 32 * (1 if int8 else 2)
     assert "3.weight" not in stored
     assert list(tmp_path.iterdir()) == [path]
+    (tmp_path / "other").touch()
+    assert path.stat().st_mode == (tmp_path / "other").stat().st_mode
     plain.load_state_dict(load_compressed(path, device))
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(theirs, ours, rtol=0, atol=2e-3 if int8 else 0)
@@ -311,20 +324,34 @@ def test_foreign_and_damaged_files_are_refused(tmp_path):
     whole, tensors = path.read_bytes(), safetensors.torch.load_file(path)
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}
     form = {"shape": [4800, 32], "dtype": "float32", "dim": 1}
+    sums = {name: zlib.crc32(tensor.numpy().data) for name, tensor in tensors.items()}
     for index, message in [
         (None, "save_compressed did not write it"),
         ({"version": 2}, "version 2"),
         ({"version": 1}, "damaged"),
-        ({"version": 1, "compressed": {"0.weight": form}}, "do not make"),
+        ({"version": 1, "crc32": sums, "compressed": {"0.weight": form}}, "do not make"),
     ]:
         safetensors.torch.save_file(
             tensors, path, index and {"gpumemd.sparsity": json.dumps(index)}
         )
         with pytest.raises(gpumemd.Error, match=message):
             load_compressed(path)
-    path.write_bytes(whole[:-9])
-    with pytest.raises(gpumemd.Error, match="damaged"):
-        load_compressed(path)
+    for damaged in (whole[:-9], whole[:-1000] + bytes([whole[-1000] ^ 1]) + whole[-999:]):
+        path.write_bytes(damaged)
+        with pytest.raises(gpumemd.Error, match="damaged"):
+            load_compressed(path)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@torch.no_grad()
+def test_an_encoders_fused_path_does_not_pass_its_sparse_linears_by():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 1).eval()
+    ASP.prune_trained_model(model)
+    x, padding = torch.randn(2, 5, 32), torch.arange(5).expand(2, 5) > 3
+    expected = model(x, src_key_padding_mask=padding)
+    layers = accelerate(model)
+    torch.testing.assert_close(model(x, src_key_padding_mask=padding)[:, :4], expected[:, :4])
+    assert [layer.path for layer in layers.values()] == ["dense: the weight is not on a GPU"] * 2
 
 
 def test_an_accelerated_model_computes_the_same_and_says_how(device):

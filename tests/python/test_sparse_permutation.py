@@ -105,6 +105,61 @@ def tied():
     return model
 
 
+def overlapping():
+    model = nn.Sequential(linear(), linear(), linear(32, 16))
+    model[2].weight = nn.Parameter(model[0].weight.data[16:])
+    return model
+
+
+def parametrized_attention():
+    model = between(lambda m, x: m.layer(x), layer=transformer(nn.TransformerEncoderLayer))
+    nn.utils.parametrizations.weight_norm(model.layer.self_attn.out_proj)
+    return model
+
+
+def store(m, x):
+    m.hidden = x
+    return x
+
+
+def nested_loops(kind):
+    class Stages(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stages = kind([mlp(), mlp()])
+
+        def forward(self, x):
+            total = 0 * len(x)
+            for stage in self.stages:
+                for layer in stage:
+                    x = layer(x)
+                    total = total + x
+            return total
+
+    return Stages()
+
+
+class Indexing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([mlp()])
+
+    def forward(self, x):
+        return functional.linear(x, self.blocks[0][0].weight) * len(x)
+
+
+class Keywords(Optional):
+    def forward(self, x, **options):
+        x = self.a(x)
+        return x if options.get("features") else self.c(self.b(x))
+
+
+class TwoOptions(Optional):
+    def forward(self, x, y=None, z=None):
+        x = self.a(x)
+        return self.c(self.b(x + y if y is not None and z is None else x))
+
+
 def excite(m, x):
     n, c, _, _ = x.size()
     gate = m.up(m.down(functional.adaptive_avg_pool2d(x, 1).view(n, c)).relu())
@@ -254,6 +309,19 @@ CASES = {
         "",
     ),
     "untraceable parent": (Stack, VECTOR, "called.2"),
+    "nested loops": (lambda: nested_loops(nn.ModuleList), VECTOR, ""),
+    "nested loops in a sequence": (lambda: nested_loops(lambda x: nn.Sequential(*x)), VECTOR, ""),
+    "indexed twice": (Indexing, VECTOR, ""),
+    "keywords": (Keywords, VECTOR, ""),
+    "one of two options": (TwoOptions, VECTOR, "c"),
+    "stored activation": (lambda: between(store), VECTOR, ""),
+    "idle layer": (lambda: between(lambda m, x: m.c(x), c=mlp(), idle=linear()), VECTOR, "c.2"),
+    "only with gradients": (
+        lambda: between(lambda m, x: x.flip(-1) if torch.is_grad_enabled() else x),
+        VECTOR,
+        "",
+    ),
+    "parametrized attention": (parametrized_attention, SEQUENCE, ""),
     "optional argument": (Optional, VECTOR, "c"),
     "hook": (hooked, VECTOR, "2 3"),
     "overridden helper": (lambda: nn.Sequential(conv(), Rolled(32, 32, 1), conv()), IMAGE, ""),
@@ -369,6 +437,7 @@ def test_state_that_cannot_be_moved_keeps_the_order():
     assert "LBFGS's state" in ASP.report(model).layers["2.weight"].permutation_note
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_a_batch_norm_over_another_dimension_is_noticed():
     model = randomized(nn.Sequential(linear(), nn.BatchNorm1d(32), linear())).eval()
     checked, x = copy.deepcopy(model), torch.randn(2, 32, 32)
@@ -376,8 +445,13 @@ def test_a_batch_norm_over_another_dimension_is_noticed():
     assert not permute(checked, example_inputs=x)
     assert torch.equal(checked(x), before)
     permute(model)
-    with pytest.raises(gpumemd.Error, match=r"'1' was permuted as if its input were \[N, C\]"):
+    with pytest.raises(gpumemd.Error, match=r"permuted as if its input were \[N, C\]"):
         model(x)
+    torch.testing.assert_close(torch.jit.script(model)(x[0]), checked(x[0]))
+
+
+def test_weights_that_overlap_keep_their_order():
+    assert not permute(overlapping())
 
 
 def test_example_inputs_undo_what_a_trace_got_wrong():

@@ -137,6 +137,23 @@ def test_the_search_beats_the_best_published_order():
     assert found.bound == pytest.approx(np.sort(matrix)[:, 32:].sum())
 
 
+def test_a_tenth_of_the_default_effort_beats_apex_on_a_large_matrix():
+    matrix = np.random.RandomState(1).randn(768, 768)
+    assert search_channel_order(matrix, effort=0.1).efficacy > 0.184
+
+
+@pytest.mark.parametrize("outliers", [3, 32])
+def test_outlier_columns_do_not_hide_the_others(outliers):
+    def scaled(factor):
+        matrix = np.random.RandomState(0).randn(64, 128)
+        matrix[:, : 4 * outliers : 4] *= factor
+        return matrix
+
+    matrix = scaled(1e4)
+    own, mild = (kept(matrix, search_channel_order(m).order) for m in (matrix, scaled(10)))
+    assert own - kept(matrix) > 0.95 * (mild - kept(matrix)) > 0
+
+
 def partitions(columns):
     if not columns:
         yield []
@@ -191,7 +208,9 @@ def test_the_order_depends_on_the_seed_and_not_on_device_or_threads(device, shap
 
 def test_a_budget_ends_the_search_and_an_error_in_progress_cancels_it():
     matrix = torch.randn(64, 64)
-    assert search_channel_order(matrix, seconds=0.05, effort=1e9).efficacy >= 0
+    # Without the budget, this effort would take for ever, and that one would gain.
+    search_channel_order(matrix, seconds=0.05, effort=1e9)
+    assert search_channel_order(matrix, seconds=0).order.tolist() == list(range(64))
 
     def interrupt(_done):
         raise KeyboardInterrupt

@@ -30,8 +30,41 @@ struct Row {
   }
 };
 
+// The columns by total magnitude, dealt out to the groups so that large ones
+// are apart.
+std::vector<uint64_t> Deal(std::span<const float> matrix, uint64_t columns) {
+  std::vector<double> totals(columns);
+  for (uint64_t row = 0; row < matrix.size(); row += columns) {
+    for (uint64_t i = 0; i < columns; ++i) {
+      const float value = matrix[row + i];
+      totals[i] += std::isfinite(value) ? std::abs(value) : 0;
+    }
+  }
+  std::vector<uint64_t> ranked(columns), dealt(columns);
+  std::iota(ranked.begin(), ranked.end(), 0);
+  std::ranges::stable_sort(ranked, {}, [&](uint64_t i) { return -totals[i]; });
+  const uint64_t groups = columns / 4;
+  for (uint64_t i = 0; i < columns; ++i) {
+    dealt[i % groups * 4 + i / groups] = ranked[i];
+  }
+  return dealt;
+}
+
+float LargestDropped(std::span<const float> values,
+                     std::span<const uint64_t> order) {
+  float dropped = 0;
+  for (size_t i = 0; i < order.size(); i += 4) {
+    const auto at = [&](size_t k) { return std::abs(values[order[i + k]]); };
+    const float a = at(0), b = at(1), c = at(2), d = at(3);
+    dropped = std::max({dropped, std::min(std::max(a, b), std::min(c, d)),
+                        std::min(std::max(c, d), std::min(a, b))});
+  }
+  return dropped;
+}
+
 // `scratch` has the size of `values`.
-Row Describe(std::span<const float> values, std::span<float> scratch) {
+Row Describe(std::span<const float> values, std::span<const uint64_t> dealt,
+             std::span<float> scratch) {
   Row row;
   for (size_t i = 0; i < values.size(); ++i) {
     scratch[i] = std::abs(values[i]);
@@ -40,9 +73,15 @@ Row Describe(std::span<const float> values, std::span<float> scratch) {
   const std::span<float> half = scratch.first(scratch.size() / 2);
   std::ranges::nth_element(scratch, half.end(), std::greater());
   row.larger_half = std::accumulate(half.begin(), half.end(), 0.0);
+  const float median = std::ranges::min(half);
   std::ranges::partial_sort(scratch, scratch.begin() + 3, std::greater());
   row.low = std::ranges::min(scratch);
   row.range = scratch[2] - row.low;
+  // No good order drops a value far above all that a simple order drops. Such
+  // outliers are cut too, or they would leave the rest few of the 8 bits.
+  const double usual =
+      std::max(LargestDropped(values, dealt), median) - row.low;
+  if (usual > 0) row.range = std::min(row.range, 4 * usual);
   double sum = 0, squares = 0;
   for (const float value : values) {
     sum += row.Clip(value);
@@ -85,13 +124,14 @@ std::vector<Line> Split(std::span<const Row> rows) {
 absl::StatusOr<SearchMatrix> PrepareSearch(std::span<const float> matrix,
                                            uint64_t columns) {
   std::vector<Row> rows(matrix.size() / columns);
+  const std::vector<uint64_t> dealt = Deal(matrix, columns);
   constexpr uint64_t kShares = 64;
   std::vector<float> scratch(std::min<uint64_t>(kShares, rows.size()) *
                              columns);
 #pragma omp parallel for if (matrix.size() >= kWorthThreads)
   for (uint64_t share = 0; share < kShares; ++share) {
     for (uint64_t i = share; i < rows.size(); i += kShares) {
-      rows[i] = Describe(matrix.subspan(i * columns, columns),
+      rows[i] = Describe(matrix.subspan(i * columns, columns), dealt,
                          std::span(scratch).subspan(share * columns, columns));
     }
   }

@@ -1,6 +1,7 @@
 """Follows a model's channels through its trace, or through those of its blocks that have one."""
 
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,11 +19,28 @@ def tensors_of(module: nn.Module, recurse: bool = True) -> list[torch.Tensor]:
     return [*module.parameters(recurse), *module.buffers(recurse)]
 
 
+def _idle_parts(module: nn.Module, used: set[torch.Tensor]) -> Iterator[str]:
+    """The names of its own parameters, and of its parts with parameters, that are not `used`."""
+    yield from (key for key, p in module.named_parameters(recurse=False) if p not in used)
+    for name, part in module.named_children():
+        if isinstance(part, _CONTAINERS):
+            yield from (f"{name}.{inner}" for inner in _idle_parts(part, used))
+        elif (parameters := list(part.parameters())) and used.isdisjoint(parameters):
+            yield name
+
+
 class Analysis:
     """Finds a model's spaces. Whatever it does not understand keeps its order."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.bindings = Bindings()
+        self.bindings = Bindings(
+            {
+                tensor
+                for module in model.modules()
+                for key, tensor in (module._parameters | module._buffers).items()
+                if tensor is not None and key not in module._non_persistent_buffers_set
+            }
+        )
         self.rules = Rules(self.bindings)
         self._names = {module: name for name, module in model.named_modules()}
         self._closed: set[type] = set()
@@ -35,17 +53,27 @@ class Analysis:
         return repr(self._names[module]) if self._names.get(module) else "the model"
 
     def _pin_strays(self, model: nn.Module) -> None:
-        first_at: dict[int, torch.Tensor] = {}
+        tensors: set[torch.Tensor] = set()
         for module in model.modules():
             own = tensors_of(module, recurse=False)
             if module not in self._understood:
                 self.bindings.pin_all(own, f"no trace runs {self._label(module)}")
             # A plain attribute may be a view of a weight.
-            for tensor in own + [t for t in vars(module).values() if isinstance(t, torch.Tensor)]:
-                if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:  # type: ignore[no-untyped-call, unused-ignore]
-                    self.bindings.pin(tensor, "a tensor is lazy or sparse")
-                elif (twin := first_at.setdefault(tensor.data_ptr(), tensor)) is not tensor:
-                    self.bindings.pin_all([tensor, twin], "two tensors share their memory")
+            tensors.update(own, (t for t in vars(module).values() if isinstance(t, torch.Tensor)))
+        spans = []
+        for tensor in tensors:
+            if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:  # type: ignore[no-untyped-call, unused-ignore]
+                self.bindings.pin(tensor, "a tensor is lazy or sparse")
+            elif tensor.numel():
+                last = sum(map(operator.mul, tensor.shape, tensor.stride())) - sum(tensor.stride())
+                spans.append((tensor.data_ptr(), (last + 1) * tensor.element_size(), tensor))
+        reach = 0
+        furthest: list[torch.Tensor] = []
+        for start, size, tensor in sorted(spans, key=lambda span: span[0]):
+            if start < reach:
+                self.bindings.pin_all([tensor, *furthest], "two tensors share their memory")
+            if start + size > reach:
+                reach, furthest = start + size, [tensor]
 
     def _visit(self, module: nn.Module) -> None:
         """Analyses a module whose callers are unknown."""
@@ -64,15 +92,17 @@ class Analysis:
         """
         reason = f"{self._label(module)} cannot be traced"
         self.bindings.pin_all(tensors_of(module, recurse=False), reason)
-        foreign, handled = _bytecode.reached_into(type(module), methods or {"forward"})
+        methods = methods or {"forward"}
+        foreign, handled = _bytecode.reached_into(type(module), methods)
+        deep = _bytecode.goes_deep(type(module), methods)
         for name, part in module.named_modules():
             if name and (called := foreign & _bytecode.own_methods(type(part))):
                 self._open(part, called)
+            if not _modules.rule_for(part):
+                own = (part._parameters | part._buffers).items()
+                self.bindings.pin_all([t for k, t in own if k in foreign and t is not None], reason)
             if "." in name and name.rpartition(".")[2] in foreign:
-                self.bindings.pin_all(tensors_of(part, recurse=False), reason)
-                self._visit(part)
-                if isinstance(part, nn.Sequential):
-                    self._open(part)
+                self._handle(part, deep, reason)
         # BERT and its kin keep their MLP in a method, and not in a module.
         covered: set[nn.Module] = set()
         chunked = getattr(type(module), "feed_forward_chunk", None)
@@ -82,11 +112,21 @@ class Analysis:
             if child in covered:
                 continue
             if name in handled:
-                self.bindings.pin_all(tensors_of(child, recurse=False), reason)
-            if name in handled and isinstance(child, nn.Sequential):
-                self._open(child)
+                self._handle(child, deep, reason)
             else:
                 self._visit(child)
+
+    def _handle(self, part: nn.Module, deep: bool, reason: str) -> None:
+        """For a part that untraceable code may index or loop over; if `deep`, its items too."""
+        self.bindings.pin_all(tensors_of(part, recurse=False), reason)
+        if not isinstance(part, (nn.Sequential, *_CONTAINERS)):
+            self._visit(part)
+            return
+        for item in part.children():
+            if deep and isinstance(item, (nn.Sequential, *_CONTAINERS)):
+                self._handle(item, deep, reason)
+            else:
+                self._visit(item)
 
     def _follow(self, block: nn.Module, method: str) -> set[nn.Module]:
         """Returns the modules that it ran; none if the block cannot be traced."""
@@ -99,11 +139,24 @@ class Analysis:
         if method == "forward" and _trace.is_leaf(block):
             return set()
         called: set[nn.Module] = set()
+        used: set[torch.Tensor] = set()
+        visible: dict[nn.Module, list[Any]] = {}
         for trace in _trace.trace(block, method, self._closed):
             called |= trace.called
             self._understood |= trace.entered
             self.bindings.pin_all(trace.read_untraced, "a weight is read outside the trace")
-            self._interpret(trace.root, trace.graph, self._label(block))
+            values = self._interpret(trace.root, trace.graph, self._label(block))
+            self._pin([values[node] for node in trace.stored], "they are stored in an attribute")
+            used.update(value for value in values.values() if isinstance(value, torch.Tensor))
+            used.update(t for module in trace.called - trace.entered for t in tensors_of(module))
+            for module in trace.entered:
+                visible.setdefault(module, []).extend(values[n] for n in trace.visible[module])
+        # A part that no path used may run later, or from another method, on any of these values.
+        for module, held in visible.items():
+            if (idle := next(_idle_parts(module, used), None)) is not None:
+                self._pin(
+                    held, f"{idle!r} of {self._label(module)} is never traced, and may read them"
+                )
         return called
 
     def _pin(self, values: Any, reason: str) -> Opaque:
@@ -118,7 +171,7 @@ class Analysis:
         fx.node.map_aggregate(values, pin)
         return Opaque(reason)
 
-    def _interpret(self, call: nn.Module, graph: fx.Graph, label: str) -> None:
+    def _interpret(self, call: nn.Module, graph: fx.Graph, label: str) -> dict[fx.Node, Any]:
         values: dict[fx.Node, Any] = {}
         for node in graph.nodes:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
@@ -132,6 +185,7 @@ class Analysis:
                 values[node] = self._call_module(call.get_submodule(str(node.target)), args, kwargs)
             else:
                 values[node] = self._call_function(node.target, args, kwargs)
+        return values
 
     @staticmethod
     def _attribute(call: nn.Module, path: str) -> Any:

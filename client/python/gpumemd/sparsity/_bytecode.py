@@ -2,8 +2,9 @@
 
 import dis
 import inspect
+import itertools
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torch import nn
 
@@ -52,3 +53,26 @@ def reached_into(kind: type[nn.Module], methods: set[str]) -> tuple[set[str], se
                 last = step.argval[-1:] if isinstance(step.argval, tuple) else (step.argval,)
                 on_self = last == ("self",)
     return foreign, handled
+
+
+def goes_deep(kind: type[nn.Module], methods: set[str]) -> bool:
+    """Whether the methods loop or index twice, and so could reach the items of an item."""
+    steps = (step for code in _code_run_by(kind, methods) for step in dis.get_instructions(code))
+    kinds = ("FOR_ITER", "BINARY_SUBSCR", "BINARY_SLICE", "UNPACK_SEQUENCE", "UNPACK_EX")
+    return sum(step.opname in kinds or step.argrepr == "[]" for step in steps) > 1
+
+
+def reads_variadics(function: Callable[..., object]) -> bool:
+    """Whether it does more with its `*args` or `**kwargs` than pass them on."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None:
+        return True
+    arguments = inspect.getargs(code)
+    names = {arguments.varargs, arguments.varkw} - {None}
+    steps = list(dis.get_instructions(code))
+    for step, following in itertools.pairwise(steps):
+        loaded = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+        passed = following.opname in ("DICT_MERGE", "LIST_EXTEND", "CALL_FUNCTION_EX")
+        if "LOAD_FAST" in step.opname and not names.isdisjoint(loaded[:-1] if passed else loaded):
+            return True
+    return not names.isdisjoint(code.co_cellvars)

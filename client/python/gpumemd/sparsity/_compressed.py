@@ -61,6 +61,8 @@ class Compressed:
         shape, device = self._check(), self.values.device
         code, values = _native.dtype_code(self.dtype), self.values.contiguous()
         if self.scales is not None:
+            if not self.scales.isfinite().all():
+                raise InvalidArgumentError("a scale is an infinity or a NaN; compress it again")
             quantized, values = values, torch.empty_like(values, dtype=self.dtype)
             rows = _rows(shape)
             sizes = (rows, values.numel() // rows)

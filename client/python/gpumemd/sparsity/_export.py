@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,10 @@ def _safetensors() -> Any:
     except ImportError:
         raise ImportError("compressed files need safetensors; pip install safetensors") from None
     return safetensors
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    return zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data)
 
 
 def _pruned_dims(model: nn.Module) -> dict[torch.Tensor, int]:
@@ -67,11 +72,14 @@ def save_compressed(model: nn.Module, path: str | os.PathLike[str], *, int8: boo
                     tensors[f"{name}.{part}"] = value.cpu()
         else:
             tensors[name] = tensor.detach().to("cpu", copy=True).contiguous()
+    index["crc32"] = {name: _checksum(tensor) for name, tensor in tensors.items()}
     target = Path(path)
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         partial.touch()  # Fails as open() would, where the folder is missing or read-only.
+        mode = partial.stat().st_mode
         _safetensors().torch.save_file(tensors, partial, {_KEY: json.dumps(index)})
+        partial.chmod(mode)  # safetensors leaves it to its owner alone, whatever the umask.
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
@@ -94,7 +102,12 @@ def load_compressed(
                 raise InvalidArgumentError(
                     f"its format is version {index['version']}, not {_VERSION}; upgrade gpumemd"
                 )
-            state = {key: file.get_tensor(key).to(device) for key in file.keys()}  # noqa: SIM118
+            state = {}
+            for key, expected in index["crc32"].items():
+                tensor = file.get_tensor(key)
+                if _checksum(tensor) != expected:
+                    raise ValueError(f"{key!r} fails its checksum")
+                state[key] = tensor.to(device)
         for key, form in index["compressed"].items():
             state[key] = Compressed(
                 state.pop(f"{key}.values"),

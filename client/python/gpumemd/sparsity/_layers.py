@@ -67,28 +67,28 @@ class Layer:
     # Each module that has the weight, and its key there. Weak, so that models can be collected.
     owners: list[tuple["weakref.ref[nn.Module]", str]]
 
-    def _places(self) -> Iterator[tuple[nn.Module, str]]:
+    def places(self) -> Iterator[tuple[nn.Module, str]]:
         for reference, key in self.owners:
             if (module := reference()) is not None:
                 yield module, key
 
     def exists(self) -> bool:
-        return any(self._places())
+        return any(self.places())
 
     @property
     def weight(self) -> torch.Tensor:
-        module, key = next(self._places())
+        module, key = next(self.places())
         weight: torch.Tensor = getattr(module, key)
         return weight
 
     @property
     def masks(self) -> list[torch.Tensor]:
-        return [getattr(module, mask_key(key)) for module, key in self._places()]
+        return [getattr(module, mask_key(key)) for module, key in self.places()]
 
     @property
     def stashes(self) -> list[torch.Tensor]:
         """The pruned values; none without `allow_recompute_mask`."""
-        found = (module._buffers.get(stash_key(key)) for module, key in self._places())
+        found = (module._buffers.get(stash_key(key)) for module, key in self.places())
         return [stash for stash in found if stash is not None]
 
     def is_pruned(self) -> bool:
@@ -97,7 +97,7 @@ class Layer:
     def add_buffers(self, recompute: bool) -> None:
         mask = torch.ones_like(self.weight, dtype=torch.bool)
         stash = torch.zeros_like(self.weight, device="cpu") if recompute else None
-        for module, key in self._places():
+        for module, key in self.places():
             # A copy of a pruned model has its buffers already.
             if mask_key(key) not in module._buffers:
                 module.register_buffer(mask_key(key), mask)
@@ -128,7 +128,7 @@ def _why_unfit(weight: torch.Tensor, dim: int) -> str:
         return "it is frozen"
     if weight.dim() < 2 or not weight.numel():
         return "it is no matrix"
-    # Apex's rule, so that the two agree on which buffers a checkpoint has.
+    # Apex's rule for float32 and float16, so that checkpoints have the same buffers.
     inputs, outputs = weight.shape[dim], weight.shape[1 - dim]
     if inputs % 16 or outputs % 8:
         return f"{inputs} inputs and {outputs} outputs are not multiples of 16 and 8"

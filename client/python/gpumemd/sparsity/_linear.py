@@ -232,6 +232,12 @@ def accelerate(model: nn.Module, *, always_sparse: bool = False) -> dict[str, Sp
                 if layer not in made:
                     made[layer] = SparseLinear(layer, always_sparse=always_sparse)
                 parent._modules[key] = replaced[_layers.qualified(path, key)] = made[layer]
+    for module in model.modules():
+        # Their fused path reads the weights of their Linears, and never calls them.
+        if isinstance(module, (nn.TransformerEncoder, nn.TransformerEncoderLayer)) and any(
+            isinstance(part, SparseLinear) for part in module.modules()
+        ):
+            vars(module).update(use_nested_tensor=False, activation_relu_or_gelu=0)
     if not replaced:
         _log.warning("no Linear inside this model is 2:4, so nothing was replaced")
     return replaced

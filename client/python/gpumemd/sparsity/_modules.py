@@ -53,6 +53,8 @@ def _attention(
     """Channels of the values may move within their head, since nothing else reads them."""
     if any(isinstance(x, (Channels, torch.Tensor)) for x in (*args, *kw.values())):
         raise Unknown
+    if not rule_for(m.out_proj):
+        raise Unknown
     bind, size = rules.bindings.bind, m.embed_dim
     matched, values = fresh(size), fresh(size)
     _spaces.pin(matched, "they are queries and keys")
@@ -151,7 +153,7 @@ _RULES = _table()
 def is_customized(module: nn.Module) -> bool:
     """Whether hooks, or a forward set on the instance, may see or change what it computes."""
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    return "forward" in vars(module) or any(not isinstance(h, FlatInputCheck) for h in hooks)
+    return "forward" in vars(module) or any(hook is not check_flat_input for hook in hooks)
 
 
 def rule_for(module: nn.Module) -> Rule | None:
@@ -185,20 +187,13 @@ def apply(rules: Rules, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return rule(rules, module, *args, **kwargs)
 
 
-class FlatInputCheck:
-    """Checks the one thing that was assumed and not traced: that a batch norm which follows a
-    Linear of its own width takes [N, C]. It goes away once it has seen an input."""
-
-    def __init__(self, module: nn.Module, name: str) -> None:
-        self._name = name
-        self._handle = module.register_forward_pre_hook(self)
-
-    def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if not args or type(args[0]) is not torch.Tensor:
-            return
-        if args[0].dim() != 2:
-            raise Error(
-                f"{self._name!r} was permuted as if its input were [N, C], but it is "
-                f"{list(args[0].shape)}; prune the dense model again, with `example_inputs`"
-            )
-        self._handle.remove()
+def check_flat_input(  # type: ignore[no-untyped-def]
+    module,  # noqa: ANN001
+    args: tuple[torch.Tensor],
+) -> None:
+    """A hook, which TorchScript can compile, for the one thing that is assumed and not traced."""
+    if len(args) > 0 and args[0].dim() != 2:
+        raise Error(
+            "this batch norm was permuted as if its input were [N, C], and it is not; prune the "
+            "dense model again, with `example_inputs`"
+        )

@@ -13,6 +13,10 @@ def trained_by(optimizer: Any) -> set[torch.Tensor]:
     return {parameter for group in optimizer.param_groups for parameter in group["params"]}
 
 
+def _parameter_count(optimizer: Any) -> int:
+    return sum(len(group["params"]) for group in optimizer.param_groups)
+
+
 def is_under_resume(optimizer: Any) -> bool:
     """Whether its changes are staged for `run.commit()`."""
     stage = getattr(optimizer, "_stage", None)
@@ -71,22 +75,27 @@ class Masking:
     """
 
     def __init__(self, optimizer: Any, layers: Sequence[Layer]) -> None:
-        trained = trained_by(optimizer)
-        self._layers = [layer for layer in layers if layer.weight in trained]
-        # These keep the layers' modules for as long as the optimizer may step them.
-        self._owners = [(layer.owners[0][0](), layer.owners[0][1]) for layer in self._layers]
+        self._candidates = layers
         self._fused = hasattr(optimizer, "set_masks")
         self._packed: dict[torch.Tensor, torch.Tensor] = {}
-        self._seen: list[tuple[Any, ...]] = []
-        self._lookups: list[tuple[Any, str, Any]] = [
-            (module._buffers, mask_key(key), module._parameters[key])
-            for module, key in self._owners
-            if module is not None
-        ]
+        self._choose(optimizer)
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_load_state_dict_post_hook(self._after_load)
         if not self._fused:
             optimizer.register_step_post_hook(self._after_step)
+
+    def _choose(self, optimizer: Any) -> None:
+        """Finds the layers that it trains, to which `add_param_group` may add."""
+        trained = trained_by(optimizer)
+        self._count = _parameter_count(optimizer)
+        self._layers = [x for x in self._candidates if x.exists() and x.weight in trained]
+        # These keep the layers' modules for as long as the optimizer may step them.
+        self._owners = [next(layer.places()) for layer in self._layers]
+        self._lookups: list[tuple[Any, str, Any]] = [
+            (module._buffers, mask_key(key), module._parameters[key])
+            for module, key in self._owners
+        ]
+        self._seen: list[tuple[Any, ...]] = []
 
     def _fingerprints(self) -> list[tuple[Any, ...]]:
         return [
@@ -97,6 +106,8 @@ class Masking:
     @torch.no_grad()
     def synchronize(self, optimizer: Any, stepping: bool = False) -> None:
         """Takes up the masks that changed: by pruning, a checkpoint or a move."""
+        if _parameter_count(optimizer) != self._count:
+            self._choose(optimizer)
         now = self._fingerprints()
         if now == self._seen:
             return

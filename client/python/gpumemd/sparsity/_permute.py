@@ -199,9 +199,10 @@ class Permutation:
         if expected is not None and self._differs(expected, inputs):
             self._move({space: order.argsort() for space, order in self._orders.items()})
             self._orders, self._failure = {}, "it changed the output for example_inputs"
-        for name, module in self._model.named_modules():
-            if module in self._assumed_flat and any(map(self.moved, _analysis.tensors_of(module))):
-                _modules.FlatInputCheck(module, name)
+        for module in self._assumed_flat:
+            checked = _modules.check_flat_input in module._forward_pre_hooks.values()
+            if not checked and any(map(self.moved, _analysis.tensors_of(module))):
+                module.register_forward_pre_hook(_modules.check_flat_input)
 
     def moved(self, tensor: torch.Tensor) -> bool:
         bindings = self._bindings.of.get(tensor, {}).values()

@@ -1,7 +1,7 @@
 """Sets of channels that must be permuted together, and the tensors that they index."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -132,13 +132,17 @@ class Binding:
 class Bindings:
     """Every tensor that a model's spaces index."""
 
-    def __init__(self) -> None:
+    def __init__(self, saved: Collection[torch.Tensor]) -> None:
+        """Only the `saved` tensors may move: any other would come back in its old order."""
+        self._saved = saved
         self.of: dict[torch.Tensor, dict[int, Binding]] = {}
         self._pinned: dict[torch.Tensor, str] = {}
 
     def bind(self, tensor: torch.Tensor | None, dim: int, layout: Layout, groups: int = 1) -> None:
         if tensor is None:
             return
+        if tensor not in self._saved:
+            self.pin(tensor, "they meet a tensor that no checkpoint holds")
         if tensor.shape[dim] * groups != width(layout):
             self.pin(tensor, "their number does not match a weight's")
             pin(layout, "their number does not match a weight's")

@@ -3,9 +3,11 @@
 import contextlib
 import dis
 import inspect
+import itertools
 import sys
 import types
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +17,10 @@ from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
-from gpumemd.sparsity import _modules
+from gpumemd.sparsity import _bytecode, _modules
 
 _MAX_PATHS = 16
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 @contextlib.contextmanager
@@ -94,6 +97,16 @@ def unpacking(_sequence: Any) -> None:
     """Stands in a graph for one item of `*sequence`."""
 
 
+def _nodes_in(values: Any) -> list[fx.Node]:
+    return [value.node for value in _pytree.tree_leaves(values) if isinstance(value, fx.Proxy)]
+
+
+def _stored(block: nn.Module) -> list[fx.Node]:
+    """The values that a forward has left in attributes, where anyone may read them."""
+    attributes = (item for module in block.modules() for item in vars(module).items())
+    return _nodes_in([value for key, value in attributes if key not in _MODULE_INTERNALS])
+
+
 class _Proxy(fx.Proxy):
     def __len__(self) -> int:
         raise TypeError("a traced value has no length")  # The only error that `*value` ignores.
@@ -115,9 +128,12 @@ class _Tracer(fx.Tracer):
         # Every module that was called, and those whose forward was traced.
         self.called: set[nn.Module] = set()
         self.entered: set[nn.Module] = set()
+        # The values that each of the latter's own code has in hand.
+        self.visible: dict[nn.Module, list[fx.Node]] = defaultdict(list)
         self.culprit: nn.Module | None = None
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
+        self.visible[self._stack[-1]].append(node)
         return _Proxy(node, self)
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
@@ -129,8 +145,11 @@ class _Tracer(fx.Tracer):
             return super().call_module(m, forward, args, kwargs)
         self.entered.add(m)
         self._stack.append(m)
+        self.visible[m] += _nodes_in((args, kwargs))
         try:
-            return super().call_module(m, forward, args, kwargs)
+            result = super().call_module(m, forward, args, kwargs)
+            self.visible[self._stack[-2]] += _nodes_in(result)
+            return result
         except Exception:
             self.culprit = m if self.culprit is None else self.culprit
             raise
@@ -162,6 +181,8 @@ class Trace:
     graph: fx.Graph
     called: set[nn.Module]
     entered: set[nn.Module]
+    visible: dict[nn.Module, list[fx.Node]]
+    stored: list[fx.Node]
     read_untraced: list[torch.Tensor]
 
 
@@ -178,11 +199,13 @@ def _paths(call: _Call, training: bool, closed: set[type], items: int) -> list[T
         if number == _MAX_PATHS:
             raise _Failure(tracer)
         try:
-            with undisturbed(call.block), _UntracedUses() as untraced:
+            with undisturbed(call.block), torch.set_grad_enabled(training):
                 for module in call.block.modules():
                     module.training = training
-                graph = tracer.trace(call)
-            traces.append(Trace(call, graph, tracer.called, tracer.entered, untraced.tensors))
+                with _UntracedUses() as untraced:
+                    graph = tracer.trace(call)
+                seen = tracer.called, tracer.entered, tracer.visible
+                traces.append(Trace(call, graph, *seen, _stored(call.block), untraced.tensors))
         except Exception as error:
             own = tracer.culprit is None or tracer.culprit is call.block
             if not (own and tracer.taken and _is_refusal(error)):
@@ -191,6 +214,13 @@ def _paths(call: _Call, training: bool, closed: set[type], items: int) -> list[T
     if not traces:
         raise _Failure(tracer)
     return traces
+
+
+def _subsets(names: list[str]) -> Iterator[tuple[str, ...]]:
+    """All of them for a few names; for more, those that have or lack at most one."""
+    count = len(names)
+    for size in range(count + 1) if count <= 4 else (0, count, 1, count - 1):
+        yield from itertools.combinations(names, size)
 
 
 def trace(block: nn.Module, method: str, closed: set[type]) -> list[Trace]:
@@ -204,7 +234,10 @@ def trace(block: nn.Module, method: str, closed: set[type]) -> list[Trace]:
         return []
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     required = [p.name for p in named if p.default is p.empty]
-    calls = [required] + ([[p.name for p in named]] if len(required) < len(named) else [])
+    if len(named) < len(parameters) and _bytecode.reads_variadics(getattr(block, method)):
+        return []
+    optional = [p.name for p in named if p.default is not p.empty]
+    calls = [[*required, *subset] for subset in _subsets(optional)]
     items = 4
     while True:
         try:
