@@ -7,6 +7,7 @@
 #include <gtest/gtest.h>
 
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -36,15 +37,21 @@ class DeviceTest : public ::testing::TestWithParam<bool> {
     if (GetParam()) {
       SKIP_WITHOUT_GPU();
     }
-    daemon_.emplace();
-    client_.emplace(Must(Client::Connect({daemon_->directory()})));
     backend_ = Must(Backend::Create(device()));
   }
 
   static Device device() {
     return GetParam() ? Device::Gpu(0) : Device::Host();
   }
-  Client& client() { return *client_; }
+  // Starts the daemon at first use, so that other tests can run under a tool
+  // that would follow it, such as compute-sanitizer.
+  Client& client() {
+    std::call_once(connected_, [this] {
+      daemon_.emplace();
+      client_.emplace(Must(Client::Connect({daemon_->directory()})));
+    });
+    return *client_;
+  }
 
   template <typename T>
   void Write(void* destination, const std::vector<T>& values) {
@@ -65,6 +72,7 @@ class DeviceTest : public ::testing::TestWithParam<bool> {
   }
 
  private:
+  std::once_flag connected_;
   std::optional<TestDaemon> daemon_;
   std::optional<Client> client_;
   std::unique_ptr<Backend> backend_;

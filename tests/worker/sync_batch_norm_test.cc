@@ -48,6 +48,7 @@ class SyncBatchNormTest : public DeviceTest {
 
     for (int64_t channel = 0; channel < shape.channels; ++channel) {
       std::vector<int64_t> members;
+      members.reserve(shape.outer * shape.inner);
       for (int64_t i = 0; i < shape.outer * shape.inner; ++i) {
         members.push_back((i / shape.inner * shape.channels + channel) *
                               shape.inner +

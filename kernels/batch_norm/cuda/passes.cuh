@@ -8,12 +8,11 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "kernels/batch_norm/cuda/tally.cuh"
 #include "kernels/batch_norm/cuda/walk.cuh"
 #include "kernels/batch_norm/formulas.h"
 
 namespace gpumemd::kernels::batch_norm {
-
-constexpr uint32_t kWholeWarp = 0xffffffff;
 
 // kCount elements, held as loaded: in the fewest registers.
 template <typename Format, int kCount>
@@ -48,66 +47,6 @@ struct Vector {
   Bits bits;
 };
 
-// A Partial for each element of a vector: Welford's moments, or two sums.
-template <int kWidth, bool kMoments>
-struct Tally {
-  float count;
-  float first[kWidth];
-  float second[kWidth];
-
-  __device__ void Merge(const Tally& other) {
-    const float share =
-        other.count > 0 ? __fdividef(other.count, count + other.count) : 0;
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      if constexpr (kMoments) {
-        const float delta = other.first[i] - first[i];
-        first[i] += delta * share;
-        second[i] += other.second[i] + (delta * share) * (delta * count);
-      } else {
-        first[i] += other.first[i];
-        second[i] += other.second[i];
-      }
-    }
-    count += other.count;
-  }
-
-  __device__ Tally FromLaneAbove(int distance) const {
-    Tally other;
-    other.count = __shfl_down_sync(kWholeWarp, count, distance);
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      other.first[i] = __shfl_down_sync(kWholeWarp, first[i], distance);
-      other.second[i] = __shfl_down_sync(kWholeWarp, second[i], distance);
-    }
-    return other;
-  }
-};
-
-// Merges the tallies of the block's threads that share a column, and writes
-// them to partials[channel][part][column].
-template <int kWidth, bool kMoments>
-__device__ __forceinline__ void Publish(Tally<kWidth, kMoments> tally,
-                                        const Walk& walk, const Cursor& cursor,
-                                        Partial* partials) {
-  __shared__ Tally<kWidth, kMoments> of_warp[kThreads / kWarp][kWarp];
-  const int lane = threadIdx.x % kWarp;
-  for (int distance = kWarp / 2; distance >= walk.lanes; distance /= 2) {
-    tally.Merge(tally.FromLaneAbove(distance));
-  }
-  if (lane < walk.lanes) of_warp[threadIdx.x / kWarp][lane] = tally;
-  __syncthreads();
-  if (threadIdx.x >= walk.lanes || !cursor.Inside(walk)) return;
-#pragma unroll 1
-  for (int warp = 1; warp < kThreads / kWarp; ++warp) {
-    tally.Merge(of_warp[warp][lane]);
-  }
-  cursor.ForChannels<kWidth>(walk, [&](int i, int64_t channel, int64_t column) {
-    partials[(channel * walk.parts + blockIdx.y) * walk.columns_per_channel +
-             column] = {tally.count, tally.first[i], tally.second[i]};
-  });
-}
-
 template <typename V>
 __global__ void __launch_bounds__(kThreads, 4)
     MeasureKernel(Forward pass, Walk walk) {
@@ -127,7 +66,7 @@ __global__ void __launch_bounds__(kThreads, 4)
         }
       });
   tally.count = static_cast<float>(count);
-  Publish(tally, walk, cursor, pass.partials);
+  Publish(tally, walk, pass.partials);
 }
 
 template <typename V>
@@ -136,13 +75,14 @@ __global__ void __launch_bounds__(kThreads, 3)
   const Cursor cursor(walk);
   if (cursor.at() >= walk.end) return;
   Coefficients k[V::kWidth];
-  cursor.ForChannels<V::kWidth>(walk, [&](int i, int64_t channel, int64_t) {
-    k[i] = pass.coefficients[channel];
-  });
+  cursor.ReadChannels(
+      walk, [&](int64_t channel) { return pass.coefficients[channel]; }, k);
   struct Loaded {
     V x, residual;
   };
-  Traverse<V::kWidth == 1 ? 8 : 4>(
+  // Any deeper, and the coefficients of eight channels spill from registers.
+  constexpr int kDepth = V::kWidth == 8 ? 3 : 4;
+  Traverse<V::kWidth == 1 ? 8 : kDepth>(
       walk, cursor,
       [&](int64_t at) {
         return Loaded{V::Load(pass.input, at), pass.residual != nullptr
@@ -179,10 +119,11 @@ template <typename V>
 __global__ void __launch_bounds__(kThreads, 4)
     SumKernel(Backward pass, Walk walk) {
   const Cursor cursor(walk);
-  float mean[V::kWidth];
-  cursor.ForChannels<V::kWidth>(walk, [&](int i, int64_t channel, int64_t) {
-    mean[i] = cursor.Inside(walk) ? pass.saved[channel].mean : 0;
-  });
+  float mean[V::kWidth] = {};
+  if (cursor.at() < walk.end) {
+    cursor.ReadChannels(
+        walk, [&](int64_t channel) { return pass.saved[channel].mean; }, mean);
+  }
   Tally<V::kWidth, false> tally = {};
   Traverse<V::kWidth == 1 ? 4 : 2>(
       walk, cursor,
@@ -195,7 +136,7 @@ __global__ void __launch_bounds__(kThreads, 4)
           tally.second[i] += g * (loaded.x[i] - mean[i]);
         }
       });
-  Publish(tally, walk, cursor, pass.partials);
+  Publish(tally, walk, pass.partials);
 }
 
 template <typename V>
@@ -204,9 +145,8 @@ __global__ void __launch_bounds__(kThreads, 3)
   const Cursor cursor(walk);
   if (cursor.at() >= walk.end) return;
   Coefficients k[V::kWidth];
-  cursor.ForChannels<V::kWidth>(walk, [&](int i, int64_t channel, int64_t) {
-    k[i] = pass.coefficients[channel];
-  });
+  cursor.ReadChannels(
+      walk, [&](int64_t channel) { return pass.coefficients[channel]; }, k);
   Traverse<V::kWidth == 1 ? 4 : 2>(
       walk, cursor,
       [&](int64_t at) { return BackwardInputs<V>::Load(pass, at); },
@@ -239,7 +179,7 @@ __global__ void MergeKernel(Pass pass, int64_t count) {
   const int64_t channel =
       (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / kWarp;
   if (channel >= pass.shape.channels) return;
-  const int lane = threadIdx.x % kWarp;
+  const uint32_t lane = threadIdx.x % kWarp;
   const Partial* partials = pass.partials + channel * count;
   if constexpr (std::is_same_v<Pass, Forward>) {
     const Channel held = ReadChannel(pass, channel);

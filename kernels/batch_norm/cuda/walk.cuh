@@ -29,6 +29,17 @@ struct Walk {
   int64_t end;
   int64_t stride;  // From a thread's vector to its next, within a plane.
   int64_t stride_in_plane;
+
+  struct Column {
+    int64_t channel;
+    int64_t of_channel;
+  };
+  // By columns: whose is a row's `element`.
+  __device__ Column Locate(int64_t element) const {
+    if (columns_per_channel == 1) return {element, 0};
+    const int64_t channel = element / columns_per_channel;
+    return {channel, element - channel * columns_per_channel};
+  }
 };
 
 struct Tuning {
@@ -54,7 +65,7 @@ inline Walk PlanWalk(Shape shape, int width, const Tuning& tuning) {
   Walk walk = {.by_columns = ByColumns(shape, width),
                .lanes = 1,
                .tiles = shape.channels,
-               .columns_per_channel = width,
+               .columns_per_channel = 1,
                .row = shape.channels * shape.inner / width,
                .plane = shape.inner / width};
   walk.end = shape.outer * walk.row;
@@ -88,10 +99,9 @@ class Cursor {
         nth < walk.plane ? 0 : nth / static_cast<uint32_t>(walk.plane);
     in_plane_ = nth - planes * walk.plane;
     at_ = planes * walk.row + column_ * walk.plane + in_plane_;
-    if (!Inside(walk)) at_ = walk.end;
+    if (column_ >= walk.row) at_ = walk.end;
   }
 
-  __device__ bool Inside(const Walk& walk) const { return column_ < walk.row; }
   __device__ int64_t at() const { return at_; }
   __device__ void Advance(const Walk& walk) {
     at_ += walk.stride;
@@ -102,21 +112,20 @@ class Cursor {
     }
   }
 
-  // Calls visit(i, channel, column of that channel) for a vector's elements.
-  template <int kWidth, typename Visit>
-  __device__ void ForChannels(const Walk& walk, Visit visit) const {
-    const int64_t first = column_ * kWidth;
-    int64_t channel = first;
-    int64_t column = 0;
+  // Fills `values` with read(channel) for each element of the thread's vectors.
+  template <typename T, int kWidth, typename Read>
+  __device__ void ReadChannels(const Walk& walk, Read read,
+                               T (&values)[kWidth]) const {
     if (!walk.by_columns) {
-      channel = column_;
-    } else if (walk.columns_per_channel > 1) {
-      channel = first / walk.columns_per_channel;
-      column = first - channel * walk.columns_per_channel;
+      const T value = read(column_);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) values[i] = value;
+      return;
     }
+    auto [channel, column] = walk.Locate(column_ * kWidth);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      visit(i, channel, column);
+      values[i] = read(channel);
       if (++column == walk.columns_per_channel) {
         column = 0;
         ++channel;
