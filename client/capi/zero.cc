@@ -198,6 +198,14 @@ int gpumemd_zero_set_masks(gpumemd_zero* zero, const gpumemd_zero_item* masks,
   });
 }
 
+int gpumemd_zero_follow_weights(gpumemd_zero* zero, uint64_t parameter,
+                                void* stream) {
+  return Guard([&] {
+    REQUIRE(zero);
+    return zero->adam.FollowWeights(parameter, AsStream(stream));
+  });
+}
+
 int gpumemd_zero_read_state(gpumemd_zero* zero, uint64_t parameter,
                             gpumemd_zero_state* state, void* stream) {
   return Guard([&] {

@@ -237,7 +237,10 @@ def test_converting_keeps_tensors_mode_hooks_and_sharing():
     torch.testing.assert_close(model(x), original(x))
     torch.testing.assert_close(copy.deepcopy(model).state_dict(), original.state_dict())
     assert calls == [SyncBatchNorm] * 2
-    assert isinstance(convert_syncbn_model(nn.BatchNorm1d(2)), SyncBatchNorm)
+    alone = SyncBatchNorm.convert_sync_batchnorm(nn.SyncBatchNorm(2, process_group="its own"))
+    assert isinstance(alone, SyncBatchNorm) and alone.process_group == "its own"
+    with pytest.raises(ValueError, match="by keyword"):
+        SyncBatchNorm(2, 1e-5, 0.1, True, True, None, "cpu")
 
 
 def test_converting_refuses_what_it_would_break():
@@ -245,9 +248,17 @@ def test_converting_refuses_what_it_would_break():
         def forward(self, x):
             return super().forward(x).tanh()
 
+    class Frozen(nn.BatchNorm1d):
+        def train(self, mode=True):
+            return super().train(False)
+
+    parametrize = nn.utils.parametrize.register_parametrization
+
     for layer, message in (
         (WithActivation(2), "forward of its own"),
         (nn.LazyBatchNorm1d(), "lazy"),
+        (Frozen(2), "train of its own"),
+        (parametrize(nn.BatchNorm1d(2), "weight", nn.Tanh()), "Parametrized"),
     ):
         model = nn.Sequential(nn.BatchNorm1d(2), layer)
         with pytest.raises(ValueError, match=message):

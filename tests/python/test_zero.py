@@ -10,9 +10,11 @@ import torch.distributed as dist
 import zero_cases as cases
 from ranks import Crew, in_threads
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import gpumemd
-from gpumemd.optimizers import DistributedFusedAdam
+from gpumemd.optimizers import DistributedFusedAdam, FusedAdam
+from gpumemd.optimizers._zero.shards import Shards
 
 GPU = pytest.mark.gpu
 
@@ -63,6 +65,31 @@ def test_with_a_torch_process_group(device, tmp_path):
         crew.run(join, 3, tmp_path, "nccl" if device == "cuda" else "gloo")
         for case in (with_the_default_group, cases.ALL[1], cases.overflow_on_one_rank):
             assert all("torch" in name for name in crew.run(run_case, case, device))
+
+
+def pruned_by_asp(comm, device):
+    """ASP permutes channels, so it must move the sharded state too."""
+    results = []
+    for sharded in (True, False):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 16)).to(device).bfloat16()
+        ps = list(model.parameters())
+        optimizer = cases.summing(comm, ps) if sharded else cases.unsharded(ps)
+        ranks = [comm.rank] if sharded else range(comm.size)
+        cases.train(optimizer, ps, ranks, [0])
+        bias = ps[1].detach().clone()
+        gpumemd.sparsity.ASP.prune_trained_model(model, optimizer)
+        assert not torch.equal(ps[1], bias)
+        cases.train(optimizer, ps, ranks, [1, 2])
+        assert (ps[2].view(-1, 4) == 0).sum(1).eq(2).all()
+        results.append((ps, cases.states(optimizer)))
+    torch.testing.assert_close(*results, **cases.EXACTLY)
+
+
+def test_asp_prunes_as_it_does_unsharded(tmp_path):
+    with Crew(2) as crew:
+        crew.run(join, 2, tmp_path)
+        crew.run(run_case, pruned_by_asp, "cpu")
 
 
 def in_a_registered_pool(comm, device):
@@ -202,6 +229,24 @@ def test_buckets_start_during_backward_in_the_order_that_it_took():
     in_threads(2, body)
 
 
+def test_nested_backward_passes_make_one_round(monkeypatch):
+    rounds, finish = [], Shards.finish_gradients
+    monkeypatch.setattr(Shards, "finish_gradients", lambda self: rounds.append(finish(self)))
+
+    def body(comm):
+        layers = nn.Sequential(*(nn.Linear(4, 4) for _ in range(6)))
+        optimizer = DistributedFusedAdam(layers.parameters(), process_group=comm)
+        for _ in range(2):
+            x = torch.ones(4, requires_grad=True)
+            for layer in layers:
+                x = checkpoint(layer, x, use_reentrant=True)
+            x.sum().backward()
+            assert all(p.grad is None for p in optimizer.parameters())
+
+    in_threads(2, body)
+    assert len(rounds) == 2 * 2
+
+
 def test_a_new_optimizer_takes_over_and_an_old_one_is_freed():
     def body(comm):
         p = nn.Parameter(torch.ones(32))
@@ -217,6 +262,18 @@ def test_a_new_optimizer_takes_over_and_an_old_one_is_freed():
         assert gone() is None
 
     in_threads(2, body)
+
+
+def test_a_lone_rank_follows_gradients_that_move_change_layout_or_vanish(device):
+    ours, theirs = ([nn.Parameter(torch.ones(3, 3, device=device)) for _ in "ab"] for _ in "ab")
+    optimizers = DistributedFusedAdam(ours), FusedAdam(theirs)
+    held = []
+    for step, change in enumerate([torch.clone, torch.clone, torch.t, torch.clone, lambda _: None]):
+        held.append(cases.gradient(ours[0], step))
+        for ps, optimizer in zip((ours, theirs), optimizers, strict=True):
+            ps[0].grad, ps[1].grad = change(held[-1]), held[-1]
+            optimizer.step()
+        torch.testing.assert_close(ours, theirs, **cases.EXACTLY)
 
 
 @pytest.mark.parametrize(
@@ -271,6 +328,8 @@ def test_bad_calls_are_refused_and_change_nothing():
         optimizer.step()
     frozen.requires_grad_(False)
     torch.testing.assert_close(optimizer.state_dict(), good, **cases.EXACTLY)
-    p.data = p.detach().clone()
-    with pytest.raises(gpumemd.Error, match="has moved"):
-        optimizer.step()
+    for data in (p.detach()[:2], p.detach().clone()):
+        p.data = data
+        p.grad = torch.ones_like(p)
+        with pytest.raises(gpumemd.Error, match="has moved"):
+            optimizer.step()

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gpumemd
 from gpumemd.optimizers import DistributedFusedAdam, FusedAdam, LossScaler
+from gpumemd.parallel import SyncBatchNorm
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 SHAPES = [(3,), (16, 16), (0,), (), (7, 5, 2, 3), (1300,), (1,)]
@@ -123,7 +124,7 @@ def a_model_trains_as_with_pytorch_on_the_whole_batch(comm, device):
         theirs.zero_grad()
         nn.functional.mse_loss(ours(x[comm.rank]), y[comm.rank]).backward()
         nn.functional.mse_loss(theirs(x.flatten(0, 1)), y.flatten(0, 1)).backward()
-        if step > 0 and comm.size > 1:
+        if comm.size > 1:
             assert all(p.grad is None for p in ours.parameters())
         norm = nn.utils.clip_grad_norm_(theirs.parameters(), 0.1)
         assert_close(optimizers[0].clip_grad_norm(0.1), norm)
@@ -146,7 +147,7 @@ def gradients_accumulate_in_every_way(comm, device):
             else:
                 with sharded.no_sync(greedy_grad_copy=greedy):
                     backward(ours, comm.rank, 10 + step)
-                assert (ours[0].grad is None) == (greedy and step > 0)
+                assert (ours[0].grad is None) == (greedy and (step > 0 or comm.size > 1))
             backward(ours[1:], comm.rank, step)
             sharded.step()
             whole.zero_grad()
@@ -179,14 +180,15 @@ def gradients_written_into_the_buffer(comm, device):
     sharded, whole = summing(comm, ours, contiguous_grad_buffer=True), unsharded(theirs)
     views = [sharded.grad_buffer_view(p) for p in ours]
     assert all(view.data_ptr() % 16 == 0 for view in views)
-    for p, view in zip(ours[2:], views[2:], strict=True):
-        p.grad = view
+    ours[5].grad = views[5]
     for step in range(3):
-        sharded.zero_grad()
+        sharded.zero_grad(set_to_none=step != 1)
+        assert (ours[4].grad is None) == (step == 0)
         views[0] += gradient(ours[0], comm.rank, step)
         backward(ours[1:], comm.rank, step)
         sharded.step()
         assert ours[5].grad is views[5]
+    assert ours[4].grad.data_ptr() == views[4].data_ptr()
     train(whole, theirs, range(comm.size), range(3))
     assert_close(ours, theirs, **EXACTLY)
 
@@ -447,6 +449,73 @@ def mistakes_raise_on_every_rank(comm, device):
         optimizer.step(grad_scaler=scaler)
 
 
+def batch_norms_share_the_group_with_a_head_that_one_rank_skips(comm, device):
+    stem, head, extra = (nn.Parameter(torch.ones(n, device=device)) for n in (4, 256, 256))
+    norm = SyncBatchNorm(4, process_group=comm, device=device)
+    optimizer = DistributedFusedAdam(
+        [stem, *norm.parameters(), head, extra], lr=0.1, process_group=comm, bucket_cap_mb=2**-11
+    )
+    for _ in range(3):
+        loss = norm(torch.eye(4, device=device) * stem).square().mean() + head.sum()
+        (loss + extra.sum() if comm.rank == 0 else loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert torch.cat([head, extra]).tolist() == pytest.approx([0.7] * 512)
+
+
+def a_float16_mean_does_not_overflow(comm, device):
+    p, q = (nn.Parameter(torch.ones(64, device=device)) for _ in range(2))
+    optimizer = DistributedFusedAdam([p, q], lr=0.1, process_group=comm)
+    optimizer.init_params(p, grad_sync_dtype=F16)
+    (40000 * p + 30000 * q).sum().backward()
+    assert optimizer.grad_norm().item() == pytest.approx(8 * 50000, rel=2e-3)
+    optimizer.step()
+    assert torch.cat([p, q]).tolist() == pytest.approx([0.9] * 128)
+
+
+def masters_of_rounded_weights_follow_outside_writes(comm, device):
+    p = nn.Parameter(torch.ones(64, device=device))
+    optimizer = DistributedFusedAdam([p], lr=0.1, process_group=comm, param_sync_dtype=BF16)
+    for _ in range(2):
+        p.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        p.detach()[::2] = 5
+    p.sum().backward()
+    optimizer.step()
+    assert states(optimizer)[0].get("master", p).tolist() == pytest.approx([4.9, 0.7] * 32)
+
+
+def a_late_no_sync_may_reach_one_rank_alone(comm, device):
+    ours, theirs = parameters(device), parameters(device)
+    sharded, whole = summing(comm, ours), unsharded(theirs)
+    backward(ours, comm.rank, 0)
+    with sharded.no_sync():
+        if comm.rank == 0:
+            backward(ours[:2], 0, 1)
+    for rank in range(comm.size):
+        backward(theirs, rank, 0)
+    backward(theirs[:2], 0, 1)
+    sharded.step()
+    whole.step()
+    assert_same_state(sharded, whole)
+
+
+def resharding_refuses_to_lose_gradients(comm, device):
+    ps = parameters(device)
+    optimizer = summing(comm, ps, contiguous_grad_buffer=True)
+    optimizer.init_params()
+    with pytest.raises(gpumemd.Error, match="sharded already"):
+        optimizer.init_params(ps[0], dtype=BF16)
+    backward(ps, 0, 0)
+    with pytest.raises(gpumemd.Error, match="drop the reduced gradients"):
+        optimizer.add_param_group({"params": [torch.ones(1, device=device)]})
+    optimizer.zero_grad()
+    optimizer.grad_buffer_view(ps[0])
+    with pytest.raises(gpumemd.Error, match="behind grad_buffer_view"):
+        optimizer.init_param_buffer()
+
+
 ALL = [
     every_buffering_gives_the_unsharded_bits,
     a_model_trains_as_with_pytorch_on_the_whole_batch,
@@ -465,4 +534,9 @@ ALL = [
     chosen_buckets_and_dtypes,
     shards_by_replicas,
     mistakes_raise_on_every_rank,
+    batch_norms_share_the_group_with_a_head_that_one_rank_skips,
+    a_float16_mean_does_not_overflow,
+    masters_of_rounded_weights_follow_outside_writes,
+    a_late_no_sync_may_reach_one_rank_alone,
+    resharding_refuses_to_lose_gradients,
 ]

@@ -137,7 +137,7 @@ TEST(ShardedAdamTest, PlansMoreThan2ToThe32Elements) {
   const zero::Layout layout = Must(zero::PlanLayout({&huge, 1}, {}, 3));
   const zero::Fragment& last = layout.parameters[0].fragments.back();
   EXPECT_EQ(last.start + last.size, huge.size);
-  EXPECT_NEAR(layout.staging_offset, huge.size * 4 / 3, 1024);
+  EXPECT_LT(layout.staging_offset - huge.size * 4 / 3, 1024);
 }
 
 }  // namespace

@@ -153,6 +153,11 @@ class DistributedFusedAdam {
   };
   absl::Status SetMasks(std::span<const Mask> masks, Stream stream = nullptr);
 
+  // Call it after writing to a weight whose state has 16 bits, or that is
+  // rounded to be sent: its master takes each value that differs by more than
+  // rounding. It waits for the stream. Other masters follow by themselves.
+  absl::Status FollowWeights(size_t parameter, Stream stream = nullptr);
+
   // Fills `state` on every rank, and waits for the stream. A rank that wants
   // the step count alone leaves the arrays null.
   absl::Status ReadState(size_t parameter, UnshardedState& state,

@@ -174,7 +174,7 @@ struct DistributedFusedAdam::Impl {
     }
     input.gradients = reduced;
     input.mesh = {mesh.data(), rank.shards.size() > 1 ? 1U : 0U};
-    if (rank.options.average_gradients) {
+    if (rank.options.average_gradients && !rank.layout.reduces_to_mean) {
       const auto& replicas = rank.options.replicas;
       input.gradient_factor /=
           rank.shards.size() * (replicas.has_value() ? replicas->size() : 1);
@@ -363,6 +363,12 @@ absl::Status DistributedFusedAdam::SetMasks(std::span<const Mask> masks,
     }
   }
   return impl_->Gather(/*overlap=*/false, stream);
+}
+
+absl::Status DistributedFusedAdam::FollowWeights(size_t parameter,
+                                                 Stream stream) {
+  RETURN_IF_ERROR(WaitForParameter(parameter, stream));
+  return impl_->state.FollowWeights(parameter, stream);
 }
 
 absl::Status DistributedFusedAdam::ReadState(size_t parameter,

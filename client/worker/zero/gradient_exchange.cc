@@ -141,11 +141,13 @@ absl::Status GradientExchange::ReduceNext(Stream stream) {
   void* sums = rank_.exchange + bucket.shard_offset;
   void* reduced =
       has_sums_ ? Element(whole, wire, size * rank_.shards.rank()) : sums;
-  RETURN_IF_ERROR(rank_.shards.ReduceScatter(whole, reduced, size, wire,
-                                             ReduceOp::kSum, side));
+  const ReduceOp op =
+      rank_.layout.reduces_to_mean ? ReduceOp::kMean : ReduceOp::kSum;
+  RETURN_IF_ERROR(
+      rank_.shards.ReduceScatter(whole, reduced, size, wire, op, side));
   if (rank_.options.replicas.has_value()) {
-    RETURN_IF_ERROR(
-        rank_.options.replicas->AllReduce(reduced, size, wire, side));
+    RETURN_IF_ERROR(rank_.options.replicas->AllReduce(reduced, reduced, size,
+                                                      wire, op, side));
   }
   if (has_sums_) {
     RETURN_IF_ERROR(

@@ -67,11 +67,12 @@ ParameterLayout ChooseMaster(const ShardedParameter& parameter,
   ParameterLayout layout = {.parameter = parameter, .master_dtype = state};
   const int kept =
       std::min(SignificantBits(types.weight), SignificantBits(types.parameter));
+  layout.weight_bits = kept;
   if (masters == ShardedMasters::kNone || SignificantBits(state) <= kept) {
     return layout;
   }
   if (types.parameter != types.weight || state != DType::kFloat32) {
-    // The weights are rounded twice, so outside writes cannot be told apart.
+    // The weights are rounded twice, so the step cannot tell outside writes.
     layout.master = MasterKind::kLeading;
   } else if (masters == ShardedMasters::kRemainders &&
              types.weight == DType::kBFloat16) {
@@ -207,6 +208,8 @@ absl::StatusOr<Layout> PlanLayout(std::span<const ShardedParameter> parameters,
   for (size_t i = 0; i < parameters.size(); ++i) {
     const WireTypes types = TypesOf(parameters[i], shards);
     RETURN_IF_ERROR(Check(parameters[i], i, options, types));
+    layout.reduces_to_mean |=
+        options.average_gradients && types.gradient == DType::kFloat16;
     layout.parameters.push_back(
         ChooseMaster(parameters[i], types, options.masters));
   }

@@ -48,12 +48,16 @@ struct ParameterLayout {
   std::vector<Fragment> fragments;  // In order of start, and of bucket.
   std::optional<MasterKind> master;
   DType master_dtype;
+  int weight_bits;  // The significant ones that survive the gathering.
 };
 
 struct Layout {
   std::vector<ParameterLayout> parameters;
   std::vector<Bucket> buckets;  // In the order of their reduction.
   bool alone;                   // Nothing is sent, and no parameter is divided.
+  // Whether the reduction takes the mean, since a float16 sum could overflow.
+  // Otherwise the step does, which leaves NCCL its fastest paths.
+  bool reduces_to_mean = false;
   uint64_t weights_bytes = 0;
   uint64_t gradients_bytes = 0;  // The contiguous ones, at kExchange's start.
   uint64_t staging_offset = 0;

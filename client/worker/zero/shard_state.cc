@@ -1,7 +1,7 @@
 #include "client/worker/zero/shard_state.h"
 
 #include <algorithm>
-#include <cstring>
+#include <cmath>
 #include <string>
 
 #include "kernels/column.h"
@@ -169,6 +169,34 @@ absl::Status ShardState::ReadWeights(const Fragment& fragment, float* values,
   RETURN_IF_ERROR(rank_.backend->Read(stored.data(), rank_.Weight(fragment),
                                       stored.size(), stream));
   Decode({stored.data(), dtype}, fragment.size, values);
+  return absl::OkStatus();
+}
+
+absl::Status ShardState::FollowWeights(size_t parameter, Stream stream) {
+  const ParameterLayout& of = rank_.layout.parameters[parameter];
+  if (of.master != MasterKind::kLeading) return absl::OkStatus();
+  for (size_t held = first_held_[parameter]; held < first_held_[parameter + 1];
+       ++held) {
+    const Fragment& fragment = fragments_[held];
+    const Record record(rank_, fragment);
+    char* stored = state_ + record_offsets_[held];
+    std::string copy(record.bytes(), 0);
+    RETURN_IF_ERROR(
+        rank_.backend->Read(copy.data(), stored, copy.size(), stream));
+    const StateArray master = record.Array(Record::kMaster, copy.data());
+    std::vector<float> weights(fragment.size), values(fragment.size);
+    RETURN_IF_ERROR(ReadWeights(fragment, weights.data(), stream));
+    Decode(master, fragment.size, values.data());
+    for (uint64_t i = 0; i < fragment.size; ++i) {
+      const float rounding =
+          std::ldexp(std::abs(values[i]), 1 - of.weight_bits);
+      if (!(std::abs(weights[i] - values[i]) <= rounding)) {
+        values[i] = weights[i];
+      }
+    }
+    Encode(values.data(), fragment.size, master);
+    RETURN_IF_ERROR(rank_.backend->Write(stored, copy, stream));
+  }
   return absl::OkStatus();
 }
 

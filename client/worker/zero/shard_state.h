@@ -27,6 +27,7 @@ class ShardState {
   // The index in fragments() of the first of this parameter or a later one.
   size_t FirstOf(size_t parameter) const { return first_held_[parameter]; }
 
+  absl::Status FollowWeights(size_t parameter, Stream stream);
   absl::Status Read(size_t parameter, UnshardedState& state, Stream stream);
   absl::Status Write(size_t parameter, const UnshardedState& state,
                      Stream stream);

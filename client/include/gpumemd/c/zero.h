@@ -107,6 +107,8 @@ int gpumemd_zero_wait_for_parameters(gpumemd_zero* zero, void* stream);
 
 int gpumemd_zero_set_masks(gpumemd_zero* zero, const gpumemd_zero_item* masks,
                            uint64_t count, void* stream);
+int gpumemd_zero_follow_weights(gpumemd_zero* zero, uint64_t parameter,
+                                void* stream);
 int gpumemd_zero_read_state(gpumemd_zero* zero, uint64_t parameter,
                             gpumemd_zero_state* state, void* stream);
 int gpumemd_zero_write_state(gpumemd_zero* zero, uint64_t parameter,

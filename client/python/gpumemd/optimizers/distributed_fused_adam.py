@@ -107,6 +107,9 @@ class DistributedFusedAdam(torch.optim.Optimizer):
         self._masks: dict[torch.Tensor, torch.Tensor] = {}
         self._closes_bucket = False
         self._took_gradients = False
+        self._in_backward = False
+        self._owes_round = False  # After no_sync, whichever ranks made gradients in it.
+        self._lent_views = False
         defaults = {
             "lr": lr,
             "bias_correction": bias_correction,
@@ -167,6 +170,7 @@ class DistributedFusedAdam(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Once training has begun this shards everything anew, so call it between steps."""
         check_group(_NAME, {**self.defaults, **param_group})
+        self._require_reshardable("add_param_group")
         super().add_param_group(param_group)
         if self._grid is None:
             return
@@ -191,7 +195,13 @@ class DistributedFusedAdam(torch.optim.Optimizer):
         chosen = (dtype, grad_sync_dtype, param_sync_dtype)
         placement = _placement(*(a or b for a, b in zip(chosen, self._usual, strict=False)))
         for p in self._likely_order() if params is None else self._own(params):
-            if p not in self._placements and not (self._shards and p in self._shards.index):
+            if self._shards and p in self._shards.index:
+                held = self._shards.placement(p)
+                if params is not None and any(
+                    a not in (None, b) for a, b in zip(chosen, held, strict=False)
+                ):
+                    raise Error("that parameter is sharded already; choose its dtypes earlier")
+            elif p not in self._placements:
                 self._placements[p] = placement._replace(starts_bucket=self._closes_bucket)
                 self._closes_bucket = False
         self._notice_thawed()
@@ -207,6 +217,7 @@ class DistributedFusedAdam(torch.optim.Optimizer):
     def init_param_buffer(self) -> None:
         """Makes the parameters views of one buffer now."""
         if not self._options.contiguous_parameters:
+            self._require_reshardable("init_param_buffer")
             self._unshard()
             self._options.contiguous_parameters = True
         self._sharded()
@@ -216,35 +227,35 @@ class DistributedFusedAdam(torch.optim.Optimizer):
         shards = self._sharded()
         if param not in shards.index:
             raise InvalidArgumentError("this optimizer does not train that tensor")
-        return shards.gradient_view(param)
+        view = shards.gradient_view(param)
+        self._lent_views = True
+        return view
 
     @contextlib.contextmanager
     def no_sync(self, greedy_grad_copy: bool = False) -> Iterator[None]:
         """Backward only accumulates: in `grad`, or if greedy in the contiguous buffer, if any."""
         before = self.overlap_grad_sync, self.greedy_grad_copy
         self.overlap_grad_sync, self.greedy_grad_copy = False, greedy_grad_copy
+        self._owes_round = True
         try:
             yield
         finally:
             self.overlap_grad_sync, self.greedy_grad_copy = before
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """With a contiguous buffer, False makes each `grad` its view, where their dtypes agree."""
+        self._took_gradients = self._in_backward = self._owes_round = False
         self._notice_thawed()
-        shards = self._shards
+        attaches = not set_to_none and bool(self._options.contiguous_gradients)
+        shards = self._sharded() if attaches else self._shards
         if shards is not None:
             shards.zero_gradients()
         for p in self.parameters():
-            if (gradient := p.grad) is None:
+            if shards is not None and p in shards.index and shards.keeps_view(p, attaches):
                 continue
-            if (
-                shards is not None
-                and p in shards.index
-                and shards.is_view(shards.index[p], gradient)
-            ):
-                continue
-            p.grad = None if set_to_none else gradient.detach().zero_()
+            if (gradient := p.grad) is not None:
+                p.grad = None if set_to_none else gradient.detach().zero_()
         self._scaling.reset()
-        self._took_gradients = False
 
     def grad_sync(self) -> None:
         """Reduces the gradients that backward has not."""
@@ -332,11 +343,15 @@ class DistributedFusedAdam(torch.optim.Optimizer):
             shards.write_state(parameter, state)
             parameter.detach().copy_(weights)
 
-    def state_dict(self, *, gather_on_root: bool | None = None) -> Any:
+    def state_dict(
+        self, *, state_dict_format: int | None = None, gather_on_root: bool | None = None
+    ) -> Any:
         """Collective. The whole state, on the CPU, in the form of torch.optim.AdamW's.
 
         With `gather_on_root`, only the first rank keeps it, and the others get None.
         """
+        if state_dict_format not in (None, 2):
+            raise InvalidArgumentError("only state_dict_format 2, whole tensors, is written")
         keep = not gather_on_root or self._ranks().everyone.rank == 0
         whole = self._whole_state(keep)
         for p in self.parameters():
@@ -418,6 +433,7 @@ class DistributedFusedAdam(torch.optim.Optimizer):
 
     def _notice_thawed(self) -> None:
         if any(p.requires_grad for p in self._frozen):
+            self._require_reshardable("thawing a parameter")
             frozen, self._frozen = self._frozen, []
             self._watch(frozen)
             self._unshard()
@@ -425,32 +441,36 @@ class DistributedFusedAdam(torch.optim.Optimizer):
     def _on_gradient(self, parameter: torch.Tensor) -> None:
         shards = self._shards
         self._scaling.squared_norm = None
+        reduces = self.overlap_grad_sync and self.process_group_size > 1
+        if reduces and not self._in_backward:
+            self._in_backward = True
+            hooks.after_backward(self._end_backward)
         if shards is None:
             self._arrivals.setdefault(parameter)
         elif parameter not in shards.index:
             return
-        elif self.overlap_grad_sync and self.process_group_size > 1:
-            if not shards.in_round():
-                engine: Any = torch.autograd.Variable._execution_engine
-                engine.queue_callback(self._end_backward)
-            shards.reduce_gradients([shards.index[parameter]])
-            self._took_gradients = True
+        elif reduces:
+            if not self._ranks().shared_with_batch_norms():
+                shards.reduce_gradients([shards.index[parameter]])
         elif self.greedy_grad_copy and self._options.contiguous_gradients:
             shards.accumulate_gradients([shards.index[parameter]])
             self._took_gradients = True
-        elif self._options.contiguous_gradients and not shards.in_round():
+        elif self._options.contiguous_gradients:
             shards.accumulate_gradients([])  # Its `grad` may be a view of the buffer.
 
     def _end_backward(self) -> None:
-        if self._shards is not None and self._shards.in_round():
-            self._shards.reduce_gradients(self._shards.leftovers())
-            self._shards.finish_gradients()
+        if self._in_backward:
+            self._in_backward = self._owes_round = False
+            shards = self._sharded()
+            shards.reduce_gradients(shards.leftovers())
+            shards.finish_gradients()
+            self._took_gradients = True
 
     def _collect(self, always: bool = False) -> tuple[Shards, object]:
         """Hands over every gradient. Keep the second result until their use has been queued."""
-        if self._shards is None:
-            self._notice_thawed()
-        elif any(p.requires_grad and p.grad is not None for p in self._frozen):
+        if self._shards is not None and any(
+            p.requires_grad and p.grad is not None for p in self._frozen
+        ):
             raise Error(
                 "a parameter that was frozen has a gradient but no shard; call the optimizer's "
                 "zero_grad() after setting requires_grad, before backward"
@@ -459,11 +479,11 @@ class DistributedFusedAdam(torch.optim.Optimizer):
         if self._lends():
             return shards, shards.lend_gradients()
         self._end_backward()
-        if (leftovers := shards.leftovers()) or always:
+        if (leftovers := shards.leftovers()) or always or self._owes_round:
             self._scaling.squared_norm = None
             shards.reduce_gradients(leftovers)
         shards.finish_gradients()
-        self._took_gradients = True
+        self._took_gradients, self._owes_round = True, False
         return shards, None
 
     def _likely_order(self) -> list[torch.Tensor]:
@@ -505,12 +525,22 @@ class DistributedFusedAdam(torch.optim.Optimizer):
         self.param_sync()
         return self._parked | {p: self._shards.read_state(p, keep) for p in self._shards.parameters}
 
+    def _require_reshardable(self, change: str) -> None:
+        if self._lent_views:
+            raise Error(
+                f"{change} would move the buffer behind grad_buffer_view; do it before taking "
+                "views, or load this optimizer's state into a new one"
+            )
+        if self._took_gradients:
+            raise Error(f"{change} would drop the reduced gradients; step or zero_grad() first")
+
     def _unshard(self) -> None:
         """Parks the state on the CPU, until the next need makes new shards."""
         if self._shards is None:
             return
         self._parked = self._whole_state()
         self._arrivals = dict.fromkeys(self._shards.parameters)
+        self._shards.detach_views()
         self._shards = None
 
 

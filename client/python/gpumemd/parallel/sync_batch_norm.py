@@ -9,6 +9,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from gpumemd.errors import InvalidArgumentError
 from gpumemd.parallel._function import batch_norm
 
+_STOCK = ("torch.nn.modules.", "builtins")
+
 
 class SyncBatchNorm(_BatchNorm):
     """Batch normalisation whose training statistics cover the batches of all ranks.
@@ -34,10 +36,21 @@ class SyncBatchNorm(_BatchNorm):
     ) -> None:
         if momentum is not None and not momentum >= 0:
             raise InvalidArgumentError(f"momentum is {momentum}; make it 0 or more, or None")
+        if channel_last not in (False, True) or fuse_relu not in (False, True):
+            raise InvalidArgumentError(
+                "channel_last and fuse_relu are True or False; give device and dtype by keyword"
+            )
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         self.process_group = process_group
         self.channel_last = channel_last
         self.fuse_relu = fuse_relu
+
+    @classmethod
+    def convert_sync_batchnorm(
+        cls, module: torch.nn.Module, process_group: Any = None
+    ) -> torch.nn.Module:
+        """PyTorch's name for `convert_syncbn_model`."""
+        return convert_syncbn_model(module, process_group)
 
     def _check_input_dim(self, input: torch.Tensor) -> None:
         if input.dim() < 2:
@@ -100,15 +113,22 @@ def _convert(name: str, layer: _BatchNorm, group: Any, channel_last: bool) -> to
         raise InvalidArgumentError(f"the batch norm {name!r} is lazy; run one forward pass first")
     if isinstance(layer, SyncBatchNorm):
         return layer
-    if type(layer).forward not in (_BatchNorm.forward, torch.nn.SyncBatchNorm.forward):
+    own = [kind for kind in type(layer).__mro__ if not kind.__module__.startswith(_STOCK)]
+    dropped = {
+        key
+        for kind in own
+        for key, value in vars(kind).items()
+        if isinstance(value, property) or (callable(value) and hasattr(_BatchNorm, key))
+    } - {"__init__", "_check_input_dim"}
+    if dropped:
         raise InvalidArgumentError(
-            f"the batch norm {name!r} is a {type(layer).__name__} with a forward of its own, which "
-            "converting would drop; derive it from SyncBatchNorm, or convert the other layers alone"
+            f"the batch norm {name!r} is a {type(layer).__name__} with a {min(dropped)} of its "
+            "own, which converting would drop; derive it from SyncBatchNorm, or leave it out"
         )
     result = SyncBatchNorm.__new__(SyncBatchNorm)
     # The whole state carries over: tensors, mode, hooks and the user's attributes.
     vars(result).update(vars(layer))
-    result.process_group = group
+    result.process_group = getattr(layer, "process_group", None) if group is None else group
     result.channel_last = channel_last
     result.fuse_relu = False
     return result

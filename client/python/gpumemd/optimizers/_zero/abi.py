@@ -71,6 +71,7 @@ _native.declare(
         "zero_wait_for_parameter": [c_void_p, c_uint64, c_void_p],
         "zero_wait_for_parameters": [c_void_p, c_void_p],
         "zero_set_masks": [c_void_p, c_void_p, c_uint64, c_void_p],
+        "zero_follow_weights": [c_void_p, c_uint64, c_void_p],
         "zero_read_state": [c_void_p, c_uint64, c_void_p, c_void_p],
         "zero_write_state": [c_void_p, c_uint64, c_void_p, c_void_p],
     },

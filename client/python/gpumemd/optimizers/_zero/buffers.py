@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 import gpumemd
 from gpumemd.optimizers._zero import abi
@@ -47,4 +48,4 @@ class Buffers:
             return torch.empty_like(like, dtype=dtype)
         start = address - self.tensors[name].data_ptr()
         flat = self.tensors[name][start : start + like.numel() * dtype.itemsize].view(dtype)
-        return torch.from_dlpack(flat).as_strided(like.shape, like.stride())
+        return from_dlpack(flat).as_strided(like.shape, like.stride())

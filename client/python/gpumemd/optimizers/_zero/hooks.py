@@ -1,11 +1,13 @@
-"""Hooks that tell an optimizer of each gradient, without keeping it alive."""
+"""Hooks that tell an optimizer of backward's progress, without keeping it alive."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
+
+from gpumemd.errors import Error
 
 _watchers: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call, unused-ignore]
 
@@ -13,7 +15,7 @@ _watchers: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call, unused-i
 def watch(parameter: torch.Tensor, method: Callable[[torch.Tensor], None] | None) -> None:
     """Replaces the parameter's watcher, since an earlier optimizer would take its gradients."""
     if parameter in _watchers:
-        _watchers.pop(parameter).remove()
+        _watchers.pop(parameter)[0].remove()
     if method is None:
         return
     reference = weakref.WeakMethod(method)
@@ -22,4 +24,32 @@ def watch(parameter: torch.Tensor, method: Callable[[torch.Tensor], None] | None
         if (alive := reference()) is not None:
             alive(tensor)
 
-    _watchers[parameter] = parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call, unused-ignore]
+    handle = parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call, unused-ignore]
+    _watchers[parameter] = handle, reference
+
+
+def require_unwatched(parameters: Iterable[torch.Tensor]) -> None:
+    """For clip_grad_norm_, which would find no gradients."""
+    if _watchers and any(p in _watchers and _watchers[p][1]() for p in parameters):
+        raise Error(
+            "a DistributedFusedAdam holds these gradients; use its clip_grad_norm or max_grad_norm"
+        )
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls it when the outermost backward ends; reentrant checkpointing nests them."""
+
+    def at_end() -> None:
+        outer = torch._C._current_autograd_node()
+        if outer is None:
+            callback()
+            return
+
+        def in_outer_backward(*_: object) -> None:
+            handle.remove()
+            after_backward(callback)
+
+        handle = outer.register_hook(in_outer_backward)
+
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(at_end)

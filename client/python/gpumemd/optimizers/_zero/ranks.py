@@ -29,6 +29,11 @@ class Grid:
                 "of redundant_process_group; make the groups a grid"
             )
 
+    def shared_with_batch_norms(self) -> bool:
+        """Their collectives must fall between the same buckets on every rank."""
+        groups = (self.everyone, self.shards, self.replicas)
+        return any(getattr(group, "used_in_backward", False) for group in groups)
+
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
         """Gives every rank the first rank's values of dense tensors."""
         if self.everyone.size == 1:

@@ -9,13 +9,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpumemd import _native, _torch
+from gpumemd import _native, _torch, _torch_reader
 from gpumemd._collectives.native import NativeCommunicator
 from gpumemd._native import library
 from gpumemd.errors import Error
 from gpumemd.optimizers._zero import abi, arriving
 from gpumemd.optimizers._zero.buffers import Buffers
 from gpumemd.optimizers._zero.checkpoint import ARRAYS
+
+_F32 = torch.float32
+_MOVED = (
+    "a parameter has moved or been given new data since it was sharded; move the model before "
+    "making the optimizer, and change weights in place"
+)
 
 
 class Placement(NamedTuple):
@@ -69,11 +75,21 @@ class Shards:
             for p, place in zip(members, self._places, strict=True):
                 p.data = buffers.view("weights", place.weight, p, p.dtype)
         self._weights = [p.detach() for p in members]
-        self._addresses = [p.data_ptr() for p in members]
+        self._addresses = _weight_addresses(self.parameters)
+        self._sizes = [p.numel() for p in members]
         self._strides = [p.stride() for p in members]
         self._views = [place.gradient for place in self._places]
         # The handle's release waits for the side stream, so the memory must outlive it.
         vars(self._handle)["memory"] = (buffers, self._weights, communicator)
+
+        # Of the last gradients that were all there, and needed no copy.
+        self._usable_layouts, self._usable_items = _torch_reader.zeros(len(rows)), array("Q")
+        # The versions of the weights whose masters the step cannot compare with them.
+        self._versions = {
+            p: p._version
+            for p, (_, (dtype, _, sent, _)) in members.items()
+            if self.has_master(p) and (dtype, sent) not in ((_F32, _F32), (_F32, p.dtype))
+        }
 
         self._deferring = bool(options.overlap_parameter_sync) and communicator.size > 1
         self._deferred = False
@@ -84,6 +100,9 @@ class Shards:
     def _stream(self) -> int | None:
         return _torch.current_stream(self._device)
 
+    def placement(self, parameter: torch.Tensor) -> Placement:
+        return self._placements[self.index[parameter]]
+
     def has_master(self, parameter: torch.Tensor) -> bool:
         return bool(self._places[self.index[parameter]].has_master)
 
@@ -93,21 +112,39 @@ class Shards:
         dtype = self._placements[i].grad_sync_dtype
         return self.buffers.view("exchange", self._views[i], self._weights[i], dtype)
 
-    def is_view(self, i: int, gradient: torch.Tensor) -> bool:
+    def keeps_view(self, parameter: torch.Tensor, attach: bool) -> bool:
+        """Whether its `grad` is its view of the buffer, which `attach` makes it if it can be."""
+        i = self.index[parameter]
+        if (gradient := parameter.grad) is not None and self._is_view(i, gradient):
+            return True
+        if not attach or self._gradient_dtypes[i] != self._placements[i].grad_sync_dtype:
+            return False
+        parameter.grad = self.gradient_view(parameter)
+        return True
+
+    def detach_views(self) -> None:
+        for i, p in enumerate(self.parameters):
+            if p.grad is not None and self._is_view(i, p.grad):
+                p.grad = None
+
+    def _is_view(self, i: int, gradient: torch.Tensor) -> bool:
         return not gradient.is_sparse and gradient.data_ptr() == self._views[i]
 
     def _gradients(self, indices: Iterable[int]) -> tuple[Any, list[torch.Tensor]]:
         """Those that exist, as an array of gpumemd_zero_item and as the tensors behind it."""
         items, tensors = array("Q"), []
         parameters, strides, dtypes = self.parameters, self._strides, self._gradient_dtypes
+        sizes, on_gpu = self._sizes, self._device.type == "cuda"
         for i in indices:
             gradient = parameters[i].grad
             if gradient is None:
                 continue
             if type(gradient) is not torch.Tensor or gradient.layout is not torch.strided:
                 _torch.require_plain(gradient, "a gradient")
+            if gradient.numel() != sizes[i] or gradient.is_cuda is not on_gpu:
+                raise Error(_MOVED)
             usual = gradient.stride() == strides[i] and gradient.dtype is dtypes[i]
-            if not usual and not self.is_view(i, gradient):
+            if not usual and not self._is_view(i, gradient):
                 gradient = torch.empty_like(self._weights[i], dtype=dtypes[i]).copy_(gradient)
             items.append(i)
             items.append(gradient.data_ptr())
@@ -131,7 +168,18 @@ class Shards:
     def lend_gradients(self) -> list[torch.Tensor]:
         """On a lone rank. The caller holds the result until it has queued their use."""
         self.zero_gradients()
+        addresses = _torch_reader.read_gradients(self.parameters, self._usable_layouts)
+        if addresses is not None and self._usable_items and 0 not in addresses:
+            self._usable_items[1::2] = addresses
+            self._add(self._usable_items)
+            return []
         items, tensors = self._gradients(range(len(self.parameters)))
+        usable = len(tensors) == len(self.parameters) and all(
+            tensor is p.grad for tensor, p in zip(tensors, self.parameters, strict=True)
+        )
+        if usable:
+            _torch_reader.read_gradients(self.parameters, self._usable_layouts, learn=True)
+            self._usable_items = items
         self._add(items)
         return tensors
 
@@ -141,9 +189,6 @@ class Shards:
             self._handle, items.buffer_info()[0], len(tensors), self._stream()
         )
         self._take(items)
-
-    def in_round(self) -> bool:
-        return bool(self._in_round)
 
     def reduce_gradients(self, indices: Iterable[int]) -> None:
         """Takes each `grad` into the open round. One that comes twice stays for the next."""
@@ -162,7 +207,7 @@ class Shards:
         return [
             i
             for i, p in enumerate(self.parameters)
-            if p.grad is not None and not self.is_view(i, p.grad)
+            if p.grad is not None and not self._is_view(i, p.grad)
         ]
 
     def finish_gradients(self) -> None:
@@ -191,20 +236,26 @@ class Shards:
 
     def step(self, step_input: Any) -> None:
         self._require_unmoved()
-        library.gpumemd_zero_step(self._handle, ctypes.byref(step_input), self._stream())
+        for p in self._versions:
+            self._follow(p)
+        stream = self._stream()
+        library.gpumemd_zero_step(self._handle, ctypes.byref(step_input), stream)
         torch.autograd.graph.increment_version(self.parameters)
+        self._versions = {p: p._version for p in self._versions}
         if self._deferring:
             self._deferred = True
             for i, p in enumerate(self.parameters):
-                arriving.defer(p, functools.partial(_wait, self._handle, i, self._device))
+                arriving.defer(p, functools.partial(_wait, self._handle, i, self._device, stream))
+
+    def _follow(self, parameter: torch.Tensor) -> None:
+        if self._versions.get(parameter, parameter._version) != parameter._version:
+            library.gpumemd_zero_follow_weights(self._handle, self.index[parameter], self._stream())
+            self._versions[parameter] = parameter._version
 
     def _require_unmoved(self) -> None:
         self.wait_for_parameters()
-        if list(map(torch.Tensor.data_ptr, self.parameters)) != self._addresses:
-            raise Error(
-                "a parameter has moved or been given new data since it was sharded; move the "
-                "model before making the optimizer, and change weights in place"
-            )
+        if _weight_addresses(self.parameters) != self._addresses:
+            raise Error(_MOVED)
 
     def wait_for_parameters(self) -> None:
         if self._deferring:
@@ -226,6 +277,7 @@ class Shards:
 
     def read_state(self, parameter: torch.Tensor, keep: bool) -> dict[str, torch.Tensor]:
         """Collective. Without `keep`, this rank only sends its part."""
+        self._follow(parameter)
         names = ARRAYS[: 2 + self.has_master(parameter)] if keep else ()
         state = {name: _host_array(parameter) for name in names}
         native = abi.State(*_addresses(state))
@@ -247,8 +299,17 @@ class Shards:
         )
 
 
-def _wait(handle: _native.Handle, parameter: int, device: torch.device) -> None:
-    library.gpumemd_zero_wait_for_parameter(handle, parameter, _torch.current_stream(device))
+def _wait(handle: _native.Handle, parameter: int, device: torch.device, home: int | None) -> None:
+    """The step's stream waits too, since only the parameter's first use comes here."""
+    for stream in {home, _torch.current_stream(device)}:
+        library.gpumemd_zero_wait_for_parameter(handle, parameter, stream)
+
+
+def _weight_addresses(parameters: list[torch.Tensor]) -> "array[int]":
+    readable, addresses = _torch_reader.digest_layouts(parameters)
+    if readable:
+        return addresses
+    return array("Q", [p.data_ptr() or _torch_reader.EMPTY_ADDRESS for p in parameters])
 
 
 def _host_array(like: torch.Tensor) -> torch.Tensor:
