@@ -1,4 +1,6 @@
 // What changes the memory behind a pool's addresses.
+#include <cstdio>
+
 #include "absl/time/clock.h"
 #include "client/memory/pool_impl.h"
 #include "gpumemd/pool.h"
@@ -23,6 +25,7 @@ absl::StatusOr<TransferStats> Pool::Impl::Suspend(
   v1::SuspendLeaseResponse response;
   absl::Status status = segments_.UnmapAll();
   if (status.ok()) status = connection_.Call(request, response);
+  if (!was_asleep) status = segments_.TellSlept(status);
   if (status.ok()) return StatsOf(response.transfer());
   if (was_asleep) return status;
   const absl::Status woke = Wake().status();
@@ -38,8 +41,10 @@ absl::StatusOr<TransferStats> Pool::Impl::Wake() {
   request.set_lease(terms_.lease);
   request.set_wake(true);
   v1::ResumeLeaseResponse response;
-  RETURN_IF_ERROR(connection_.Call(request, response));
-  RETURN_IF_ERROR(Remap(response));
+  absl::Status status = connection_.Call(request, response);
+  if (status.ok()) status = Remap(response);
+  if (asleep_) segments_.TellFailedWake(status, freed_segments_.size());
+  RETURN_IF_ERROR(status);
   return StatsOf(response.transfer());
 }
 
@@ -49,10 +54,14 @@ absl::Status Pool::Impl::Remap(const v1::ResumeLeaseResponse& resumed) {
   asleep_ = false;
   consented_ = false;
   absl::Status status = DeleteFreedSegments();
-  // Where it cannot be done, Tensor::imported and the observers say so.
-  if (segments_.adopts() && writer_) segments_.Rehome().IgnoreError();
+  // Its failure matters only to an observer. Tensor::imported shows it too.
+  const absl::Status rehomed =
+      segments_.adopts() && writer_ ? segments_.Rehome() : absl::OkStatus();
   catalog_.Refresh(!writer_);
-  status.Update(segments_.Settle());
+  if (const absl::Status settled = segments_.Settle(); !settled.ok()) {
+    status.Update(rehomed.ok() ? settled
+                               : WithContext(rehomed, MessageOf(settled)));
+  }
   return status;
 }
 
@@ -63,6 +72,12 @@ absl::Status Pool::Impl::ConsentIfAsked(uint64_t nudges) {
   ASSIGN_OR_RETURN(const Lock lock, Acquire());
   ASSIGN_OR_RETURN(const bool requested, Update());
   if (!requested) return absl::OkStatus();
+  // It is the request that fails, at its deadline, and not the job.
+  if (const absl::Status refusal = segments_.MayConsent(); !refusal.ok()) {
+    std::fprintf(stderr, "gpumemd keeps pool %s awake: %s\n",
+                 Quote(terms_.name).c_str(), MessageOf(refusal).c_str());
+    return absl::OkStatus();
+  }
   absl::Status status = Suspend({}).status();
   consented_ = asleep_.load();
   return status;

@@ -11,8 +11,13 @@ namespace gpumemd {
 absl::StatusOr<SegmentSource::Extent> SegmentTable::Create(uint64_t bytes,
                                                            bool ordered) {
   const std::lock_guard lock(mutex_);
-  ASSIGN_OR_RETURN(const uint64_t id, adopt_ ? CreateAdopted(bytes, ordered)
-                                             : CreateGranted(bytes));
+  const absl::StatusOr<uint64_t> created =
+      adopt_ ? CreateAdopted(bytes, ordered) : CreateGranted(bytes);
+  if (!created.ok()) {
+    TellFailed(created.status());
+    return created.status();
+  }
+  const uint64_t id = *created;
   if (absl::Status refusal = TellSettled(); !refusal.ok()) {
     Release(id).IgnoreError();
     return refusal;
@@ -107,6 +112,30 @@ absl::Status SegmentTable::Settle() {
   return TellSettled();
 }
 
+void SegmentTable::TellFailedWake(const absl::Status& failure,
+                                  size_t freed_segments) {
+  const std::lock_guard lock(mutex_);
+  // Else success would have brought the observers no segment either.
+  if (entries_.size() > freed_segments) TellFailed(failure);
+}
+
+absl::Status SegmentTable::TellSlept(const absl::Status& outcome) {
+  const std::lock_guard lock(mutex_);
+  absl::Status status = outcome;
+  for (const SegmentObserver& observer : observers_) {
+    if (observer.after_sleep) status.Update(observer.after_sleep(outcome));
+  }
+  return status;
+}
+
+absl::Status SegmentTable::MayConsent() {
+  const std::lock_guard lock(mutex_);
+  for (const SegmentObserver& observer : observers_) {
+    if (observer.may_consent) RETURN_IF_ERROR(observer.may_consent());
+  }
+  return absl::OkStatus();
+}
+
 SegmentTable::ObserverId SegmentTable::AddObserver(SegmentObserver observer) {
   const std::lock_guard lock(mutex_);
   for (const auto& [id, entry] : entries_) {
@@ -127,6 +156,12 @@ absl::Status SegmentTable::TellSettled() {
     if (observer.after_change) status.Update(observer.after_change());
   }
   return status;
+}
+
+void SegmentTable::TellFailed(const absl::Status& failure) {
+  for (const SegmentObserver& observer : observers_) {
+    if (observer.after_failure) observer.after_failure(failure);
+  }
 }
 
 absl::Status SegmentTable::Add(const v1::Segment& segment) {

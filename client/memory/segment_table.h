@@ -58,6 +58,10 @@ class SegmentTable final : public SegmentSource {
   // Ends a change that MapAll, Rehome or Import made. Returns the first failure
   // of an observer.
   absl::Status Settle();
+  // As the observers' `after_failure`, `after_sleep` and `may_consent`.
+  void TellFailedWake(const absl::Status& failure, size_t freed_segments);
+  absl::Status TellSlept(const absl::Status& outcome);
+  absl::Status MayConsent();
 
   ObserverId AddObserver(SegmentObserver observer);
   void RemoveObserver(ObserverId observer);
@@ -76,6 +80,7 @@ class SegmentTable final : public SegmentSource {
 
   // These need `mutex_`.
   absl::Status TellSettled();
+  void TellFailed(const absl::Status& failure);
   absl::Status Add(const v1::Segment& segment);
   absl::Status MapMissing();
   // Returns how many of them, from the first, the daemon sent.

@@ -31,7 +31,8 @@ absl::Status NoConsent(const Ledger& ledger, const PoolEntry& pool,
   return WithDetail(
       absl::DeadlineExceededError(absl::StrFormat(
           "pool %s stays awake, as %s did not reach a safe point in time; a "
-          "holder consents by calling SafePoint or Sleep, or by ending",
+          "holder consents by calling SafePoint or Sleep, or by ending, and "
+          "only by the last two if it has the pool registered as symmetric",
           Quote(PoolId(pool.name())), holders.substr(0, 1024))),
       {"NO_CONSENT", {{"pool", pool.name()}}});
 }

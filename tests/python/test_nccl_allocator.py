@@ -90,6 +90,8 @@ def pool_sleeps_with_its_tensors_and_graphs(_state):
         kept += 1
     pool.source.sleep()
     del dropped
+    with pytest.raises(gpumemd.Error, match="asleep"), nccl_mem(pool):
+        pass
     pool.source.wake()
     graph.replay()
     assert kept.unique().tolist() == [8]

@@ -5,6 +5,8 @@ import datetime
 import gc
 import os
 import subprocess
+import time
+import types
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ import torch.distributed as dist
 from ranks import Crew, in_threads
 
 import gpumemd
-from gpumemd import nccl_allocator
+from gpumemd import _native, nccl_allocator, registration
 
 GPU = pytest.mark.gpu
 MIB = 1 << 20
@@ -171,6 +173,65 @@ def test_torch_group_on_the_host_agrees_and_claims_no_path(daemon, tmp_path):
         crew.run(sleep_and_wake)
         crew.run(register_anew, False)
         crew.run(outlive_the_group)
+
+
+def stand_in(pool, symmetric):
+    """What registration sees of a MemPool, which needs a GPU."""
+    return types.SimpleNamespace(source=pool, symmetric=symmetric)
+
+
+def register_by_wrapper_and_by_group(state):
+    pool = stand_in(gpumemd.open_pool(f"twice{state['rank']}", "cpu"), True)
+    comm = gpumemd.create_communicator()
+    gpumemd.register_mem_pool(pool, comm)
+    gpumemd.register_mem_pool(pool)
+    pool.source.tensor("x", MIB, "uint8")
+    assert len(gpumemd.registration_report(pool)) == 1
+    gpumemd.deregister_mem_pool(pool, comm)
+    assert not gpumemd.registration_report(pool)
+    for group in (None, comm):
+        with pytest.raises(ValueError, match=r"on 1 of 2 ranks.*symmetric=True"):
+            gpumemd.register_mem_pool(stand_in(pool.source, state["rank"] == 0), group, True)
+    gpumemd.register_mem_pool(pool.source, comm)
+
+
+def lose_the_agreement_group_and_go_on(state):
+    if state["rank"] == 0:
+        (beside,) = registration._agreements.values()
+        _native.library.gpumemd_communicator_abort(beside)
+        allocate_alone(state)
+    gpumemd.register_mem_pool(state["pool"], symmetric=True)
+    state["pool"].tensor("later", 66 * MIB, "uint8")
+    assert state["pool"].names() == ["own", "all", "later"]
+
+
+def test_torch_group_is_one_group_and_outlasts_a_failed_agreement(daemon, tmp_path):
+    with Crew(2) as crew:
+        crew.run(join, "torch", "cpu", tmp_path)
+        crew.run(open_and_register, "cpu", True, True)
+        crew.run(register_by_wrapper_and_by_group)
+        crew.run(lose_the_agreement_group_and_go_on)
+        crew.run(leave)
+
+
+def test_symmetric_pool_does_not_sleep_on_one_rank_at_the_daemons_request(daemon, capfd):
+    pools = [gpumemd.open_pool(str(rank), "cpu") for rank in range(2)]
+
+    def body(comm):
+        gpumemd.register_mem_pool(pools[comm.rank], comm, symmetric=True)
+        pools[comm.rank].tensor("x", MIB, "uint8")
+        if comm.rank == 0:
+            command = ["gpumemctl", "sleep", "0", "--timeout", "2s"]
+            with subprocess.Popen(command) as request:
+                while request.poll() is None:
+                    gpumemd.safe_point()
+                    time.sleep(0.01)
+            assert request.returncode != 0
+        comm.barrier()
+
+    in_threads(2, body)
+    assert not pools[0].asleep
+    assert "gpumemd keeps pool '0' awake: it is registered as symmetric" in capfd.readouterr().err
 
 
 def test_rank_that_allocates_a_window_alone_gets_an_error(daemon):

@@ -33,13 +33,13 @@ class PathTest : public testing::Test {
         name, send, receive, comm));
   }
   void Feed(const std::string& message) { tracker_.Feed(message); }
-  BufferReport Report() const {
+  BufferReport Report() const { return Report(range_); }
+  BufferReport Report(const PathTracker::Range& range) const {
     BufferReport report;
-    tracker_.Describe(range_, report);
+    tracker_.Describe(range, report);
     return report;
   }
 
- private:
   PathTracker tracker_;
   PathTracker::Range range_;
 };
@@ -97,6 +97,34 @@ TEST_F(PathTest, KnowsEachLineOfSuccessAndOfFailure) {
               line.find("fail") != std::string::npos ||
                   line.find("fell") != std::string::npos);
   }
+}
+
+TEST_F(PathTest, CreditsOnlyTheBufferThatTheLineNames) {
+  Track(false);
+  PathTracker::Range receiving = range_;
+  receiving.data = reinterpret_cast<void*>(0x400000);
+  tracker_.Add(receiving);
+  for (const int receive : {0x800000, 0x400000}) {
+    Call("AllGather", 0x200000, receive);
+    Feed(absl::StrFormat("rank 0 - IPC register buffer %#x size 8", receive));
+  }
+  EXPECT_EQ(Report(receiving).path, BufferPath::kPeer);
+  EXPECT_EQ(Report().path, BufferPath::kStaged);
+  EXPECT_THAT(Report().reason, HasSubstr("other buffer"));
+  Call("AllReduce", 0x200000, 0x400000);
+  Feed("rank 0 reuse registered NVLS sendbuff 0x200000, recvbuff 0x400000, ");
+  EXPECT_EQ(Report().path, BufferPath::kNvls);
+  EXPECT_EQ(Report(receiving).path, BufferPath::kNvls);
+}
+
+TEST_F(PathTest, RangeAddedTwiceKeepsItsHistoryUntilBothAreRemoved) {
+  Track(false);
+  Call("AllReduce", 0x200000, 0x200000);
+  tracker_.Add(range_);
+  tracker_.Remove(range_);
+  EXPECT_EQ(Report().calls, 1);
+  tracker_.Remove(range_);
+  EXPECT_EQ(Report().path, BufferPath::kUnused);
 }
 
 TEST_F(PathTest, GivesTheBestPathAndExplainsTheWorst) {

@@ -40,7 +40,7 @@ class Recorder final : public Collectives {
   absl::Status Run(const Collective&, Stream) override { return Closed(); }
   absl::Status Synchronize(Stream) override { return absl::OkStatus(); }
   void Shut() override { NotifyClosing(); }
-  void* NcclComm() override { return this; }
+  void* NcclComm() override { return comm; }
 
   absl::StatusOr<RangeHandle> RegisterRange(void* data, uint64_t bytes,
                                             bool window) override {
@@ -59,6 +59,7 @@ class Recorder final : public Collectives {
   void Note(std::string event) { events_.push_back(std::move(event)); }
   std::vector<std::string> Take() { return std::exchange(events_, {}); }
 
+  void* comm = this;
   uint64_t refused_bytes = 0;
   bool declines_windows = false;
   absl::Status deregistering;
@@ -221,6 +222,114 @@ TEST_P(RegistrationTest, NoFailureIsSwallowed) {
     EXPECT_THAT(registration.Report().at(1).reason, HasSubstr("refused"));
     nccl.deregistering = absl::InternalError("it is stuck");
     EXPECT_TRUE(Fails(registration.End(), Code::kInternal, "stuck"));
+  });
+}
+
+TEST_P(RegistrationTest, FailureToDeregisterComesOnceOrIsPrinted) {
+  OnRanks(1, [](Communicator& group) {
+    Recorder nccl(group);
+    Pool pool = Open(0);
+    std::optional registration = Must(Register(pool, nccl, false));
+    nccl.deregistering = absl::InternalError("it is stuck");
+    Must(pool.FreeSegment(Must(pool.AllocateSegment(2 * kMiB)).data));
+    EXPECT_TRUE(Fails(Register(pool, nccl, false), Code::kInternal, "stuck"));
+    Must(pool.AllocateSegment(2 * kMiB));
+    testing::internal::CaptureStderr();
+    registration.reset();
+    EXPECT_THAT(testing::internal::GetCapturedStderr(),
+                HasSubstr("gpumemd cannot deregister pool '0': it is stuck"));
+  });
+}
+
+TEST_P(RegistrationTest, TwoGroupsOnOneNcclCommunicatorShareNoWindows) {
+  OnRanks(2, [](Communicator& group) {
+    Recorder nccl(group);
+    Recorder again(group);
+    again.comm = nccl.comm;
+    Pool pool = Open(group.rank());
+    Must(pool.AllocateSegment(2 * kMiB));
+    const Registration first = Must(Register(pool, nccl, true));
+    EXPECT_TRUE(Fails(Register(pool, again, true), Code::kFailedPrecondition,
+                      "another group object"));
+    Must(Must(Register(pool, again, false)).End());
+    EXPECT_EQ(first.Report().at(0).kind, Kind::kWindow);
+  });
+}
+
+TEST_P(RegistrationTest, FullQuotaOnOneRankFailsTheWindowOnAll) {
+  OnTwo([](Pool& pool, Recorder& nccl) {
+    const Registration registration = Must(Register(pool, nccl, true));
+    const uint64_t bytes = (nccl.rank() == 1 ? 202 : 2) * kMiB;
+    EXPECT_TRUE(
+        Fails(pool.AllocateSegment(bytes), Code::kResourceExhausted, "quota"));
+    Must(pool.AllocateSegment(4 * kMiB));
+    EXPECT_THAT(nccl.Take(), ElementsAre("+4w"));
+  });
+}
+
+TEST_P(RegistrationTest, SleepRefusedOnOneRankIsUndoneOnAll) {
+  OnTwo([](Pool& pool, Recorder& nccl) {
+    const Registration registration = Must(Register(pool, nccl, true));
+    Must(pool.AllocateSegment(4 * kMiB));
+    std::optional<Pool> reader;
+    if (nccl.rank() == 1) reader = Open(1, {.read_only = true});
+    EXPECT_THAT(
+        pool.Sleep({.timeout = absl::Milliseconds(1)}).status().ToString(),
+        HasSubstr("'1' stays awake"));
+    EXPECT_FALSE(pool.asleep());
+    // On a GPU, the reader keeps the memory from being rehomed until it leaves.
+    reader.reset();
+    Must(Register(pool, nccl, true));
+    EXPECT_THAT(nccl.Take(), ElementsAre("+4w", "-4", "+4w"));
+  });
+}
+
+TEST_P(RegistrationTest, WakeThatDoesNotFitOnOneRankKeepsNoRankWaiting) {
+  if (!GetParam()) GTEST_SKIP() << "host memory keeps its room while it sleeps";
+  OnRanks(2, [](Communicator& group) {
+    Recorder nccl(group);
+    Pool pool = Open(group.rank());
+    const auto meet = [&] { Must(group.collectives().AllGatherBytes("")); };
+    const Registration registration = Must(Register(pool, nccl, true));
+    Must(pool.AllocateSegment(40 * kMiB));
+    Pool other = Open(2 + group.rank());
+    // Of the tenant's 200 MiB, this leaves room for no pool, and then for one.
+    for (const uint64_t taken : {180, 140}) {
+      Must(pool.Sleep());
+      void* filler = nullptr;
+      if (group.rank() == 0) {
+        filler = Must(other.AllocateSegment(taken * kMiB)).data;
+      }
+      meet();
+      EXPECT_TRUE(Fails(pool.Wake(), Code::kResourceExhausted, "quota"));
+      if (filler != nullptr) Must(other.FreeSegment(filler));
+      meet();
+      if (taken == 180) {
+        Must(pool.Wake());
+      } else if (pool.asleep()) {
+        EXPECT_TRUE(
+            Fails(pool.Wake(), Code::kFailedPrecondition, "woke earlier"));
+      }
+      Must(Register(pool, nccl, true));
+      EXPECT_EQ(registration.Report().at(0).kind, Kind::kWindow);
+    }
+  });
+}
+
+TEST_P(RegistrationTest, WakeThatCannotRehomeFailsAndTheNextRegisters) {
+  if (!GetParam()) GTEST_SKIP() << "host memory needs no rehoming";
+  OnTwo([](Pool& pool, Recorder& nccl) {
+    const Registration registration = Must(Register(pool, nccl, true));
+    Must(pool.AllocateSegment(4 * kMiB));
+    Must(pool.Sleep());
+    std::optional<Pool> reader;
+    if (nccl.rank() == 1) reader = Open(1, {.read_only = true});
+    EXPECT_TRUE(Fails(pool.Wake(), Code::kFailedPrecondition,
+                      reader ? "has readers" : "rank 1: the pool could not"));
+    reader.reset();
+    Must(pool.Sleep());
+    Must(pool.Wake());
+    EXPECT_THAT(nccl.Take(), ElementsAre("+4w", "-4", "+4w"));
   });
 }
 

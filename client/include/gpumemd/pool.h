@@ -57,6 +57,14 @@ struct SegmentObserver {
   // that call returns its failure. A new segment is then given back; a pool
   // that woke stays awake.
   std::function<absl::Status()> after_change;
+
+  // The rest keeps an observer in step with those of other processes.
+  // Takes the place of `after_change` when an allocation or a wake fails.
+  std::function<void(const absl::Status&)> after_failure;
+  // Gets the outcome of a sleep. If either fails, the pool wakes again.
+  std::function<absl::Status(const absl::Status&)> after_sleep;
+  // Unless it is OK, a safe point does not consent to the daemon's request.
+  std::function<absl::Status()> may_consent;
 };
 
 // This process's lease on a pool. Copies share it, and it ends when the last

@@ -17,11 +17,12 @@ namespace gpumemd {
 struct RegistrationOptions {
   // Windows in place of plain buffers, which lets NCCL run its symmetric
   // kernels. Every call that maps a segment of the pool, such as an allocation
-  // that misses the cache or a wake, is then collective, and a collective's
-  // buffers must lie at the same place in the pool on every rank.
+  // that misses the cache or a wake, is then collective, and so is a sleep. A
+  // collective's buffers must lie at the same place in the pool on every rank.
   bool symmetric = false;
   // A group of the same ranks on which they compare their segments, for a
-  // communicator that must not be called from inside an allocation.
+  // communicator that must not be called from inside an allocation. A rank
+  // that gives one of other ranks fails alone, as it cannot reach its peers.
   std::optional<Communicator> agreement;
 };
 

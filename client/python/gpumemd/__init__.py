@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpumemd._native import library
 from gpumemd.errors import Error, InvalidArgumentError, RunFinishedError
-from gpumemd.pool import Pool, open_pool, open_shared
+from gpumemd.pool import Pool, open_pool, open_shared, safe_point
 from gpumemd.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ __all__ = [
     "open_shared",
     "optimizers",
     "resume",
+    "safe_point",
 ]
 __version__: str = library.gpumemd_version().decode()
 

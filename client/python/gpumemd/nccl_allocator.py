@@ -179,6 +179,7 @@ class nccl_mem:
         self.pool = pool
         self.group = group
         self._enabled = enabled
+        self._failures = 0
         if not enabled:
             return
         if pool is None:
@@ -199,9 +200,12 @@ class nccl_mem:
     def __enter__(self) -> Any:
         if not self._enabled:
             return self.pool
+        if self.pool.source.asleep:
+            # PyTorch would hand out its cached blocks, which are not mapped.
+            raise Error("the pool is asleep; call its source.wake() first")
         routes = _Routes.here()
         group = process_group.default_group() if self.group is None else self.group
-        if group is not None and not registration.is_registered(self.pool.source, group):
+        if group is not None and not registration.is_registered(self.pool, group):
             try:
                 # Registering allocates, and not in any of these pools.
                 routes.push(None, self.pool.device)
@@ -209,6 +213,7 @@ class nccl_mem:
             finally:
                 routes.pop()
         routes.push(self.pool, self.pool.device)
+        self._failures = self.pool.statistics().failures
         return self.pool
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
@@ -217,8 +222,9 @@ class nccl_mem:
         _Routes.here().pop()
         if isinstance(error, torch.cuda.OutOfMemoryError):
             # PyTorch's message has only the GPU's numbers, which a quota does not show in.
-            cause = self.pool.statistics().last_failure
-            if cause and cause not in str(error):
+            now = self.pool.statistics()
+            cause = now.last_failure
+            if now.failures > self._failures and cause not in str(error):
                 error.args = (f"{cause}\n{error}",)
 
 
@@ -263,6 +269,9 @@ def allocate_buckets_in(model: Any, pool: NcclMemPool) -> None:
     if not isinstance(model, torch.nn.parallel.DistributedDataParallel):
         raise InvalidArgumentError(f"expected a DistributedDataParallel, not {type(model)}")
     context = nccl_mem(pool, group=model.process_group)
+    # Then DDP keeps its first buckets.
+    if model.find_unused_parameters and not model.static_graph:
+        return
 
     def rebuild(ddp: Any, _inputs: Any) -> None:
         if torch.is_grad_enabled() and not ddp._has_rebuilt_buckets:

@@ -26,6 +26,9 @@ __all__ = [
 ]
 
 _KINDS = ("unregistered", "plain", "window")
+_UNORDERED = (
+    "this MemPool's blocks may lie in another order on each rank; create it with symmetric=True"
+)
 _PATHS = ("not used yet", "unknown", "staged", "network", "peer", "NVLS", "symmetric")
 
 
@@ -107,25 +110,31 @@ def register_mem_pool(pool: Any, group: Any = None, symmetric: bool | None = Non
             allocate, free, sleep and wake alike. By default, as the MemPool was created.
     """
     source = _source_of(pool)
-    if isinstance(pool, Pool):
-        symmetric = bool(symmetric)
-    elif symmetric is None:
-        symmetric = pool.symmetric
-    elif symmetric and not pool.symmetric:
-        raise InvalidArgumentError(
-            "this MemPool's blocks may lie in another order on each rank; create it with "
-            "symmetric=True"
-        )
-    group = _resolve(group)
+    is_ordered = isinstance(pool, Pool) or pool.symmetric
+    symmetric = bool(getattr(pool, "symmetric", False) if symmetric is None else symmetric)
+    unfit = symmetric and not is_ordered
+    if unfit and group is None and process_group.default_group() is None:
+        raise InvalidArgumentError(_UNORDERED)
+    group = _resolve(group, pool)
     device = resolve_device(source.device)
     native = native_communicator(group, device)
+    ballot = [symmetric, unfit, _lacks_agreement(native)]
+    symmetric_ranks, unfit_ranks, lacking_ranks = _vote(group, device, ballot)
+    if unfit_ranks:
+        raise InvalidArgumentError(f"on {unfit_ranks} of {native.size} ranks, {_UNORDERED}")
+    # The next steps differ by it, and would wait for each other.
+    if 0 < symmetric_ranks < native.size:
+        raise Error(
+            f"the ranks disagree: {symmetric_ranks} of {native.size} register the pool as "
+            "symmetric; register alike on every rank"
+        )
     agreement = None
-    if not isinstance(group, Communicator):
-        _connect(group, device, bool(symmetric))
-        if symmetric:
-            agreement = _agreement_for(group, native)
+    if symmetric and not isinstance(group, Communicator):
+        if lacking_ranks:
+            _form_agreement(group, native)
+        agreement = _agreements[native]
     create = library.gpumemd_registration_create
-    handle = Handle("registration", create, source._handle, native, bool(symmetric), agreement)
+    handle = Handle("registration", create, source._handle, native, symmetric, agreement)
     source._registrations[native] = handle
 
 
@@ -137,7 +146,7 @@ def deregister_mem_pool(pool: Any, group: Any = None) -> None:
     source = _source_of(pool)
     if not source._registrations:
         return
-    native = native_communicator(_resolve(group), source.device)
+    native = native_communicator(_resolve(group, pool), source.device)
     if (handle := source._registrations.pop(native, None)) is not None:
         library.gpumemd_registration_end(handle)
 
@@ -166,11 +175,12 @@ def registration_report(of: Any = None) -> Report:
     return report
 
 
-def is_registered(pool: Pool, group: Any) -> bool:
+def is_registered(pool: Any, group: Any) -> bool:
     """For the package's other modules."""
-    if not pool._registrations:
+    source = _source_of(pool)
+    if not source._registrations:
         return False
-    return native_communicator(group, pool.device) in pool._registrations
+    return native_communicator(_resolve(group, pool), source.device) in source._registrations
 
 
 def _source_of(pool: Any) -> Pool:
@@ -183,7 +193,11 @@ def _source_of(pool: Any) -> Pool:
     return source
 
 
-def _resolve(group: Any) -> Any:
+def _resolve(group: Any, pool: Any) -> Any:
+    if isinstance(group, Communicator) and not isinstance(pool, Pool):
+        # One that calls through a torch group cannot be used inside PyTorch's allocator.
+        lender = process_group.lender_of(group._host)
+        return group if lender is None else lender
     group = process_group.default_group() if group is None else group
     if group is None:
         raise Error(
@@ -193,8 +207,12 @@ def _resolve(group: Any) -> Any:
     return group
 
 
-def _connect(group: Any, device: torch.device, symmetric: bool) -> None:
-    """Makes a first collective, at which PyTorch makes its NCCL communicator."""
+def _vote(group: Any, device: torch.device, ballot: list[bool]) -> list[int]:
+    """How many ranks say yes to each. At a first collective PyTorch makes its NCCL communicator."""
+    if isinstance(group, Communicator):
+        if (lender := process_group.lender_of(group._host)) is None:
+            return group.all_reduce(torch.tensor(ballot, dtype=torch.int64, device="cpu")).tolist()
+        group = lender
     backends = dist.get_backend_config(group)
     if f"{device.type}:" not in backends:
         device = resolve_device("cuda" if device.type == "cpu" else "cpu")
@@ -204,20 +222,23 @@ def _connect(group: Any, device: torch.device, symmetric: bool) -> None:
             "gpumemd.create_communicator",
             "UNIMPLEMENTED",
         )
-    dist.all_reduce(votes := torch.tensor([int(symmetric)], device=device), group=group)
-    # The next steps differ by it, and would wait for each other.
-    if 0 < (count := int(votes)) < group.size():
-        raise Error(
-            f"the ranks disagree: {count} of {group.size()} register the pool as symmetric; "
-            "register alike on every rank"
-        )
+    dist.all_reduce(votes := torch.tensor(ballot, dtype=torch.int64, device=device), group=group)
+    return votes.tolist()
 
 
-def _agreement_for(group: Any, native: NativeCommunicator) -> NativeCommunicator:
+def _lacks_agreement(native: NativeCommunicator) -> bool:
+    try:
+        library.gpumemd_communicator_status(_agreements[native])
+    except (KeyError, Error):
+        return True
+    return False
+
+
+def _form_agreement(group: Any, native: NativeCommunicator) -> None:
     """Windows are made inside PyTorch's allocator, where its own collectives cannot run."""
-    if native not in _agreements:
-        backend = group._get_backend(group._device_types[0])
-        timeout = getattr(getattr(backend, "options", None), "_timeout", None)
-        seconds = timeout.total_seconds() if timeout else 600.0
-        _agreements[native] = join_beside(group, "registration", seconds)
-    return _agreements[native]
+    if (failed := _agreements.pop(native, None)) is not None:
+        library.gpumemd_communicator_abort(failed)
+    backend = group._get_backend(group._device_types[0])
+    timeout = getattr(getattr(backend, "options", None), "_timeout", None)
+    seconds = timeout.total_seconds() if timeout else 600.0
+    _agreements[native] = join_beside(group, "registration", seconds)

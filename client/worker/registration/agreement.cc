@@ -1,5 +1,6 @@
 #include "client/worker/registration/agreement.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "absl/strings/numbers.h"
@@ -59,6 +60,15 @@ absl::StatusOr<std::string> Agree(Collectives& group, const Proposal& own) {
     }
   }
   return obstacle;
+}
+
+bool ShareFailure(Collectives& group, const absl::Status& failure) {
+  const absl::StatusOr<std::vector<std::string>> gathered =
+      group.AllGatherBytes(Encode({failure}));
+  return gathered.ok() &&
+         std::ranges::all_of(*gathered, [](const std::string& bytes) {
+           return Decode(bytes).plan.empty();
+         });
 }
 
 }  // namespace gpumemd

@@ -21,6 +21,10 @@ struct Proposal {
 // FAILED_PRECONDITION if the plans differ; else the first obstacle, or nothing.
 absl::StatusOr<std::string> Agree(Collectives& group, const Proposal& own);
 
+// Takes the place of Agree on a rank that has failed before it had a plan.
+// Returns whether every rank has.
+bool ShareFailure(Collectives& group, const absl::Status& failure);
+
 }  // namespace gpumemd
 
 #endif  // GPUMEMD_CLIENT_WORKER_REGISTRATION_AGREEMENT_H_

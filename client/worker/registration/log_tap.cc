@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/stat.h>
 
 #include <array>
 #include <cerrno>
@@ -23,6 +24,7 @@
 #include "platform/nccl_library.h"
 #include "platform/socket.h"
 #include "platform/status_macros.h"
+#include "platform/text.h"
 
 namespace gpumemd {
 namespace {
@@ -200,8 +202,16 @@ absl::Status LogTap::Start() {
   inlet.Reset();
   pollfd state{.fd = pipe_.get()};
   if (poll(&state, 1, 0) != 0) {
-    RETURN_IF_ERROR(ConfigureLog({}));
-    return absl::FailedPreconditionError("NCCL did not open our pipe");
+    std::string why = "NCCL did not open our pipe";
+    std::map<std::string, std::string> settings;
+    // NCCL empties the file that it opens.
+    if (struct stat file{};
+        fstat(users_file_.get(), &file) == 0 && file.st_size > 0) {
+      settings["NCCL_DEBUG_FILE"] = Environment("NCCL_DEBUG_FILE") + ".2";
+      why += ", and logs on in " + Quote(wishes_.path() + ".2");
+    }
+    RETURN_IF_ERROR(ConfigureLog(settings));
+    return absl::FailedPreconditionError(why);
   }
   std::atexit([] {
     LogTap& tap = Get();

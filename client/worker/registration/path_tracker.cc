@@ -11,6 +11,7 @@ namespace gpumemd {
 namespace {
 
 constexpr size_t kRecentCalls = 4096;
+constexpr std::array<size_t, 2> kSides = {0, 1};
 
 bool Has(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
@@ -78,12 +79,17 @@ constexpr auto kSigns = std::to_array<Sign>({
 }  // namespace
 
 void PathTracker::Add(const Range& range) {
-  ranges_[{Address(range.comm), Address(range.data)}] =
-      std::make_shared<History>(History{range});
+  auto& history = ranges_[{Address(range.comm), Address(range.data)}];
+  if (history == nullptr) history = std::make_shared<History>(History{range});
+  history->range.window |= range.window;
+  ++history->holders;
 }
 
 void PathTracker::Remove(const Range& range) {
-  ranges_.erase({Address(range.comm), Address(range.data)});
+  const auto found = ranges_.find({Address(range.comm), Address(range.data)});
+  if (found != ranges_.end() && --found->second->holders == 0) {
+    ranges_.erase(found);
+  }
 }
 
 void PathTracker::Feed(std::string_view message) {
@@ -99,11 +105,12 @@ void PathTracker::Feed(std::string_view message) {
 }
 
 void PathTracker::Describe(const Range& range, BufferReport& report) const {
-  const History& history =
-      *ranges_.at({Address(range.comm), Address(range.data)});
   report.path = BufferPath::kUnused;
   report.calls = report.calls_on_path = 0;
   report.reason = "no collective has used it since it was registered";
+  const auto found = ranges_.find({Address(range.comm), Address(range.data)});
+  if (found == ranges_.end()) return;
+  const History& history = *found->second;
   // The worst calls have the most to explain.
   for (size_t path = kPaths - 1; path > 0; --path) {
     if (history.calls[path] == 0) continue;
@@ -114,8 +121,9 @@ void PathTracker::Describe(const Range& range, BufferReport& report) const {
     report.calls += history.calls[path];
     for (const auto& example :
          {history.earlier_examples[path], history.examples[path]}) {
-      if (example != nullptr && Index(example->path) == path) {
-        report.reason = Explain(*example, range);
+      if (const auto taken = static_cast<BufferPath>(path);
+          example.IsOn(taken)) {
+        report.reason = Explain(*example.outcome, taken, range);
       }
     }
   }
@@ -141,7 +149,9 @@ void PathTracker::OnCall(std::string_view message) {
   // A sender can write to its peer's registered buffer without a word.
   const bool silent =
       window || call.outcome->ranks == 1 || call.outcome->collective == "Send";
-  Count(call, silent ? BufferPath::kUnknown : BufferPath::kStaged);
+  for (const size_t side : kSides) {
+    Count(call, side, silent ? BufferPath::kUnknown : BufferPath::kStaged);
+  }
   if (recent_.size() == kRecentCalls) recent_.pop_back();
   recent_.push_front(std::move(call));
 }
@@ -173,8 +183,8 @@ void PathTracker::OnSymmetricKernel(std::string_view message) {
   if (works > 1 && total != bytes) return;
   for (Call* call : calls) {
     call->outcome->kernel_seen = true;
-    if (call->outcome->path == BufferPath::kUnknown) {
-      Raise(*call, BufferPath::kSymmetric);
+    if (std::ranges::max(call->outcome->paths) == BufferPath::kUnknown) {
+      RaiseBoth(*call, BufferPath::kSymmetric);
     }
   }
 }
@@ -191,7 +201,7 @@ void PathTracker::OnOrdinaryKernel(std::string_view message) {
   call->outcome->kernel_seen = true;
   call->outcome->algorithm = WordAfter(message, " Algo ");
   call->outcome->protocol = WordAfter(message, " proto ");
-  Raise(*call, BufferPath::kStaged);
+  RaiseBoth(*call, BufferPath::kStaged);
 }
 
 void PathTracker::OnRegistration(std::string_view message) {
@@ -217,9 +227,17 @@ void PathTracker::OnRegistration(std::string_view message) {
     });
   }
   if (address == 0 || call == recent_.end()) return;
-  if (sign->refused.empty()) return Raise(*call, sign->path);
-  call->outcome->refused = sign->refused;
-  Raise(*call, BufferPath::kStaged);
+  if (!sign->refused.empty()) {
+    call->outcome->refused = sign->refused;
+    return RaiseBoth(*call, BufferPath::kStaged);
+  }
+  // Only a buffer that the line names. One of NVLS can name both.
+  for (const uintptr_t named : {address, NumberAfter(message, "sendbuff ")}) {
+    address = named;
+    for (const size_t side : kSides) {
+      if (owns(call->histories[side])) Raise(*call, side, sign->path);
+    }
+  }
 }
 
 std::shared_ptr<PathTracker::History> PathTracker::Find(
@@ -232,32 +250,33 @@ std::shared_ptr<PathTracker::History> PathTracker::Find(
              : nullptr;
 }
 
-void PathTracker::Count(Call& call, BufferPath path) {
-  call.outcome->path = path;
-  for (const std::shared_ptr<History>& history : call.histories) {
-    if (history == nullptr) continue;
-    ++history->calls[Index(path)];
-    auto& example = history->examples[Index(path)];
-    if (example != nullptr && example->path == path) {
-      history->earlier_examples[Index(path)] = example;
-    }
-    example = call.outcome;
-  }
+void PathTracker::Count(Call& call, size_t side, BufferPath path) {
+  call.outcome->paths[side] = path;
+  History* const history = call.histories[side].get();
+  if (history == nullptr) return;
+  ++history->calls[Index(path)];
+  Example& example = history->examples[Index(path)];
+  if (example.IsOn(path)) history->earlier_examples[Index(path)] = example;
+  example = {call.outcome, side};
 }
 
-void PathTracker::Raise(Call& call, BufferPath path) {
-  if (path <= call.outcome->path) return;
-  for (const std::shared_ptr<History>& history : call.histories) {
-    if (history != nullptr) --history->calls[Index(call.outcome->path)];
-  }
-  Count(call, path);
+void PathTracker::Raise(Call& call, size_t side, BufferPath path) {
+  const BufferPath before = call.outcome->paths[side];
+  if (path <= before) return;
+  if (call.histories[side]) --call.histories[side]->calls[Index(before)];
+  Count(call, side, path);
 }
 
-std::string PathTracker::Explain(const Outcome& outcome, const Range& range) {
+void PathTracker::RaiseBoth(Call& call, BufferPath path) {
+  for (const size_t side : kSides) Raise(call, side, path);
+}
+
+std::string PathTracker::Explain(const Outcome& outcome, BufferPath path,
+                                 const Range& range) {
   const auto cause = [&]() -> std::string {
     const std::string& collective = outcome.collective;
     if (outcome.ranks == 1) return "a group of one moves nothing";
-    if (outcome.path == BufferPath::kUnknown) {
+    if (path == BufferPath::kUnknown) {
       if (collective == "Send") return "only the receiver's log has the path";
       return range.rank == 0
                  ? "NCCL logged no kernel that could be matched with the call"
@@ -270,8 +289,11 @@ std::string PathTracker::Explain(const Outcome& outcome, const Range& range) {
       return "NCCL chose no symmetric kernel; those need all buffers in "
              "windows, and sum, all-gather or reduce-scatter over NVLink";
     }
-    if (outcome.path != BufferPath::kStaged) {
+    if (path != BufferPath::kStaged) {
       return "symmetric kernels need the pool registered as symmetric";
+    }
+    if (std::ranges::max(outcome.paths) != path) {
+      return "NCCL used only the registration of the call's other buffer";
     }
     if (outcome.protocol.starts_with("LL")) {
       return "NCCL chose the " + outcome.protocol +
@@ -288,7 +310,7 @@ std::string PathTracker::Explain(const Outcome& outcome, const Range& range) {
            "receive buffer that is not registered, and without direct peer "
            "access or GPUDirect RDMA";
   };
-  if (outcome.path == BufferPath::kSymmetric) return "";
+  if (path == BufferPath::kSymmetric) return "";
   return absl::StrFormat(
       "%s of %s%s: %s", outcome.collective, FormatBytes(outcome.bytes),
       outcome.algorithm.empty() ? "" : " by " + outcome.algorithm, cause());

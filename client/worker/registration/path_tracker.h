@@ -30,11 +30,12 @@ class PathTracker {
     int rank = 0;
   };
 
+  // Ranges that are added again share a history, until the last is removed.
   void Add(const Range& range);
   void Remove(const Range& range);
   // Takes what follows "NCCL INFO ".
   void Feed(std::string_view message);
-  // Sets the path, the counts and the reason. The range must have been added.
+  // Sets the path, the counts and the reason.
   void Describe(const Range& range, BufferReport& report) const;
 
  private:
@@ -47,7 +48,8 @@ class PathTracker {
     uint64_t bytes = 0;
     bool in_place = false;
     int ranks = 0;
-    BufferPath path = BufferPath::kUnknown;
+    // Of each of the call's histories.
+    std::array<BufferPath, 2> paths{};
     // Such as "RING" and "LL"; only on rank 0.
     std::string algorithm;
     std::string protocol;
@@ -56,12 +58,22 @@ class PathTracker {
     std::string refused;
   };
 
+  struct Example {
+    std::shared_ptr<const Outcome> outcome;
+    size_t side = 0;
+
+    bool IsOn(BufferPath path) const {
+      return outcome != nullptr && outcome->paths[side] == path;
+    }
+  };
+
   struct History {
     Range range;
+    int holders = 0;
     std::array<uint64_t, kPaths> calls{};
     // By path, the last call that was put there. It may have moved on since.
-    std::array<std::shared_ptr<const Outcome>, kPaths> examples;
-    std::array<std::shared_ptr<const Outcome>, kPaths> earlier_examples;
+    std::array<Example, kPaths> examples;
+    std::array<Example, kPaths> earlier_examples;
   };
 
   struct Call {
@@ -76,10 +88,12 @@ class PathTracker {
   void OnOrdinaryKernel(std::string_view message);
   void OnRegistration(std::string_view message);
   std::shared_ptr<History> Find(uintptr_t comm, uintptr_t address) const;
-  static void Count(Call& call, BufferPath path);
+  static void Count(Call& call, size_t side, BufferPath path);
   // Unless the call has been seen on a better one.
-  static void Raise(Call& call, BufferPath path);
-  static std::string Explain(const Outcome& outcome, const Range& range);
+  static void Raise(Call& call, size_t side, BufferPath path);
+  static void RaiseBoth(Call& call, BufferPath path);
+  static std::string Explain(const Outcome& outcome, BufferPath path,
+                             const Range& range);
 
   // By communicator and address.
   std::map<std::pair<uintptr_t, uintptr_t>, std::shared_ptr<History>> ranges_;

@@ -1,6 +1,7 @@
 #include "gpumemd/registration.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <iterator>
 #include <utility>
 
@@ -19,8 +20,7 @@
 namespace gpumemd {
 namespace {
 
-constexpr char kNotRehomed[] =
-    "the pool could not be rehomed, for its readers or for lack of room";
+constexpr char kNotRehomed[] = "the pool could not be rehomed";
 
 // Of all communicators, for the report.
 Registry& Everything() {
@@ -76,6 +76,14 @@ absl::StatusOr<Registration> Registration::Impl::Create(
         "pool %s is registered as %s already; deregister it first",
         Quote(pool.name()), options.symmetric ? "plain" : "symmetric")));
   }
+  for (const std::shared_ptr<Impl>& other : Everything().Members()) {
+    if (shared->RepeatsWindowsOf(*other)) {
+      status.Update(absl::FailedPreconditionError(absl::StrFormat(
+          "pool %s has windows on this NCCL communicator already, through "
+          "another group object; use that one, or deregister it first",
+          Quote(pool.name()))));
+    }
+  }
   std::string obstacle;
   if (status.ok()) status = shared->pool_.Rehome();
   if (absl::IsFailedPrecondition(status) &&
@@ -103,21 +111,34 @@ std::shared_ptr<Registration::Impl> Registration::Impl::Open(
       {.after_map =
            [self](const SegmentView& view) {
              const std::lock_guard lock(self->mutex_);
-             self->segments_[view.id] = {view};
+             Segment last = std::exchange(self->last_unmapped_, {});
+             if (last.view.id != view.id) last.failure.clear();
+             self->segments_[view.id] = {view, std::move(last.failure)};
            },
        .before_unmap =
            [self](const SegmentView& view) {
              const std::lock_guard lock(self->mutex_);
              if (auto segment = self->segments_.extract(view.id)) {
                self->Withdraw(segment.mapped());
+               if (!self->pool_.asleep())
+                 self->last_unmapped_ = segment.mapped();
              }
            },
-       .after_change = [self] { return self->AfterChange(); }});
+       .after_change = [self] { return self->AfterChange(); },
+       .after_failure =
+           [self](const absl::Status& failure) { self->AfterFailure(failure); },
+       .after_sleep =
+           [self](const absl::Status& outcome) {
+             return self->AfterSleep(outcome);
+           },
+       .may_consent = [self] { return self->MayConsent(); }});
   // The registries' pointers outlast it, so that a communicator that closes
   // meanwhile waits for this.
   std::shared_ptr<Impl> shared(
       self, [kept = fresh, observing = std::move(observing)](Impl*) mutable {
-        kept->Close(/*wait_for_device=*/true).IgnoreError();
+        if (const absl::Status status = kept->Close(); !status.ok()) {
+          std::fprintf(stderr, "gpumemd %s\n", MessageOf(status).c_str());
+        }
         observing.reset();
         kept.reset();
       });
@@ -127,6 +148,15 @@ std::shared_ptr<Registration::Impl> Registration::Impl::Open(
   return shared;
 }
 
+bool Registration::Impl::RepeatsWindowsOf(Impl& other) const {
+  if (other.registry_ == registry_ || comm_ == nullptr ||
+      other.comm_ != comm_ || other.pool_ != pool_) {
+    return false;
+  }
+  const std::lock_guard lock(other.mutex_);
+  return options_.symmetric && other.InStep();
+}
+
 absl::Status Registration::Impl::Begin(const RegistrationOptions& options,
                                        absl::Status status,
                                        const std::string& obstacle) {
@@ -134,42 +164,92 @@ absl::Status Registration::Impl::Begin(const RegistrationOptions& options,
   if (collectives_ == nullptr) {
     return absl::UnavailableError("the communicator has closed meanwhile");
   }
+  if (status.ok()) status = std::exchange(failure_, absl::OkStatus());
+  std::vector<Segment*> segments;
+  for (auto& [id, segment] : segments_) {
+    if (!segment.range) segments.push_back(&segment);
+  }
   const auto earlier = std::exchange(left_out_, {});
-  status = EnrolTogether(options, Unregistered(), std::move(status), obstacle);
-  if (!status.ok()) left_out_ = earlier;
-  if (status.ok() && number_ == 0) number_ = registry_->NumberRegistration();
+  status = EnrolTogether(options, segments, std::move(status), obstacle);
+  if (!status.ok()) {
+    left_out_ = earlier;
+    return status;
+  }
+  for (Segment* segment : segments) segment->failure.clear();
+  // It may replace one that has failed.
+  if (options.agreement) options_.agreement = options.agreement;
+  if (number_ == 0) number_ = registry_->NumberRegistration();
   return status;
 }
 
 absl::Status Registration::Impl::AfterChange() {
   const std::lock_guard lock(mutex_);
   if (collectives_ == nullptr || number_ == 0) return absl::OkStatus();
+  const bool alone = std::exchange(wakes_alone_, false);
   const std::vector<Segment*> fresh = Unregistered();
   if (fresh.empty()) return absl::OkStatus();
   absl::Status status = std::exchange(failure_, absl::OkStatus());
-  if (options_.symmetric) {
+  for (const Segment* segment : fresh) {
+    if (!IsImported(*segment)) continue;
+    // Ranks with plain buffers cannot know, and NCCL needs all or none.
+    status.Update(absl::FailedPreconditionError(absl::StrFormat(
+        "%s; deregister it on every rank before its next collective",
+        kNotRehomed)));
+  }
+  if (alone) {
+    status.Update(absl::FailedPreconditionError(
+        "it is awake, but the other ranks woke earlier; register it again on "
+        "every rank"));
+  } else if (options_.symmetric) {
     status = EnrolTogether(options_, fresh, status, "");
   } else {
     for (Segment* segment : fresh) {
-      // The other ranks cannot know, and NCCL needs all or none.
-      if (IsImported(*segment)) {
-        status.Update(absl::FailedPreconditionError(absl::StrFormat(
-            "%s; deregister it on every rank before its next collective",
-            kNotRehomed)));
-      }
       if (status.ok()) status = Enrol(*segment);
     }
   }
-  for (const Segment* segment : Unregistered()) {
-    left_out_[segment->view.id] = MessageOf(status);
-  }
+  for (Segment* segment : Unregistered()) segment->failure = MessageOf(status);
   return WithContext(status, "cannot register pool " + Quote(pool_.name()));
+}
+
+void Registration::Impl::AfterFailure(const absl::Status& failure) {
+  const std::lock_guard lock(mutex_);
+  if (!InStep() || wakes_alone_) return;
+  const bool all_failed = ShareFailure(GroupFor(options_), failure);
+  wakes_alone_ = !all_failed && pool_.asleep();
+}
+
+absl::Status Registration::Impl::AfterSleep(const absl::Status& outcome) {
+  const std::lock_guard lock(mutex_);
+  if (!InStep()) return absl::OkStatus();
+  return WithContext(
+      Agree(GroupFor(options_), {outcome, "puts a pool to sleep"}).status(),
+      "pool " + Quote(pool_.name()) + " sleeps on all ranks or on none");
+}
+
+absl::Status Registration::Impl::MayConsent() {
+  const std::lock_guard lock(mutex_);
+  if (!InStep()) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "it is registered as symmetric, so it cannot sleep on one rank; have "
+      "every rank put it to sleep, or deregister it");
+}
+
+bool Registration::Impl::InStep() const {
+  return options_.symmetric && collectives_ != nullptr && number_ != 0 &&
+         collectives_->size() > 1;
+}
+
+Collectives& Registration::Impl::GroupFor(
+    const RegistrationOptions& options) const {
+  return options.agreement ? options.agreement->collectives() : *collectives_;
 }
 
 std::vector<Registration::Impl::Segment*> Registration::Impl::Unregistered() {
   std::vector<Segment*> segments;
   for (auto& [id, segment] : segments_) {
-    if (!segment.range && !left_out_.contains(id)) segments.push_back(&segment);
+    if (!segment.range && segment.failure.empty() && !left_out_.contains(id)) {
+      segments.push_back(&segment);
+    }
   }
   return segments;
 }
@@ -177,8 +257,7 @@ std::vector<Registration::Impl::Segment*> Registration::Impl::Unregistered() {
 absl::Status Registration::Impl::EnrolTogether(
     const RegistrationOptions& options, const std::vector<Segment*>& segments,
     absl::Status status, std::string obstacle) {
-  Collectives& group =
-      options.agreement ? options.agreement->collectives() : *collectives_;
+  Collectives& group = GroupFor(options);
   const auto imported = [&](Segment* segment) { return IsImported(*segment); };
   if (obstacle.empty() && std::ranges::any_of(segments, imported)) {
     obstacle = kNotRehomed;
@@ -227,25 +306,32 @@ void Registration::Impl::Withdraw(Segment& segment) {
     failure_.Update(collectives_->DeregisterRange(*segment.range));
   }
   registry_->Forget(segment.window_number);
-  segment = {segment.view};
+  segment = {segment.view, std::move(segment.failure)};
 }
 
-absl::Status Registration::Impl::Close(bool wait_for_device) {
+absl::Status Registration::Impl::Close() {
   if (getpid() != owner_ || IsExiting()) return absl::OkStatus();
   absl::Status status;
   std::unique_lock lock(mutex_);
-  if (wait_for_device && collectives_ != nullptr && comm_ != nullptr &&
-      !segments_.empty()) {
-    // Without the lock: only the communicator's abort ends work that is stuck.
-    lock.unlock();
+  const bool in_use =
+      collectives_ != nullptr && comm_ != nullptr && !segments_.empty();
+  // Only the communicator's abort ends work that is stuck, and that needs it.
+  lock.unlock();
+  if (in_use) {
     const absl::StatusOr<LocalDevice*> device = LocalDeviceOf(pool_.device());
     status = device.ok() ? (*device)->Synchronize() : device.status();
-    lock.lock();
   }
+  Detach();
+  lock.lock();
+  status.Update(std::exchange(failure_, absl::OkStatus()));
+  return WithContext(status, "cannot deregister pool " + Quote(pool_.name()));
+}
+
+void Registration::Impl::Detach() {
+  if (getpid() != owner_ || IsExiting()) return;
+  const std::lock_guard lock(mutex_);
   for (auto& [id, segment] : segments_) Withdraw(segment);
   collectives_ = nullptr;
-  status.Update(failure_);
-  return WithContext(status, "cannot deregister pool " + Quote(pool_.name()));
 }
 
 bool Registration::Impl::IsImported(const Segment& segment) const {
@@ -283,8 +369,8 @@ std::vector<BufferReport> Registration::Impl::Report() {
                                           .path = BufferPath::kUnknown});
     if (!segment.range) {
       const auto why = left_out_.find(id);
-      report.reason =
-          why != left_out_.end() ? why->second : "it is being registered";
+      report.reason = why != left_out_.end() ? why->second : segment.failure;
+      if (report.reason.empty()) report.reason = "it is being registered";
     } else if (comm_ == nullptr) {
       report.reason = absl::StrFormat(
           "only NCCL registers memory, and the library in use is %s",
@@ -336,8 +422,7 @@ std::vector<BufferReport> Registration::Report() const {
 
 absl::Status Registration::End() {
   const std::shared_ptr<Impl> last = std::move(impl_);
-  return last.use_count() == 1 ? last->Close(/*wait_for_device=*/true)
-                               : absl::OkStatus();
+  return last.use_count() == 1 ? last->Close() : absl::OkStatus();
 }
 
 }  // namespace gpumemd

@@ -58,12 +58,18 @@ class Registration::Impl {
   static std::vector<BufferReport> ReportAll();
 
   std::vector<BufferReport> Report();
-  // Deregisters all, and never calls the communicator again.
-  absl::Status Close(bool wait_for_device);
+  // Waits for the device, deregisters all, and never calls the communicator
+  // again. Returns each failure once.
+  absl::Status Close();
+  // For a communicator that is closing: does not wait, and leaves a failure for
+  // Close.
+  void Detach();
 
  private:
   struct Segment {
     SegmentView view;
+    // Why the call that mapped it could not register it.
+    std::string failure;
     // The rest is set once it is registered.
     std::optional<RangeHandle> range;
     uint64_t window_number = 0;
@@ -72,12 +78,20 @@ class Registration::Impl {
   // Starts to follow the pool. The result is what callers share, and closes the
   // registration with its last copy.
   static std::shared_ptr<Impl> Open(const std::shared_ptr<Impl>& fresh);
+  // Several groups can borrow one NCCL communicator.
+  bool RepeatsWindowsOf(Impl& other) const;
   // Create's collective part.
   absl::Status Begin(const RegistrationOptions& options, absl::Status status,
                      const std::string& obstacle);
   absl::Status AfterChange();
+  void AfterFailure(const absl::Status& failure);
+  absl::Status AfterSleep(const absl::Status& outcome);
+  absl::Status MayConsent();
 
   // These need `mutex_`.
+  // Whether the other ranks take part in every change.
+  bool InStep() const;
+  Collectives& GroupFor(const RegistrationOptions& options) const;
   std::vector<Segment*> Unregistered();
   // Collective: registers the segments on all ranks or on none.
   absl::Status EnrolTogether(const RegistrationOptions& options,
@@ -92,7 +106,8 @@ class Registration::Impl {
   const pid_t owner_ = getpid();
   Pool pool_;
   const std::shared_ptr<Registry> registry_;
-  const RegistrationOptions options_;
+  // Only `agreement` changes, under `mutex_`.
+  RegistrationOptions options_;
   void* const comm_;
   const int rank_;
   // Open's result.
@@ -106,8 +121,14 @@ class Registration::Impl {
   uint64_t number_ = 0;
   // Those that are mapped, by id.
   std::map<uint64_t, Segment> segments_;
-  // By id, why a segment stays unregistered until Create is repeated.
+  // By id, why the ranks have agreed to leave a segment unregistered until
+  // Create is repeated.
   std::map<uint64_t, std::string> left_out_;
+  // While awake. A segment keeps its failure through rehoming, which the other
+  // ranks may not need, and so must not lead to a collective.
+  Segment last_unmapped_;
+  // The others woke when this rank could not, and will not join its next try.
+  bool wakes_alone_ = false;
   // A deregistration's, which no call has returned yet.
   absl::Status failure_;
 };

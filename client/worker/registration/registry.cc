@@ -7,10 +7,7 @@ std::shared_ptr<Registry> Registry::Of(Collectives& collectives) {
   return std::static_pointer_cast<Registry>(collectives.Registry([&] {
     auto registry = std::make_shared<Registry>();
     collectives.OnClosing([registry] {
-      for (const auto& member : registry->Members()) {
-        // End returns it again.
-        member->Close(/*wait_for_device=*/false).IgnoreError();
-      }
+      for (const auto& member : registry->Members()) member->Detach();
     });
     return registry;
   }));

@@ -258,6 +258,15 @@ def wrap(group: Any) -> NativeCommunicator:
     return wrapped
 
 
+def lender_of(native: NativeCommunicator) -> Any:
+    """The live process group that `wrap` made `native` from, or None."""
+    table = dist.distributed_c10d._world.pg_group_ranks if dist.is_available() else {}
+    for group, ranks in list(table.items()):
+        if isinstance(ranks, _Life._Ranks) and native in ranks.life.users:
+            return group
+    return None
+
+
 def shared(group: Any) -> NativeCommunicator:
     """The one native group that all users of `group` share, unless it has been closed."""
     with contextlib.suppress(TypeError, KeyError, Error):
