@@ -8,6 +8,7 @@
 #include "daemon/ledger/pools.h"
 #include "daemon/ledger/quota.h"
 #include "platform/errors.h"
+#include "platform/local_device.h"
 #include "platform/status_macros.h"
 #include "platform/text.h"
 #include "proto/limits.h"
@@ -39,6 +40,15 @@ absl::Status CheckRequest(const Policy& policy, const std::string& tenant,
     }
   }
   return CheckDeviceAllowed(policy, tenant, request.pool().device());
+}
+
+// A rank of a job may be given another GPU when it restarts.
+bool FollowsItsJob(const PoolEntry& pool, const v1::OpenPoolRequest& request) {
+  const v1::Pool& wanted = request.pool();
+  return request.access() == v1::ACCESS_WRITE &&
+         wanted.labels().contains("job") &&
+         pool.resource().labels().contains("job") &&
+         wanted.device() != kHostDevice && pool.device() != kHostDevice;
 }
 
 // Adds to `opening` a lease on its pool.
@@ -106,7 +116,21 @@ absl::StatusOr<Opening> PlanOpen(const Ledger& ledger, const Policy& policy,
     return Grant(ledger, {.pool = id, .change = std::move(change)}, caller.id,
                  true, staged);
   }
-  if (pool->device() != request.pool().device()) {
+  const bool elsewhere = pool->device() != request.pool().device();
+  if (elsewhere && FollowsItsJob(*pool, request)) {
+    for (const Id id : pool->leases) {
+      if (!ledger.lease(id).writer()) continue;
+      return Opening{Outcome::kWriterHolds, pool->id, id};
+    }
+    if (pool->leases.empty()) {
+      RETURN_IF_ERROR(CheckNotDraining(ledger, request.pool().device()));
+      Opening opening{Outcome::kElsewhere, pool->id};
+      EditPool(opening.change, ledger, *pool)
+          .set_device(request.pool().device());
+      return opening;
+    }
+  }
+  if (elsewhere) {
     return WithDetail(
         absl::FailedPreconditionError(absl::StrFormat(
             "pool %s lies on %s, not on %s; open it there, or delete it",

@@ -18,6 +18,9 @@ struct Opening {
     kWriterHolds,  // `lease` is in the way.
     kUnpublished,  // No writer has come yet.
     kAsleep,       // The pool must be woken first.
+    // The pool is to follow its job to another GPU: `change` names that one,
+    // and applies once the pool is asleep.
+    kElsewhere,
   };
 
   Outcome outcome = Outcome::kGranted;

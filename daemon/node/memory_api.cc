@@ -61,6 +61,17 @@ absl::Status MemoryApi::Handle(Context& context,
       continue;
     }
     const bool moving = sleeper_.IsMoving(opening.pool);
+    if (opening.outcome == Outcome::kElsewhere && !moving) {
+      RETURN_IF_ERROR(WithContext(
+          ledger.FindPool(opening.pool)->awake()
+              ? sleeper_
+                    .Sleep(context.lock, opening.pool, /*discard=*/false,
+                           absl::Now())
+                    .status()
+              : node_.Commit(std::move(opening.change)),
+          "cannot move pool " + Quote(request.pool_id()) + " to this GPU"));
+      continue;
+    }
     if (opening.outcome == Outcome::kAsleep && !moving) {
       absl::Status woke = sleeper_.Wake(context.lock, opening.pool).status();
       if (woke.ok() || absl::IsAborted(woke) ||

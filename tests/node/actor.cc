@@ -73,6 +73,9 @@ PoolOptions OptionsOf(const Command& command) {
       .ttl = command.Seconds("ttl", absl::InfiniteDuration()),
       .staged = command.Has("staged"),
       .owner = command.Option("owner")};
+  if (const std::string job = command.Option("job"); !job.empty()) {
+    options.labels["job"] = job;
+  }
   return options;
 }
 

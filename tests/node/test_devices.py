@@ -20,6 +20,26 @@ def test_pools_are_found_by_uuid_whatever_the_order(fake_node, options):
         fake_node.actor("open p cuda:0 read_only", CUDA_VISIBLE_DEVICES="1")
 
 
+def test_a_jobs_pool_follows_its_writer_to_another_gpu(fake_node):
+    first = fake_node.actor("open p cuda:0 durable job=j")
+    first.write("w", 7)
+    with pytest.raises(RefusedError, match="being written"):
+        fake_node.actor("open p cuda:1 job=j")
+    reader = fake_node.actor("open p cuda:0 read_only")
+    first.kill()
+    with pytest.raises(RefusedError, match="lies on"):
+        fake_node.actor("open p cuda:1 job=j")
+    reader("close")
+    for refused in ("cuda:1", "host job=j"):
+        with pytest.raises(RefusedError, match="lies on"):
+            fake_node.actor(f"open p {refused}")
+
+    second = fake_node.actor("open p cuda:0 job=j", CUDA_VISIBLE_DEVICES="1")
+    assert second("read w") == "7"
+    assert fake_node.pools()["p"]["device"] == FAKE_UUIDS[1]
+    assert fake_node.held_segments() == (1, 1)
+
+
 def test_neither_the_daemon_nor_an_attach_makes_a_context(fake_node):
     writer = fake_node.actor("open p cuda:1")
     writer.write("w", 7)
