@@ -19,6 +19,28 @@ using gpumemd::capi::ToSpecs;
 
 namespace {
 
+absl::Status AddSharding(const gpumemd_run_spec& spec,
+                         gpumemd::RunSpec& converted) {
+  REQUIRE_ARRAY(spec.gathered, spec.gathered_count);
+  REQUIRE_ARRAY(spec.shards, spec.shard_count);
+  for (const auto& [weight, optimizer] :
+       std::span(spec.gathered, spec.gathered_count)) {
+    if (optimizer >= spec.optimizer_count) {
+      return absl::InvalidArgumentError(
+          "a gathered weight's optimizer must be below optimizer_count");
+    }
+    converted.optimizers[optimizer].gathered.push_back(weight);
+  }
+  for (const gpumemd_shard& shard : std::span(spec.shards, spec.shard_count)) {
+    REQUIRE_ARRAY(shard.whole_shape, shard.dimensions);
+    converted.shards.push_back(
+        {shard.weight,
+         {shard.whole_shape, shard.whole_shape + shard.dimensions},
+         shard.has_start != 0 ? std::optional(shard.start) : std::nullopt});
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<gpumemd::RunSpec> ToRunSpec(const gpumemd_run_spec& spec) {
   REQUIRE_ARRAY(spec.trained, spec.trained_count);
   REQUIRE_ARRAY(spec.settings, spec.setting_count);
@@ -45,8 +67,16 @@ absl::StatusOr<gpumemd::RunSpec> ToRunSpec(const gpumemd_run_spec& spec) {
         .momentum = trained.no_momentum == 0,
         .gradient_dtype = gpumemd::capi::OptionalDType(trained.gradient_dtype),
         .replicas = std::max(trained.replicas, 1U),
+        .state_dtype = gpumemd::capi::OptionalDType(trained.state_dtype)
+                           .value_or(gpumemd::DType::kFloat32),
+        .scaled_state = trained.scaled_state != 0,
+        .fragment = trained.is_fragment != 0
+                        ? std::optional(gpumemd::RunSpec::Range{
+                              trained.fragment_start, trained.fragment_size})
+                        : std::nullopt,
     });
   }
+  RETURN_IF_ERROR(AddSharding(spec, converted));
   for (uint64_t i = 0; i < spec.setting_count; ++i) {
     REQUIRE(spec.settings[2 * i]);
     REQUIRE(spec.settings[2 * i + 1]);
@@ -71,6 +101,7 @@ absl::StatusOr<gpumemd::RunOptions> ToOptions(
       .group =
           options.group != nullptr ? &options.group->communicator : nullptr,
       .stream = AsStream(options.stream),
+      .first_step = options.first_step,
   };
 }
 

@@ -30,6 +30,30 @@ gpumemd::ShardedParameter ToParameter(const gpumemd_zero_parameter& from) {
           .starts_bucket = from.starts_bucket != 0};
 }
 
+std::vector<gpumemd::ShardedParameter> ToParameters(
+    std::span<const gpumemd_zero_parameter> from) {
+  std::vector<gpumemd::ShardedParameter> converted;
+  for (const auto& parameter : from)
+    converted.push_back(ToParameter(parameter));
+  return converted;
+}
+
+gpumemd_trained FromTrained(const gpumemd::RunSpec::Trained& from) {
+  const auto [start, size] = from.fragment.value_or(gpumemd::RunSpec::Range{});
+  return {.weight = from.weight,
+          .group = from.group,
+          .master = from.master ? 1 : 0,
+          .master_kind =
+              static_cast<int32_t>(from.master.value_or(gpumemd::MasterKind{})),
+          .gradient_dtype =
+              static_cast<int32_t>(from.gradient_dtype.value_or(DType{})),
+          .state_dtype = static_cast<int32_t>(from.state_dtype),
+          .scaled_state = from.scaled_state ? 1 : 0,
+          .is_fragment = from.fragment ? 1 : 0,
+          .fragment_start = start,
+          .fragment_size = size};
+}
+
 gpumemd::ShardingOptions ToOptions(const gpumemd_zero_options& from) {
   gpumemd::ShardingOptions options = {
       .average_gradients = from.average_gradients != 0,
@@ -41,6 +65,7 @@ gpumemd::ShardingOptions ToOptions(const gpumemd_zero_options& from) {
       .masters = static_cast<gpumemd::ShardedMasters>(from.masters),
       .scaled_states = from.scaled_states != 0};
   if (from.replicas != nullptr) options.replicas = from.replicas->communicator;
+  if (from.durable != nullptr) options.durable = from.durable->optimizer;
   if (from.allocate == nullptr) return options;
   options.allocate = [from](gpumemd::ShardedBuffer buffer,
                             uint64_t bytes) -> absl::StatusOr<void*> {
@@ -80,10 +105,7 @@ int gpumemd_zero_create(const gpumemd_communicator* shards,
     REQUIRE_ARRAY(places, count);
     REQUIRE(options);
     REQUIRE(zero);
-    std::vector<gpumemd::ShardedParameter> converted;
-    for (const auto& parameter : std::span(parameters, count)) {
-      converted.push_back(ToParameter(parameter));
-    }
+    const auto converted = ToParameters({parameters, count});
     ASSIGN_OR_RETURN(auto adam, DistributedFusedAdam::Create(
                                     shards->communicator, converted,
                                     ToOptions(*options), AsStream(stream)));
@@ -97,6 +119,40 @@ int gpumemd_zero_create(const gpumemd_communicator* shards,
 }
 
 void gpumemd_zero_release(gpumemd_zero* zero) { delete zero; }
+
+int gpumemd_zero_describe(const gpumemd_communicator* shards,
+                          const gpumemd_zero_parameter* parameters,
+                          uint64_t count, const gpumemd_zero_options* options,
+                          gpumemd_trained* trained, uint64_t room,
+                          uint64_t* trained_count) {
+  return Guard([&]() -> absl::Status {
+    REQUIRE(shards);
+    REQUIRE_ARRAY(parameters, count);
+    REQUIRE(options);
+    REQUIRE_ARRAY(trained, room);
+    REQUIRE(trained_count);
+    ASSIGN_OR_RETURN(
+        const auto optimizer,
+        DistributedFusedAdam::Describe(shards->communicator,
+                                       ToParameters({parameters, count}),
+                                       ToOptions(*options)));
+    *trained_count = optimizer.parameters.size();
+    for (uint64_t i = 0; i < room && i < *trained_count; ++i) {
+      trained[i] = FromTrained(optimizer.parameters[i]);
+    }
+    return absl::OkStatus();
+  });
+}
+
+int gpumemd_zero_leave_run(gpumemd_zero* zero, void* const* weights,
+                           void* stream) {
+  return Guard([&] {
+    REQUIRE(zero);
+    const size_t count = zero->adam.places().size();
+    REQUIRE_ARRAY(weights, count);
+    return zero->adam.LeaveRun({weights, count}, AsStream(stream));
+  });
+}
 
 int gpumemd_zero_add_gradients(gpumemd_zero* zero,
                                const gpumemd_zero_item* gradients,

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/worker/resume/job_pool.h"
 #include "client/worker/resume/transactor.h"
+#include "tests/worker/aborted_group.h"
 #include "tests/worker/dying_backend.h"
 #include "tests/worker/ranks_in_threads.h"
 
@@ -38,22 +39,32 @@ class RunTest : public DeviceTest {
 
   // All that step number `step` does before its commit. The second prunes.
   void Stage(FusedOptimizer a, FusedOptimizer b, const Tensor& count,
-             int64_t step) {
+             int64_t step, bool outside_the_pool = false) {
     std::vector<float> wide(kSize);
     std::vector<uint16_t> narrow(kSize);
     for (int64_t i = 0; i < kSize; ++i) {
       wide[i] = static_cast<float>((i * 7 + step * i) % 13) - 6;
       narrow[i] = kernels::BFloat16::Narrow(wide[i]);
     }
-    Write(a.parameters()[0].gradient, wide);
-    Write(b.parameters()[0].gradient, narrow);
+    const std::lock_guard lock(placing_);
+    const void* gradients[] = {a.parameters()[0].gradient,
+                               b.parameters()[0].gradient};
+    if (outside_the_pool) {
+      gradients[0] = Place(wide);
+      gradients[1] = Place(narrow);
+    } else {
+      Write(a.parameters()[0].gradient, wide);
+      Write(b.parameters()[0].gradient, narrow);
+    }
     Write<int64_t>(count.data(), {step + 1});
     const GroupOptions options = {.learning_rate = 0.1};
-    Must(a.Step({.groups = {&options, 1}, .max_grad_norm = 1}));
-    Must(b.Step({.groups = {&options, 1}}));
-    if (step != 1) return;
-    const std::lock_guard lock(placing_);
-    Must(a.SetMask(0, Place(std::vector<uint8_t>(kSize / 8, 0b01101001))));
+    Must(a.Step({.groups = {&options, 1},
+                 .gradients = {gradients, 1},
+                 .max_grad_norm = 1}));
+    Must(b.Step({.groups = {&options, 1}, .gradients = {gradients + 1, 1}}));
+    if (step % 8 != 1) return;
+    const uint8_t bits = step == 1 ? 0b01101001 : 0b00001111;
+    Must(a.SetMask(0, Place(std::vector<uint8_t>(kSize / 8, bits))));
   }
 
   absl::Status Step(gpumemd::Run& run) {
@@ -225,6 +236,73 @@ TEST_P(RunTest, AJobThatDoesNotFitLeavesNoPool) {
       absl::StatusCode::kResourceExhausted);
   EXPECT_TRUE(absl::IsNotFound(
       client().OpenPool("job", device(), {.read_only = true}).status()));
+}
+
+// Rank 1's group is aborted during a vote, and its stream goes on to later
+// commits, whose gradients are wrong.
+TEST_P(RunTest, NothingQueuedBehindAnAbortedVoteReachesThePool) {
+  const std::vector<size_t> expected = Unbroken(2);
+  const auto on_both = [&](const auto& body) {
+    std::latch done(2);
+    OnRanks(2, [&](Communicator& real) {
+      auto owned = std::make_unique<AbortedGroup>(real);
+      AbortedGroup& faults = *owned;
+      Communicator group = Must(Communicator::Wrap(device(), std::move(owned)));
+      body(group, faults);
+      done.arrive_and_wait();
+    });
+  };
+  for (const int heard : {0, 1}) {
+    SCOPED_TRACE(absl::StrCat("rank 1 hears ", heard, " of two rounds"));
+    on_both([&](Communicator& group, AbortedGroup&) {
+      gpumemd::Run run = Resume("job", {.fresh = true, .group = &group});
+      TrainUntil(run, 1);
+    });
+    on_both([&](Communicator& group, AbortedGroup& faults) {
+      int calls = 1000;
+      const auto run = Doomed(RankPoolName("job", group.rank()), calls, &group);
+      const bool aborted = group.rank() == 1;
+      if (aborted) faults.Abort(heard, /*sent=*/2);
+      for (uint64_t sequence = 3; sequence < (aborted ? 6 : 4); ++sequence) {
+        const bool right = sequence == 3 && (heard == 1 || !aborted);
+        Stage(FusedOptimizer(run->optimizer(0)),
+              FusedOptimizer(run->optimizer(1)), run->layout().buffers[0],
+              right ? 1 : 9, /*outside_the_pool=*/true);
+        run->Commit(sequence, right ? "after 2" : "wrong", nullptr)
+            .IgnoreError();
+      }
+      EXPECT_EQ(absl::IsUnavailable(run->Synchronize(nullptr)),
+                aborted || heard == 0);
+    });
+    on_both([&](Communicator& group, AbortedGroup&) {
+      const gpumemd::Run run = Resume("job", {.group = &group});
+      EXPECT_EQ(run.recovery().state, absl::StrCat("after ", 1 + heard));
+      EXPECT_EQ(run.recovery().repaired, heard == 1 && group.rank() == 1);
+      EXPECT_EQ(State(run), expected[1 + heard]);
+    });
+  }
+}
+
+TEST(CommitToRecoverTest, TellsLostPoolsFromAJobThatWasFinishing) {
+  const Control live = {.prepared = 5,
+                        .decided = 5,
+                        .committed = 5,
+                        .attached_at = 1,
+                        .job = 7,
+                        .ranks = 2};
+  Control finishing = live;
+  finishing.attached_at = kFinishing;
+  Control stranger = live;
+  stranger.job = 8;
+  const auto recover = [](std::vector<Control> ranks) {
+    return CommitToRecover(ranks);
+  };
+  EXPECT_EQ(Must(recover({finishing, {}})), 0);
+  EXPECT_EQ(Must(recover({finishing, live})), 5);
+  constexpr auto kLost = absl::StatusCode::kDataLoss;
+  EXPECT_TRUE(Fails(recover({live, {}}), kLost, "rank 1 has no state"));
+  EXPECT_TRUE(Fails(recover({live, stranger}), kLost, "two different jobs"));
+  EXPECT_TRUE(Fails(recover({live}), kLost, "was 2 and is now 1"));
 }
 
 // Ranks are threads here, which only Gloo allows. The demo's test covers NCCL.

@@ -13,6 +13,7 @@
 #include "gpumemd/communicator.h"
 #include "gpumemd/device.h"
 #include "gpumemd/fused_optimizer.h"
+#include "gpumemd/run.h"
 #include "gpumemd/tensor.h"
 
 namespace gpumemd {
@@ -69,6 +70,11 @@ struct ShardingOptions {
   // is aligned to 64 bytes and outlives the optimizer: registered memory, say.
   // kWeights and kExchange have the same size on all ranks.
   std::function<absl::StatusOr<void*>(ShardedBuffer, uint64_t bytes)> allocate;
+  // Optional: a Run's optimizer, made from Describe, which then has the state
+  // and the masks. The weights must be the run's. Step and SetMasks only stage
+  // their work, and Run::Commit carries it out and gathers the weights. Create
+  // and Run::Begin gather them too.
+  std::optional<FusedOptimizer> durable;
 };
 
 struct LocalGradient {
@@ -104,6 +110,11 @@ class DistributedFusedAdam {
   static absl::StatusOr<DistributedFusedAdam> Create(
       Communicator shards, std::span<const ShardedParameter> parameters,
       ShardingOptions options, Stream stream = nullptr);
+  // This rank's part of the optimizer that Create would make, for a RunSpec in
+  // which parameter i is weight i. Makes no call to other ranks.
+  static absl::StatusOr<RunSpec::Optimizer> Describe(
+      const Communicator& shards, std::span<const ShardedParameter> parameters,
+      const ShardingOptions& options);
   DistributedFusedAdam(DistributedFusedAdam&&) noexcept;
   DistributedFusedAdam& operator=(DistributedFusedAdam&&) noexcept;
   ~DistributedFusedAdam();
@@ -166,6 +177,12 @@ class DistributedFusedAdam {
   // half of the master, and are set too.
   absl::Status WriteState(size_t parameter, const UnshardedState& state,
                           Stream stream = nullptr);
+
+  // With ShardingOptions::durable: copies the state out of the run's pool, and
+  // goes on as an ordinary optimizer of `weights`, one for each parameter.
+  // Drops what is staged. Makes no call to other ranks.
+  absl::Status LeaveRun(std::span<void* const> weights,
+                        Stream stream = nullptr);
 
  private:
   struct Impl;

@@ -58,7 +58,8 @@ struct RunSpec {
     std::vector<size_t> gathered;
   };
 
-  // A weight that is this rank's part of a larger tensor.
+  // A weight that is this rank's part of a larger tensor. What goes past the
+  // end of that is padding, and is left out of its Trained::fragment.
   struct Shard {
     size_t weight = 0;
     std::vector<int64_t> whole_shape;

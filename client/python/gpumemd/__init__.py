@@ -28,7 +28,15 @@ __all__ = [
 __version__: str = library.gpumemd_version().decode()
 
 
-_MODULES = ("clip_grad", "multi_tensor", "nccl_allocator", "optimizers", "parallel", "sparsity")
+_MODULES = (
+    "clip_grad",
+    "huggingface",
+    "multi_tensor",
+    "nccl_allocator",
+    "optimizers",
+    "parallel",
+    "sparsity",
+)
 _HOMES = {
     "Communicator": "communicator",
     "Run": "_resume.run",

@@ -8,6 +8,7 @@ from ctypes import (
     c_double,
     c_int,
     c_int32,
+    c_int64,
     c_uint32,
     c_uint64,
     c_void_p,
@@ -122,6 +123,22 @@ class Trained(Structure):
         *_all(c_uint32, "optimizer group"),
         *_all(c_int32, "masked master master_kind no_momentum gradient_dtype"),
         ("replicas", c_uint32),
+        *_all(c_int32, "state_dtype scaled_state is_fragment"),
+        *_all(c_uint64, "fragment_start fragment_size"),
+    )
+
+
+class Gathered(Structure):
+    _fields_ = (("weight", c_uint64), ("optimizer", c_uint32))
+
+
+class Shard(Structure):
+    _fields_ = (
+        ("weight", c_uint64),
+        ("whole_shape", POINTER(c_int64)),
+        ("dimensions", c_uint32),
+        ("has_start", c_int32),
+        ("start", c_uint64),
     )
 
 
@@ -137,6 +154,10 @@ class RunSpec(Structure):
         ("setting_count", c_uint64),
         ("rules", c_void_p),
         ("optimizer_count", c_uint32),
+        ("gathered", c_void_p),
+        ("gathered_count", c_uint64),
+        ("shards", c_void_p),
+        ("shard_count", c_uint64),
     )
 
 
@@ -145,6 +166,7 @@ class RunOptions(Structure):
         ("flags", c_uint32),
         ("on_wait", WaitCallback),
         *_all(c_void_p, "on_wait_context group stream"),
+        ("first_step", c_uint64),
     )
 
 

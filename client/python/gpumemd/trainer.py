@@ -1,6 +1,7 @@
 """The set-up that every training script needs, from one config."""
 
 import contextlib
+import dataclasses
 import math
 import numbers
 import os
@@ -13,6 +14,8 @@ from torch.optim import Optimizer
 
 import gpumemd
 from gpumemd import _log
+from gpumemd._resume.batches import Batches
+from gpumemd._resume.run import Run, resume
 from gpumemd._trainer import environment, ray_actors
 from gpumemd._trainer.config import Config, Source
 from gpumemd._trainer.replicas import Replicas, is_sharded, parameters_of
@@ -40,12 +43,20 @@ class Trainer:
     Args:
         config: A mapping, or the path of a TOML, JSON or YAML file. docs/trainer.md lists the keys.
         communicator: The ranks to train with, in place of the launcher's.
+        resume: The config's setting of that name: a job that survives a kill. See `batches`.
     """
 
     def __init__(
-        self, config: Source | Config = None, *, communicator: Communicator | None = None
+        self,
+        config: Source | Config = None,
+        *,
+        communicator: Communicator | None = None,
+        resume: str | Mapping[str, Any] | None = None,
     ) -> None:
-        self.config = config = Config.load(config).in_effect()
+        config = Config.load(config)
+        if resume is not None:
+            config = Config.load({**vars(config), "resume": resume})
+        self.config = config = config.in_effect()
         self.is_ray = ray_actors.in_worker()
         self._driver = ray_actors.Driver(config) if config.ray and not self.is_ray else None
         self.is_ray |= self._driver is not None
@@ -62,7 +73,9 @@ class Trainer:
         except TypeError as error:
             raise InvalidArgumentError(f"loss_scaler has a wrong setting: {error}") from None
         self.steps = 0
+        self.job: Run | None = None  # With `resume`, from `start` on.
 
+        self._batches = Batches()
         self._models: list[torch.nn.Module] = []
         self._rate_factors: dict[Optimizer, float] = {}
         self._replicas = Replicas(self.communicator, config)
@@ -110,10 +123,14 @@ class Trainer:
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if failure is not None and self._owns_communicator:
             self.communicator.abort()
+        if failure is not None and self.job is not None:
+            self.job.abort()
         self.close()
 
     def close(self) -> None:
         """Leaves the group and stops Ray, where it was this trainer that joined or started them."""
+        if self.job is not None:
+            self.job.close()
         self._replicas.close()
         if self._owns_communicator:
             self.communicator.close()
@@ -160,6 +177,8 @@ class Trainer:
         listed = [] if optimizers is None else _listed(optimizers)
         if self._driver is not None:
             raise Error("Ray's driver does not train; prepare inside the function given to run()")
+        if self.job is not None:
+            raise Error("the job has started; prepare every model before start() or batches()")
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"expected a module, not a {type(model).__name__}")
         if any(model is each for each in self._models) or self._rate_factors.keys() & listed:
@@ -194,6 +213,64 @@ class Trainer:
                 raise InvalidArgumentError("base_batch_size is set, so prepare needs a batch_size")
             ratio = self.reduce(batch_size, "sum") / config.base_batch_size
         return ratio if config.lr_scaling == "linear" else math.sqrt(ratio)
+
+    def start(self, extra: Mapping[str, Any] | None = None) -> None:
+        """With `resume`, brings all that was prepared, and `extra`, to the job's last step.
+
+        Collective. Only the first call does anything, and `batches` makes it.
+        """
+        setting = self.config.resume
+        if setting is None or self.job is not None:
+            return
+        if not self._rate_factors:
+            raise Error("there is nothing to resume; give prepare() a model and its optimizer")
+        options = {"name": setting} if isinstance(setting, str) else dict(setting)
+        self._end_iteration()
+        self.job = resume(
+            model=self._models[0] if len(self._models) == 1 else torch.nn.ModuleList(self._models),
+            optimizer=list[Any](self._rate_factors),
+            extra={"trainer's loss scaler": self.scaler, **(extra or {})},
+            **{"group": self.communicator, "first_step": self.steps, **options},
+        )
+        self.steps = self.job.step
+
+    def batches(
+        self, loader: Iterable[Any], steps: int, extra: Mapping[str, Any] | None = None
+    ) -> Iterator[Any]:
+        """The loader's batches, epoch after epoch, until `steps` steps are done.
+
+        With `resume` it starts the job, goes on from the first batch that the job has not used,
+        and commits each step as the loop's body ends. `extra` is as in `gpumemd.resume`.
+        """
+        self.start(extra)
+        return self._iterate(loader, steps)
+
+    def _iterate(self, loader: Iterable[Any], steps: int) -> Iterator[Any]:
+        if self.job is None:
+            source = self._batches.select(loader, steps)
+            while self.steps < steps:
+                if (stamped := self._batches.next(source)) is not None:
+                    yield stamped.batch
+                    self._end_iteration()
+            return
+        for batch in self.job.batches(loader, steps):
+            yield batch
+            self.commit()
+
+    def commit(self) -> None:
+        """With `resume`, carries out the step, if one was taken. `batches` calls it."""
+        self._end_iteration()
+        if self.job is not None and self.steps != self.job.step:
+            self.job.commit()
+            self.steps = self.job.step
+
+    def finish(self) -> None:
+        """With `resume`, ends the job and deletes its pools. Collective."""
+        if self.job is not None:
+            self.commit()
+            self.job.finish()
+            self.job = None
+            self.config = dataclasses.replace(self.config, resume=None)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """For the forward pass and the loss. Does nothing without mixed precision."""
@@ -240,6 +317,8 @@ class Trainer:
 
     def step(self, optimizers: Optimizers = None, zero_grad: bool = True) -> None:
         """Steps these optimizers, by default all that were prepared, and clears their gradients."""
+        if self.config.resume is not None and self.job is None:
+            raise Error("resume is set, so loop over batches(), or use start() and commit()")
         chosen = self._choose(optimizers)
         self._replicas.ensure_averaged()
         for optimizer in chosen:
@@ -337,6 +416,8 @@ class Trainer:
             raise InvalidArgumentError(
                 f"this is no Trainer's state of version {_STATE_VERSION}; check the file"
             )
+        if self.job is not None:
+            raise Error("the job has started; load a checkpoint before start() or batches()")
         saved = len(state["models"]), len(state["optimizers"])
         if saved != (len(self._models), len(self._rate_factors)):
             raise InvalidArgumentError(

@@ -49,10 +49,7 @@ absl::Status FusedOptimizer::Step(const StepInput& input, Stream stream) {
 
 absl::Status FusedOptimizer::SquaredNorm(const StepInput& input, double* result,
                                          Stream stream) {
-  if (impl_->mode != Mode::kImmediate) {
-    return absl::FailedPreconditionError(
-        "a run's optimizer takes its norm at the commit; set max_grad_norm");
-  }
+  if (impl_->mode == Mode::kRunEnded) return RunEnded();
   if (result == nullptr) return absl::InvalidArgumentError("result is null");
   ASSIGN_OR_RETURN(CheckedStep step,
                    impl_->plan.Check(input, /*for_norm=*/true));

@@ -9,6 +9,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "client/worker/optimizer/fused_optimizer_impl.h"
+#include "client/worker/zero/durable.h"
 #include "client/worker/zero/gradient_exchange.h"
 #include "client/worker/zero/rank.h"
 #include "client/worker/zero/shard_state.h"
@@ -24,8 +26,8 @@ using zero::Fragment;
 using zero::Transfers;
 
 // What must be the same on all ranks, or their collectives would not match.
-std::string Describe(std::span<const ShardedParameter> parameters,
-                     const ShardingOptions& options) {
+std::string Signature(std::span<const ShardedParameter> parameters,
+                      const ShardingOptions& options) {
   std::string text =
       absl::StrCat(options.bucket_bytes, " ", options.pipeline_size, " ",
                    options.average_gradients, options.contiguous_gradients,
@@ -60,6 +62,7 @@ struct DistributedFusedAdam::Impl {
       : rank(std::move(given)), gradients(rank), state(rank) {}
   // The side stream may still be writing to the caller's memory.
   ~Impl() {
+    Unhook();
     if (!rank.layout.alone && getpid() == process) {
       rank.shards.Synchronize(rank.side->get()).IgnoreError();
     }
@@ -121,18 +124,69 @@ struct DistributedFusedAdam::Impl {
   }
 
   absl::Status Start(Stream stream) {
-    ASSIGN_OR_RETURN(char* moments, Zeros(ShardedBuffer::kState, stream));
-    ASSIGN_OR_RETURN(char* masks, Zeros(ShardedBuffer::kMasks, stream));
+    if (rank.options.durable) {
+      RETURN_IF_ERROR(zero::CheckDurable(rank));
+      state.Bind(rank.options.durable->parameters());
+    } else {
+      ASSIGN_OR_RETURN(char* moments, Zeros(ShardedBuffer::kState, stream));
+      ASSIGN_OR_RETURN(char* masks, Zeros(ShardedBuffer::kMasks, stream));
+      state.Bind(moments, masks);
+    }
     ASSIGN_OR_RETURN(rank.weights, Zeros(ShardedBuffer::kWeights, stream));
     ASSIGN_OR_RETURN(rank.exchange, Zeros(ShardedBuffer::kExchange, stream));
     rank.options.allocate = nullptr;
     ASSIGN_OR_RETURN(found_inf, rank.backend->Allocate(sizeof(float)));
     RETURN_IF_ERROR(PlaceParameters(stream));
-    RETURN_IF_ERROR(state.Bind(moments, masks, stream));
+    if (rank.options.durable) return JoinRun(stream);
+    RETURN_IF_ERROR(state.StartMasters(stream));
+    return PlanUpdate(stream);
+  }
+
+  absl::Status JoinRun(Stream stream) {
+    adam = std::exchange(rank.options.durable, std::nullopt);
+    run = &adam->impl();
+    run->before_commit = [this](Stream on) { return AwaitWeights(on); };
+    run->after_commit = [this](Stream on) { return AfterCommit(on); };
+    // A kill may have cut the last gather short.
+    return run->begun ? Gather(/*overlap=*/false, stream)
+                      : state.StartMasters(stream);
+  }
+
+  void Unhook() {
+    if (run != nullptr) run->before_commit = run->after_commit = nullptr;
+    run = nullptr;
+    staged_step = staged_masks = staged_clear = false;
+  }
+
+  absl::Status AfterCommit(Stream stream) {
+    const bool stepped = std::exchange(staged_step, false);
+    const bool pruned = std::exchange(staged_masks, false);
+    if (std::exchange(staged_clear, false)) {
+      RETURN_IF_ERROR(gradients.Clear(stream));
+    }
+    if (run->begun && !stepped && !pruned) return absl::OkStatus();
+    return Gather(stepped && rank.options.overlap_parameter_sync, stream);
+  }
+
+  absl::Status AwaitWeights(Stream stream) const {
+    return rank.gathering ? rank.side->Join(stream) : absl::OkStatus();
+  }
+
+  absl::Status RequireCommitted() const {
+    if (!staged_step) return absl::OkStatus();
+    return absl::FailedPreconditionError(
+        "a step is staged and needs the reduced gradients; commit the run "
+        "before the next backward");
+  }
+
+  absl::Status PlanUpdate(Stream stream) {
     std::vector<Parameter> entries;
     for (const Fragment& fragment : state.fragments()) {
       entries.push_back(state.Entry(entries.size()));
-      entries.back().gradient_dtype = gradients.ReducedType(fragment);
+      Parameter& entry = entries.back();
+      entry.gradient_dtype =
+          zero::ReducedType(rank.layout, rank.options, fragment);
+      entry.masked = adam && adam->parameters()[entries.size() - 1].masked;
     }
     ASSIGN_OR_RETURN(
         adam, FusedOptimizer::Create(rank.shards.device(), Rule::kAdam, entries,
@@ -148,6 +202,7 @@ struct DistributedFusedAdam::Impl {
   }
 
   absl::Status Check(std::span<const LocalGradient> given) const {
+    RETURN_IF_ERROR(RequireCommitted());
     for (const auto& [parameter, data] : given) {
       RETURN_IF_ERROR(CheckIndex(parameter));
       if (data == nullptr &&
@@ -227,6 +282,11 @@ struct DistributedFusedAdam::Impl {
   std::vector<Scratch> owned;
   Scratch found_inf;
   std::optional<FusedOptimizer> adam;
+  FusedOptimizer::Impl* run = nullptr;  // Adam's, if it is a run's.
+  // What the run's next commit is to be followed by.
+  bool staged_step = false;
+  bool staged_masks = false;
+  bool staged_clear = false;
   std::vector<const void*> reduced;
   std::array<Communicator*, 1> mesh = {&rank.shards};
   pid_t process = getpid();
@@ -240,7 +300,7 @@ absl::StatusOr<DistributedFusedAdam> DistributedFusedAdam::Create(
     options.replicas.reset();
   }
   // First, so that no rank fails alone while the others wait for it.
-  const std::string description = Describe(parameters, options);
+  const std::string description = Signature(parameters, options);
   RETURN_IF_ERROR(Agree(shards, description));
   if (options.replicas.has_value()) {
     ASSIGN_OR_RETURN(options.replicas, options.replicas->On(device));
@@ -286,11 +346,14 @@ uint32_t DistributedFusedAdam::reduced_buckets() const {
 }
 
 absl::Status DistributedFusedAdam::FinishGradients(Stream stream) {
+  RETURN_IF_ERROR(impl_->RequireCommitted());
   return impl_->gradients.Finish(stream);
 }
 
 absl::Status DistributedFusedAdam::ZeroGradients(Stream stream) {
-  return impl_->gradients.Clear(stream);
+  impl_->staged_clear = impl_->staged_step;
+  return impl_->staged_clear ? absl::OkStatus()
+                             : impl_->gradients.Clear(stream);
 }
 
 absl::Status DistributedFusedAdam::AccumulateGradients(
@@ -331,6 +394,8 @@ absl::Status DistributedFusedAdam::Step(const StepInput& input, Stream stream) {
   }
   RETURN_IF_ERROR(self.adam->Step(shard, stream));
   self.gradients.UseUp();
+  self.staged_step = self.run != nullptr;
+  if (self.staged_step) return absl::OkStatus();
   return self.Gather(self.rank.options.overlap_parameter_sync, stream);
 }
 
@@ -343,8 +408,7 @@ absl::Status DistributedFusedAdam::WaitForParameter(size_t parameter,
 }
 
 absl::Status DistributedFusedAdam::WaitForParameters(Stream stream) {
-  return impl_->rank.gathering ? impl_->rank.side->Join(stream)
-                               : absl::OkStatus();
+  return impl_->AwaitWeights(stream);
 }
 
 absl::Status DistributedFusedAdam::SetMasks(std::span<const Mask> masks,
@@ -354,14 +418,19 @@ absl::Status DistributedFusedAdam::SetMasks(std::span<const Mask> masks,
   }
   RETURN_IF_ERROR(WaitForParameters(stream));
   const zero::ShardState& state = impl_->state;
+  FusedOptimizer::Impl* run = impl_->run;
+  const bool starting = run != nullptr && !run->begun;
   for (const auto& [parameter, bits] : masks) {
     for (size_t i = state.FirstOf(parameter); i < state.FirstOf(parameter + 1);
          ++i) {
-      RETURN_IF_ERROR(impl_->adam->SetMask(
-          i, bits != nullptr ? bits + state.fragments()[i].start / 8 : nullptr,
-          stream));
+      const uint8_t* own =
+          bits != nullptr ? bits + state.fragments()[i].start / 8 : nullptr;
+      RETURN_IF_ERROR(starting ? run->plan.SetMask(i, own, stream)
+                               : impl_->adam->SetMask(i, own, stream));
     }
   }
+  impl_->staged_masks = run != nullptr;
+  if (run != nullptr) return absl::OkStatus();
   return impl_->Gather(/*overlap=*/false, stream);
 }
 
@@ -384,8 +453,34 @@ absl::Status DistributedFusedAdam::WriteState(size_t parameter,
   if (state.step_count < 0) {
     return absl::InvalidArgumentError("a step count must be 0 or more");
   }
+  if (impl_->run != nullptr && impl_->run->begun) {
+    return absl::FailedPreconditionError(
+        "no commit would cover this write; make it before the run begins");
+  }
   RETURN_IF_ERROR(WaitForParameter(parameter, stream));
   return impl_->state.Write(parameter, state, stream);
+}
+
+absl::Status DistributedFusedAdam::LeaveRun(std::span<void* const> weights,
+                                            Stream stream) {
+  Impl& self = *impl_;
+  if (self.run == nullptr || weights.size() != self.rank.places.size()) {
+    return absl::InvalidArgumentError(
+        "only a run's optimizer can leave it, with one weight for each "
+        "parameter");
+  }
+  RETURN_IF_ERROR(WaitForParameters(stream));
+  ASSIGN_OR_RETURN(char* moments, self.Zeros(ShardedBuffer::kState, stream));
+  ASSIGN_OR_RETURN(char* masks, self.Zeros(ShardedBuffer::kMasks, stream));
+  RETURN_IF_ERROR(self.state.MoveTo(moments, masks, stream));
+  RETURN_IF_ERROR(self.rank.backend->Synchronize(stream));
+  self.run->staged = {};
+  self.Unhook();
+  for (size_t i = 0; i < weights.size(); ++i) {
+    self.rank.places[i].weight = weights[i];
+  }
+  RETURN_IF_ERROR(self.gradients.Clear(stream));
+  return self.PlanUpdate(stream);
 }
 
 }  // namespace gpumemd

@@ -216,12 +216,6 @@ const void* GradientExchange::Reduced(const Fragment& fragment) const {
              : nullptr;
 }
 
-DType GradientExchange::ReducedType(const Fragment& fragment) const {
-  return rank_.layout.alone && !rank_.options.contiguous_gradients
-             ? LocalType(fragment.parameter)
-             : rank_.layout.buckets[fragment.bucket].types.gradient;
-}
-
 absl::StatusOr<std::span<const uint8_t>> GradientExchange::Given(
     Stream stream) {
   const uint64_t count = given_.size();

@@ -30,7 +30,6 @@ class GradientExchange {
 
   // After Finish. Null where a lone rank has no gradient.
   const void* Reduced(const Fragment& fragment) const;
-  DType ReducedType(const Fragment& fragment) const;
   // Collective. A byte for each parameter: whether any rank gave its gradient.
   absl::StatusOr<std::span<const uint8_t>> Given(Stream stream);
 

@@ -69,6 +69,15 @@ struct Layout {
 absl::StatusOr<Layout> PlanLayout(std::span<const ShardedParameter> parameters,
                                   const ShardingOptions& options, int shards);
 
+// The dtype in which the update reads a fragment's gradient.
+inline DType ReducedType(const Layout& layout, const ShardingOptions& options,
+                         const Fragment& fragment) {
+  const ShardedParameter& of = layout.parameters[fragment.parameter].parameter;
+  return layout.alone && !options.contiguous_gradients
+             ? of.gradient_dtype.value_or(of.dtype)
+             : layout.buckets[fragment.bucket].types.gradient;
+}
+
 // Places an array at the end of a buffer of `*bytes`, and returns its offset.
 uint64_t Append(uint64_t size, uint64_t* bytes);
 

@@ -47,6 +47,22 @@ class Record {
     return reinterpret_cast<int64_t*>(record + step_count_);
   }
 
+  // Where each of the record's arrays lies in `entry`.
+  std::vector<Piece> Pieces(const Parameter& entry) const {
+    const StateArray homes[kColumns] = {entry.first_moment, entry.second_moment,
+                                        entry.master};
+    const uint64_t blocks = (entry.size + kScaleBlock - 1) / kScaleBlock;
+    std::vector<Piece> pieces = {
+        {entry.step_count, step_count_, sizeof(int64_t)}};
+    for (int i = 0; i < columns_; ++i) {
+      pieces.push_back(
+          {homes[i].data, data_[i], entry.size * DTypeSize(dtypes_[i])});
+      if (!scaled_) continue;
+      pieces.push_back({homes[i].scales, scales_[i], blocks * sizeof(float)});
+    }
+    return pieces;
+  }
+
  private:
   bool scaled_;
   int columns_;
@@ -133,9 +149,50 @@ ShardState::ShardState(Rank& rank) : rank_(rank) {
   first_held_.push_back(fragments_.size());
 }
 
-absl::Status ShardState::Bind(char* state, char* masks, Stream stream) {
+void ShardState::Bind(char* state, char* masks) {
   state_ = state;
   masks_ = masks;
+  durable_.clear();
+}
+
+void ShardState::Bind(std::span<const Parameter> durable) {
+  durable_.assign(durable.begin(), durable.end());
+}
+
+std::vector<Piece> ShardState::PiecesOf(size_t index) const {
+  const Record record(rank_, fragments_[index]);
+  if (!durable_.empty()) return record.Pieces(durable_[index]);
+  return {{state_ + record_offsets_[index], 0, record.bytes()}};
+}
+
+absl::Status ShardState::Store(size_t index, std::string_view record,
+                               Stream stream) {
+  for (const auto& [home, offset, bytes] : PiecesOf(index)) {
+    RETURN_IF_ERROR(
+        rank_.backend->Write(home, record.substr(offset, bytes), stream));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ShardState::Assemble(size_t index, char* record, Stream stream) {
+  for (const auto& [home, offset, bytes] : PiecesOf(index)) {
+    RETURN_IF_ERROR(rank_.backend->Copy(record + offset, home, bytes, stream));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ShardState::MoveTo(char* state, char* masks, Stream stream) {
+  for (size_t i = 0; i < durable_.size(); ++i) {
+    RETURN_IF_ERROR(Assemble(i, state + record_offsets_[i], stream));
+    RETURN_IF_ERROR(rank_.backend->Copy(masks + mask_offsets_[i],
+                                        durable_[i].mask,
+                                        (durable_[i].size + 7) / 8, stream));
+  }
+  Bind(state, masks);
+  return absl::OkStatus();
+}
+
+absl::Status ShardState::StartMasters(Stream stream) {
   // The other kinds take a master of zeros to mean the weight.
   for (size_t i = 0; i < rank_.layout.parameters.size(); ++i) {
     if (rank_.layout.parameters[i].master == MasterKind::kLeading) {
@@ -179,10 +236,11 @@ absl::Status ShardState::FollowWeights(size_t parameter, Stream stream) {
        ++held) {
     const Fragment& fragment = fragments_[held];
     const Record record(rank_, fragment);
-    char* stored = state_ + record_offsets_[held];
     std::string copy(record.bytes(), 0);
-    RETURN_IF_ERROR(
-        rank_.backend->Read(copy.data(), stored, copy.size(), stream));
+    for (const auto& [home, offset, bytes] : PiecesOf(held)) {
+      RETURN_IF_ERROR(
+          rank_.backend->Read(copy.data() + offset, home, bytes, stream));
+    }
     const StateArray master = record.Array(Record::kMaster, copy.data());
     std::vector<float> weights(fragment.size), values(fragment.size);
     RETURN_IF_ERROR(ReadWeights(fragment, weights.data(), stream));
@@ -195,7 +253,7 @@ absl::Status ShardState::FollowWeights(size_t parameter, Stream stream) {
       }
     }
     Encode(values.data(), fragment.size, master);
-    RETURN_IF_ERROR(rank_.backend->Write(stored, copy, stream));
+    RETURN_IF_ERROR(Store(held, copy, stream));
   }
   return absl::OkStatus();
 }
@@ -209,7 +267,7 @@ absl::Status ShardState::Read(size_t parameter, UnshardedState& state,
   for (const Fragment& fragment : of.fragments) {
     const Record record(rank_, fragment);
     char* source = nullptr;
-    if (rank_.Holds(fragment)) {
+    if (rank_.Holds(fragment) && durable_.empty()) {
       source = state_ + record_offsets_[held++];
     } else {
       if (received_bytes_ < record.bytes()) {
@@ -217,6 +275,8 @@ absl::Status ShardState::Read(size_t parameter, UnshardedState& state,
         received_bytes_ = record.bytes();
       }
       source = received_.get();
+      if (rank_.Holds(fragment))
+        RETURN_IF_ERROR(Assemble(held++, source, stream));
     }
     RETURN_IF_ERROR(rank_.shards.Broadcast(
         source, record.bytes(), DType::kUInt8, fragment.rank, stream));
@@ -274,8 +334,7 @@ absl::Status ShardState::Write(size_t parameter, const UnshardedState& state,
       RETURN_IF_ERROR(ReadWeights(fragment, weights.data(), stream));
       Encode(weights.data(), fragment.size, master);
     }
-    RETURN_IF_ERROR(
-        rank_.backend->Write(state_ + record_offsets_[held], copy, stream));
+    RETURN_IF_ERROR(Store(held, copy, stream));
   }
   return absl::OkStatus();
 }

@@ -25,7 +25,25 @@ typedef struct {
   int32_t no_momentum;
   int32_t gradient_dtype;  // 0 for the weight's.
   uint32_t replicas;       // 0 for 1.
+  int32_t state_dtype;     // 0 for float32.
+  int32_t scaled_state;
+  int32_t is_fragment;
+  uint64_t fragment_start;
+  uint64_t fragment_size;
 } gpumemd_trained;
+
+typedef struct {
+  uint64_t weight;
+  uint32_t optimizer;
+} gpumemd_gathered;
+
+typedef struct {
+  uint64_t weight;
+  const int64_t* whole_shape;
+  uint32_t dimensions;
+  int32_t has_start;
+  uint64_t start;
+} gpumemd_shard;
 
 typedef struct {
   const gpumemd_tensor_spec* weights;
@@ -38,6 +56,10 @@ typedef struct {
   uint64_t setting_count;       // In pairs.
   const int32_t* rules;         // One per optimizer.
   uint32_t optimizer_count;
+  const gpumemd_gathered* gathered;
+  uint64_t gathered_count;
+  const gpumemd_shard* shards;
+  uint64_t shard_count;
 } gpumemd_run_spec;
 
 enum {
@@ -51,6 +73,7 @@ typedef struct {
   void* on_wait_context;
   gpumemd_communicator* group;  // Optional.
   void* stream;
+  uint64_t first_step;
 } gpumemd_run_options;
 
 typedef struct {

@@ -7,6 +7,7 @@
 
 #include "gpumemd/c/base.h"
 #include "gpumemd/c/optimizers.h"
+#include "gpumemd/c/run.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -53,6 +54,7 @@ typedef struct {
   // Or null. It returns null where it has no memory.
   void* (*allocate)(int32_t buffer, uint64_t bytes, void* context);
   void* context;
+  const gpumemd_optimizer* durable;  // Or null.
 } gpumemd_zero_options;
 
 typedef struct {
@@ -82,6 +84,15 @@ int gpumemd_zero_create(const gpumemd_communicator* shards,
                         gpumemd_zero_place* places, void* stream,
                         gpumemd_zero** zero);
 void gpumemd_zero_release(gpumemd_zero* zero);
+// Sets `*trained_count`, and fills as many of `trained` as `room` allows.
+int gpumemd_zero_describe(const gpumemd_communicator* shards,
+                          const gpumemd_zero_parameter* parameters,
+                          uint64_t count, const gpumemd_zero_options* options,
+                          gpumemd_trained* trained, uint64_t room,
+                          uint64_t* trained_count);
+// `weights` has one for each parameter.
+int gpumemd_zero_leave_run(gpumemd_zero* zero, void* const* weights,
+                           void* stream);
 
 int gpumemd_zero_add_gradients(gpumemd_zero* zero,
                                const gpumemd_zero_item* gradients,

@@ -2,46 +2,54 @@
 
 import ctypes
 import numbers
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from gpumemd import _abi, _native, _torch
+from gpumemd import _abi, _log, _native, _shards, _torch
 from gpumemd._native import Handle, library
 from gpumemd._resume.extras import Extras
-from gpumemd._resume.stage import Stage
+from gpumemd._resume.sharded_stage import ShardedStage, renumbered
+from gpumemd._resume.stage import Stage, Staging
 from gpumemd._resume.tensors import JobTensors
+from gpumemd.communicator import native_communicator
 from gpumemd.errors import Error, InvalidArgumentError
-from gpumemd.optimizers import FusedOptimizer, _plan, _planner, _state
+from gpumemd.optimizers import DistributedFusedAdam, FusedOptimizer, _plan, _planner, _state
 from gpumemd.optimizers._plan import Member
 from gpumemd.pool import Pool
 
 # The pool's folder for each of a parameter's Keys that has its shape.
 _FOLDERS = {"first_moment": "exp_avg", "second_moment": "exp_avg_sq", "master": "masters"}
 
+Optimizer = FusedOptimizer | DistributedFusedAdam
+
 
 class Job:
     def __init__(
         self,
         model: torch.nn.Module,
-        optimizers: Sequence[FusedOptimizer],
+        optimizers: Sequence[Optimizer],
         extra: Mapping[str, Any],
         device: object,
+        group: object,
     ) -> None:
         self.optimizers = optimizers
         self.tensors = JobTensors(model)
         # For each optimizer, the parameters that get state.
         self._members: list[list[Member]] = []
+        self._sharded: dict[int, ShardedStage] = {}
         for number, optimizer in enumerate(optimizers):
             self._members.append(self._enlist(number, optimizer))
         self.device = _choose_device(device, self.tensors)
+        self.group = _choose_group(group, optimizers, self.device)
         self.extras = Extras(extra, self.tensors, self.device)
         self.tensors.check_not_aliased()
         self._names = {key: entry.name for key, entry in self.tensors.weights.items()}
 
-    def _enlist(self, number: int, optimizer: FusedOptimizer) -> list[Member]:
-        if not isinstance(optimizer, FusedOptimizer):
+    def _enlist(self, number: int, optimizer: Optimizer) -> list[Member]:
+        if not isinstance(optimizer, Optimizer):
             raise InvalidArgumentError(
                 f"a kill would tear the step of a {type(optimizer).__name__}; use "
                 "one of gpumemd.optimizers, such as FusedAdam"
@@ -52,7 +60,7 @@ class Job:
         for index, group in enumerate(optimizer.param_groups):
             for position, parameter in enumerate(group["params"]):
                 self.tensors.ensure_weight(f"optimizer{number}.{index}.{position}", parameter)
-                if parameter.requires_grad:
+                if parameter.requires_grad and isinstance(optimizer, FusedOptimizer):
                     if not parameter.is_meta:
                         name = self.tensors.weights[id(parameter)].name
                         _plan.check_parameter(parameter, repr(name))
@@ -60,29 +68,25 @@ class Job:
                     keys = optimizer._keys_of(parameter, group, state)
                     dtype = _planner.gradient_dtype(parameter)
                     members.append(Member(parameter, index, state, keys, dtype))
-        optimizer._planner.warn_of_missing_masters(members)
+        if isinstance(optimizer, FusedOptimizer):
+            optimizer._planner.warn_of_missing_masters(members)
+        else:
+            self._sharded[number] = ShardedStage(optimizer)
         return members
 
-    def open(self, name: str, flags: int) -> Handle:
+    def open(self, name: str, flags: int, first_step: int) -> Handle:
         """Calls gpumemd_run_resume."""
         weights = _native.SpecArray([entry.spec() for entry in self.tensors.weights.values()])
         buffers = _native.SpecArray([entry.spec() for entry in self.tensors.buffers.values()])
         index_of = {key: index for index, key in enumerate(self.tensors.weights)}
-        rows = [
-            (
-                *(index_of[id(member.parameter)], number, member.group, "mask" in member.state),
-                *(
-                    member.keys.master is not None,
-                    member.keys.master_kind,
-                    member.keys.first_moment is None,
-                ),
-                _native.dtype_code(member.gradient_dtype),
-            )
-            for number, members in enumerate(self._members)
-            for member in members
-        ]
+        rows = self._trained(index_of)
         rules = (ctypes.c_int32 * len(self.optimizers))(*[each._rule for each in self.optimizers])
         trained = _native.struct_array(_abi.Trained, rows)
+        gathered = _native.struct_array(
+            _abi.Gathered,
+            [(index_of[id(p)], n) for n, stage in self._sharded.items() for p in stage.parameters],
+        )
+        shards = _native.struct_array(_abi.Shard, self._shards())
         texts = [_native.encode(text, "a name") for pair in self._settings() for text in pair]
         settings = (ctypes.c_char_p * len(texts))(*texts)
         spec = _abi.RunSpec(
@@ -91,16 +95,53 @@ class Job:
             *(ctypes.addressof(trained), len(rows)),
             *(ctypes.addressof(settings), len(texts) // 2),
             *(ctypes.addressof(rules), len(rules)),
+            *(ctypes.addressof(gathered), len(gathered)),
+            *(ctypes.addressof(shards), len(shards)),
         )
         target = _native.encode(name, "a job's name"), _native.device_name(self.device)
         stream = _torch.current_stream(self.device)
 
         def call(on_wait: Any) -> Handle:
-            options = _abi.RunOptions(flags, on_wait, None, None, stream)
+            options = _abi.RunOptions(
+                flags, on_wait, None, self.group._as_parameter_, stream, first_step
+            )
             arguments = *target, ctypes.byref(spec), ctypes.byref(options)
             return Handle("run", library.gpumemd_run_resume, _native.connect(), *arguments)
 
         return _native.waiting(call)
+
+    def _trained(self, index_of: Mapping[int, int]) -> list[Any]:
+        rows = [
+            renumbered(fragment, index_of[id(stage.parameters[fragment.weight])], number)
+            for number, stage in self._sharded.items()
+            for fragment in stage.fragments
+        ]
+        for number, members in enumerate(self._members):
+            mesh = _shards.widest_mesh(member.parameter for member in members)
+            for parameter, group, state, keys, gradient_dtype in members:
+                shard = self.tensors.weights[id(parameter)].shard
+                row = _abi.Trained(index_of[id(parameter)], number, group, "mask" in state)
+                row.master, row.master_kind = keys.master is not None, keys.master_kind
+                row.no_momentum = keys.first_moment is None
+                row.gradient_dtype = _native.dtype_code(gradient_dtype)
+                row.replicas = _shards.replicas(parameter, mesh)
+                if shard is not None and shard.padded:
+                    row.is_fragment, row.fragment_size = True, shard.local_shape.numel()
+                rows.append(row)
+        return rows
+
+    def _shards(self) -> list[tuple[Any, ...]]:
+        return [
+            (
+                index,
+                (ctypes.c_int64 * entry.tensor.dim())(*entry.tensor.shape),
+                entry.tensor.dim(),
+                entry.shard.start is not None,
+                entry.shard.start or 0,
+            )
+            for index, entry in enumerate(self.tensors.weights.values())
+            if entry.shard is not None and not entry.shard.replicated
+        ]
 
     def _settings(self) -> list[tuple[str, str]]:
         settings = [*self.tensors.ties, *self.extras.settings()]
@@ -113,16 +154,25 @@ class Job:
 
     def attach(
         self, run: Handle, pool: Pool, first_time: bool, on_step: Callable[[bool], None]
-    ) -> list[Stage]:
+    ) -> list[Staging]:
         """Points the model and the optimizers at the pool; the first time, moves them there."""
+        weights = self.tensors.weights
         self.tensors.move_into(pool._find(self.tensors.pool_names()).to_torch(), copy=first_time)
-        stages = []
+
+        def find_mask(parameter: torch.Tensor) -> torch.Tensor:
+            return pool.tensor(f"masks/{weights[id(parameter)].state_name}")
+
+        stages: list[Staging] = []
         for number, optimizer in enumerate(self.optimizers):
             handle = Handle("optimizer", library.gpumemd_run_optimizer, run, number)
+            if isinstance(optimizer, DistributedFusedAdam):
+                self._sharded[number].attach(handle, pool, self._names, first_time, on_step)
+                stages.append(self._sharded[number])
+                continue
             members = self._move_state(number, handle, pool, first_time)
             plan = _plan.Plan(members, optimizer._rule, handle) if members else None
             optimizer._planner.forget()
-            optimizer._stage = Stage(plan, members, self._names, pool, on_step)
+            optimizer._stage = Stage(plan, members, self._names, find_mask, on_step)
             stages.append(optimizer._stage)
         self.extras.attach(run)
         return stages
@@ -137,7 +187,7 @@ class Job:
         for member, native in zip(members, described, strict=True):
             folders = {getattr(member.keys, role): folder for role, folder in _FOLDERS.items()}
             folders["mask" if native.masked else None] = "masks"
-            name = self._names[id(member.parameter)]
+            name = self.tensors.weights[id(member.parameter)].state_name
             wanted.append({key: f"{folder}/{name}" for key, folder in folders.items() if key})
         names = [f"step_counts/{number}", f"gradient_norms/{number}"]
         found = iter(pool._find(names + [n for each in wanted for n in each.values()]).to_torch())
@@ -146,6 +196,8 @@ class Job:
         for index, (member, keys) in enumerate(zip(members, wanted, strict=True)):
             parameter = member.parameter
             homes = {"step": steps[index], **{key: next(found) for key in keys}}
+            if shard := self.tensors.weights[id(parameter)].shard:
+                homes |= {key: shard.wrap(homes[key]) for key in keys if key != "mask"}
             if member.keys.grad_norm:
                 homes[member.keys.grad_norm] = norms[index]
             if first_time and member.state:
@@ -156,9 +208,11 @@ class Job:
                 homes["master"].copy_(parameter.detach())
             optimizer.state[parameter] = homes
             moved.append(member._replace(state=homes))
-            if parameter.grad is not None:
+            if not first_time:
+                parameter.grad = None
+            elif parameter.grad is not None and self.group.size == 1 and not shard:
                 gradient = pool.tensor(f"gradients/{self._names[id(parameter)]}")
-                parameter.grad = gradient.copy_(parameter.grad) if first_time else None
+                parameter.grad = gradient.copy_(parameter.grad)
         self._members[number] = [member._replace(state={}) for member in members]
         return moved
 
@@ -170,6 +224,21 @@ class Job:
                 parameter.grad = None
                 state = optimizer.state[parameter]
                 state.update({key: tensor.clone() for key, tensor in state.items()})
+
+    def restart_shards(self) -> None:
+        for stage in self._sharded.values():
+            stage.restart_masters()
+
+    def release(self) -> None:
+        self.extras.release()
+        for optimizer in self.optimizers:
+            if isinstance(optimizer, FusedOptimizer):
+                optimizer._planner.forget()
+
+    def detach_shards(self) -> None:
+        """A sharded optimizer can go on only with a copy of its state."""
+        for stage in self._sharded.values():
+            stage.leave_pool()
 
     def capture_optimizers(self) -> list[dict[str, Any]]:
         return [
@@ -207,7 +276,24 @@ def _choose_device(requested: Any, tensors: JobTensors) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
-def _hyperparameters(optimizer: FusedOptimizer) -> list[tuple[str, object]]:
+def _choose_group(group: Any, optimizers: Sequence[Optimizer], device: torch.device) -> Any:
+    sharded = [each for each in optimizers if isinstance(each, DistributedFusedAdam)]
+    if group is None and sharded:
+        group = sharded[0].process_group
+    ranks = native_communicator(group, device)
+    if any(each.process_group_size > ranks.size or each.device != device for each in sharded):
+        raise InvalidArgumentError(
+            "a DistributedFusedAdam must be on the job's device, with all its ranks in `group`"
+        )
+    if group is None and ranks.size == 1 and os.environ.get("WORLD_SIZE", "1") != "1":
+        _log.warning(
+            "the launcher started several ranks, and this one resumes by itself; pass `group` "
+            "for all to come back at the same step"
+        )
+    return ranks
+
+
+def _hyperparameters(optimizer: Optimizer) -> list[tuple[str, object]]:
     """Those that it was built with, whatever a scheduler or a checkpoint has done since."""
     first = optimizer._first_options
     settings: list[tuple[str, object]] = [(key, first[0][key]) for key in optimizer._settings]

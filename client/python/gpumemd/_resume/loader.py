@@ -82,7 +82,9 @@ class Source:
         batch_sampler = getattr(inner, "batch_sampler", None)
         samplers = [getattr(inner, "sampler", None), batch_sampler]
         samplers.append(getattr(batch_sampler, "sampler", None))
-        self._samplers: list[Any] = [part for part in samplers if hasattr(part, "set_epoch")]
+        self._samplers: list[Any] = [
+            part for part in (inner, *samplers) if hasattr(part, "set_epoch")
+        ]
         parts = [inner, *samplers, getattr(inner, "dataset", None)]
         values = (value for part in parts for value in getattr(part, "__dict__", {}).values())
         self._generators = list({id(v): v for v in values if generators.is_generator(v)}.values())

@@ -17,12 +17,11 @@ from gpumemd import _abi, _log, _torch
 from gpumemd._native import Handle, library
 from gpumemd._resume import generators
 from gpumemd._resume.batches import Batches
-from gpumemd._resume.job import Job
+from gpumemd._resume.job import Job, Optimizer
 from gpumemd._resume.late_changes import LateChanges
 from gpumemd._resume.loader import Source
-from gpumemd._resume.stage import Stage
+from gpumemd._resume.stage import Staging
 from gpumemd.errors import Error, InvalidArgumentError, RunFinishedError
-from gpumemd.optimizers import FusedOptimizer
 from gpumemd.pool import Pool
 
 _Batch = TypeVar("_Batch")
@@ -37,9 +36,10 @@ _open_runs: weakref.WeakSet["Run"] = weakref.WeakSet()
 def resume(
     name: str,
     model: torch.nn.Module,
-    optimizer: FusedOptimizer | Sequence[FusedOptimizer],
+    optimizer: Optimizer | Sequence[Optimizer],
     extra: Mapping[str, Any] | None = None,
     *,
+    group: object = None,
     fresh: bool = False,
     standby: bool = False,
     device: object = None,
@@ -58,6 +58,9 @@ def resume(
         optimizer: One of gpumemd.optimizers, or several, which then commit as one.
         extra: Dicts, torch.Generators and objects with `state_dict`, such as schedulers and a
             loss scaler: 16 MiB in all, pickled.
+        group: The job's ranks, as a torch process group or a gpumemd Communicator. By default it
+            is a DistributedFusedAdam's, or torch's default group if there is one. This call,
+            `commit` and `finish` are then collective.
         fresh: Discards any state that the job has.
         standby: Waits for the job's live writer to end, where it would otherwise be refused.
         device: Where to train. By default it is where the model is, or for a meta model the
@@ -72,19 +75,20 @@ def resume(
         raise InvalidArgumentError(
             'extra must map names to objects, as in {"scheduler": scheduler}'
         )
-    if operator.index(first_step) < 0:
+    if not 0 <= operator.index(first_step) < 2**62:
         raise InvalidArgumentError(f"first_step is {first_step}; it must be 0 or more")
     optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
-    job = Job(model, optimizers, extra or {}, device)
+    job = Job(model, list(map(_unwrapped, optimizers)), extra or {}, device, group)
     _pickle(job.extras.capture())  # Fails before a pool exists.
+    flags = _abi.RUN_FRESH * bool(fresh) | _abi.RUN_STANDBY * bool(standby)
     try:
-        handle = job.open(name, _abi.RUN_FRESH * bool(fresh) | _abi.RUN_STANDBY * bool(standby))
+        handle = job.open(name, flags, operator.index(first_step))
     except Error as error:
         if standby and error.code == "ALREADY_EXISTS":
             raise RunFinishedError(str(error)) from None
         raise
     fill = functools.partial(initialize, model) if initialize else None
-    return Run(name, job, handle, fill, first_step)
+    return Run(name, job, handle, fill)
 
 
 class Run:
@@ -92,31 +96,26 @@ class Run:
 
     Attributes:
         name: The job's name.
-        pool: Its pool.
+        pool: This rank's pool.
         resumed: Whether state was found.
         repaired: Whether the last process was killed inside a commit, which is now complete.
         deaths: How many processes in a row have died at the step that was found.
     """
 
     def __init__(
-        self,
-        name: str,
-        job: Job,
-        handle: Handle,
-        initialize: Callable[[], object] | None,
-        first_step: int,
+        self, name: str, job: Job, handle: Handle, initialize: Callable[[], object] | None
     ) -> None:
         self.name = name
         self._job = job
         self._open_handle: Handle | None = handle
         self._process = os.getpid()
         self._batches = Batches()
-        self._stages: list[Stage] = []
+        self._stages: list[Staging] = []
         self._late = LateChanges(job.extras, job.device)
-        self._first_step = operator.index(first_step)
         # The step at which `batches` gave the batch that the loop has in hand.
         self._batch_step: int | None = None
-        self.pool = Pool(Handle("pool", library.gpumemd_run_pool, handle), name)
+        own = name + (f".rank{job.group.rank}" if job.group.rank else "")
+        self.pool = Pool(Handle("pool", library.gpumemd_run_pool, handle), own)
         found = self._describe()
         self._commits: int = found.step
         self.resumed = bool(found.resumed)
@@ -146,6 +145,7 @@ class Run:
         self._stages = job.attach(self._handle, self.pool, True, self._on_step)
         if initialize is not None:
             job.tensors.fill(initialize, blank)
+            job.restart_shards()
         self._record(library.gpumemd_run_begin)
         if job.device.type == "cuda":
             torch.cuda.empty_cache()  # The memory that the model has left.
@@ -161,7 +161,6 @@ class Run:
             )
         state = pickle.loads(stored.removeprefix(_STATE_FORMAT))
         self._stages = job.attach(self._handle, self.pool, False, self._on_step)
-        self._first_step = state["first_step"]
         job.extras.restore(state["extra"])
         job.restore_optimizers(state["optimizers"])
         self._batches.restore(state["batches"])
@@ -189,7 +188,7 @@ class Run:
     @property
     def step(self) -> int:
         """The next step to do. Each commit adds one."""
-        return self._first_step + self._commits
+        return self._commits
 
     @property
     def epoch(self) -> int:
@@ -252,7 +251,6 @@ class Run:
         job = self._job
         job.tensors.collect_buffers()
         parts = {
-            "first_step": self._first_step,
             "extra": job.extras.capture(),
             "optimizers": job.capture_optimizers(),
             "batches": self._batches.capture(),
@@ -337,20 +335,19 @@ class Run:
             stage.require_committed(action)
         end(self._handle, _torch.current_stream(self._job.device))
 
-    def _release(self, leave_pool: bool) -> None:
+    def _release(self, leave_pool: bool, exiting: bool = False) -> None:
         for stage in self._stages:
             stage.release()
-        for optimizer in self._job.optimizers:
-            optimizer._planner.forget()
-        self._job.extras.release()
+        self._job.release()
         self._open_handle = None
         self.pool.close()
         self._batches.stop_workers()
         _open_runs.discard(self)
-        if not leave_pool:
-            return
         try:
-            self._job.detach()
+            if leave_pool:
+                self._job.detach()
+            if not exiting:
+                self._job.detach_shards()
         except RuntimeError as error:  # The GPU is full, or has faulted.
             _log.warning(
                 f"cannot copy the model out of job {self.name!r} ({error}), so writing to it "
@@ -369,7 +366,13 @@ def _close_open_runs() -> None:
                     run._end(library.gpumemd_run_close, "the program ends")
             except Error as error:
                 _log.warning(f"job {run.name!r} stays at its last commit: {error}")
-            run._release(leave_pool=False)
+            run._release(leave_pool=False, exiting=True)
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    accelerate = sys.modules.get("accelerate.optimizer")
+    wrapped = accelerate is not None and isinstance(optimizer, accelerate.AcceleratedOptimizer)
+    return optimizer.optimizer if wrapped else optimizer
 
 
 def _pickle(state: object) -> bytes:

@@ -7,47 +7,96 @@ from collections.abc import Callable, Mapping
 import torch
 from torch.autograd.graph import increment_version
 
+from gpumemd import _shards
 from gpumemd.errors import Error
 from gpumemd.optimizers import _planner
 from gpumemd.optimizers._plan import Member, Plan, gradient_of
 from gpumemd.optimizers.base import FusedOptimizer
-from gpumemd.pool import Pool
 
 version_of = operator.attrgetter("_version")
 
 
-class Stage:
+class Staging:
+    """What a run asks of each of its optimizers."""
+
+    def __init__(self) -> None:
+        self.stepped = False
+        self.released = False
+        self._held: list[object] = []
+        self._on_step: Callable[[bool], None] = lambda _: None
+
+    @property
+    def pending(self) -> bool:
+        raise NotImplementedError
+
+    def has_gradients(self) -> bool:
+        raise NotImplementedError
+
+    def check_commit(self) -> None:
+        pass
+
+    def after_commit(self) -> None:
+        raise NotImplementedError
+
+    def require_committed(self, action: str) -> None:
+        if self.pending:
+            raise Error(f"an update is staged and not committed; call run.commit() before {action}")
+
+    def refuse(self, method: str) -> None:
+        if not self.released:
+            raise Error(
+                f"{method} would change the optimizer outside a commit; call it before "
+                "gpumemd.resume"
+            )
+
+    def release(self) -> None:
+        """The run has ended: the optimizer may now be changed, but not stepped."""
+        self.released = True
+        self._discard()
+        self._on_step = lambda _: None
+
+    def _require_open(self) -> None:
+        if self.released:
+            raise Error(
+                "this optimizer's run is closed, so nothing would commit the update; "
+                "call gpumemd.resume again"
+            )
+
+    def _discard(self) -> None:
+        self.stepped = False
+        self._held = []
+
+
+class Stage(Staging):
     def __init__(
         self,
         plan: Plan | None,
         members: list[Member],
         names: Mapping[int, str],
-        pool: Pool,
+        find_mask: Callable[[torch.Tensor], torch.Tensor],
         on_step: Callable[[bool], None],
     ) -> None:
         """`names` is by the id of a parameter; `on_step` is told whether a loss scaler steps."""
+        super().__init__()
         self._plan = plan
         self._members = {id(member.parameter): member for member in members}
         self._parameters = [member.parameter for member in members]
         self._names = names
-        self._pool = pool
+        self._find_mask = find_mask
         self._on_step = on_step
-        self._homes = [parameter.data_ptr() for parameter in self._parameters]
+        self._homes = [_shards.local(parameter).data_ptr() for parameter in self._parameters]
         self._gradients: list[torch.Tensor] = []
         self._versions: list[int] = []
-        self._held: list[object] = []
         self._masks: dict[torch.Tensor, torch.Tensor | None] = {}
         self._leftovers: list[tuple[torch.Tensor, weakref.ref[torch.Tensor]]] = []
-        self.stepped = False
-        self.released = False
 
     @property
     def pending(self) -> bool:
         return self.stepped or bool(self._masks)
 
-    def require_committed(self, action: str) -> None:
-        if self.pending:
-            raise Error(f"an update is staged and not committed; call run.commit() before {action}")
+    def mask_of(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        member = self._members.get(id(parameter))
+        return None if member is None else member.state.get("mask")
 
     def checked_plans(self, optimizer: FusedOptimizer) -> list[Plan]:
         self._require_open()
@@ -79,16 +128,9 @@ class Stage:
                 f"{member.gradient_dtype} one; set its grad_dtype before gpumemd.resume"
             )
 
-    def _require_open(self) -> None:
-        if self.released:
-            raise Error(
-                "this optimizer's run is closed, so nothing would commit the update; "
-                "call gpumemd.resume again"
-            )
-
     def _what_changed(self) -> str:
         for parameter, home in zip(self._parameters, self._homes, strict=True):
-            if parameter.data_ptr() != home:
+            if _shards.local(parameter).data_ptr() != home:
                 return f"{self._names[id(parameter)]!r} was moved out of the pool"
         return "the optimizer's parameters, state or momentum were replaced"
 
@@ -144,7 +186,7 @@ class Stage:
             state = self._members[id(parameter)].state
             state.pop("mask", None)
             if mask is not None:
-                state["mask"] = self._pool.tensor(f"masks/{self._names[id(parameter)]}")
+                state["mask"] = self._find_mask(parameter)
             self._plan.masks[self._plan.index_of[id(parameter)]] = state.get("mask")
         if self.pending:
             increment_version(self._parameters)
@@ -156,17 +198,14 @@ class Stage:
         ]
 
     def release(self) -> None:
-        """The run has ended: the optimizer may now be changed, but not stepped."""
-        self.released = True
-        self._discard()
+        super().release()
         self._members = {}
         if self._plan is not None:
             self._plan.drop_memory()
-        self._on_step = lambda _: None
 
     def _discard(self) -> None:
-        self.stepped = False
-        self._gradients, self._versions, self._held, self._masks = [], [], [], {}
+        super()._discard()
+        self._gradients, self._versions, self._masks = [], [], {}
 
     def forget_leftovers(self) -> None:
         self._leftovers = []

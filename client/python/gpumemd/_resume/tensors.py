@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from gpumemd import _log, _torch
+from gpumemd import _log, _shards, _torch
 from gpumemd._native import Spec
+from gpumemd._resume.dtensors import Shard, fsdp_records
 from gpumemd._resume.stage import version_of
 from gpumemd.errors import Error, InvalidArgumentError
 
@@ -22,9 +23,17 @@ class Entry:
     tensor: torch.Tensor
     places: list[Place] = field(default_factory=list)
     persistent: bool = True
+    shard: Shard | None = None
+
+    @property
+    def state_name(self) -> str:
+        """Its name in the folders of optimizer state."""
+        return self.name + ("@0" if self.shard and self.shard.padded else "")
 
     def spec(self) -> Spec:
         tensor = self.tensor
+        if self.shard is not None:
+            return Spec(self.name, tensor.dtype, self.shard.shape)
         permuted = not tensor.is_contiguous() and _torch.is_dense(tensor)
         return Spec(self.name, tensor.dtype, tensor.shape, tensor.stride() if permuted else None)
 
@@ -36,7 +45,8 @@ class JobTensors:
         self.weights: dict[int, Entry] = {}
         self.buffers: dict[int, Entry] = {}
         self.ties: list[tuple[str, str]] = []
-        self.modules = dict(model.named_modules())
+        self.modules = dict(_unwrapped(model).named_modules())
+        self._fsdp = fsdp_records(self.modules.values())
         self._empty_buffers: list[tuple[str, Place]] = []
         self._versions: list[int] = []
         self._homes: list[int] = []
@@ -59,8 +69,11 @@ class JobTensors:
     ) -> Entry:
         entry = entries.get(id(tensor))
         if entry is None:
-            _torch.require_plain(tensor, repr(name))
-            entry = entries[id(tensor)] = Entry(name, tensor)
+            shard = None
+            if entries is self.weights and _shards.is_sharded(tensor):
+                shard = Shard(name, tensor, self._fsdp.get(id(tensor)))
+            _torch.require_plain(_shards.local(tensor) if shard else tensor, repr(name))
+            entry = entries[id(tensor)] = Entry(name, tensor, shard=shard)
         else:
             self.ties.append((name, f"tied to {entry.name}"))
         entry.places += places
@@ -100,7 +113,7 @@ class JobTensors:
     def check_not_aliased(self) -> None:
         owners: dict[int, Entry] = {}
         for entry in self.entries():
-            address = entry.tensor.data_ptr()
+            address = 0 if entry.shard else entry.tensor.data_ptr()
             if address and entry.tensor.numel() and owners.setdefault(address, entry) is not entry:
                 raise InvalidArgumentError(
                     f"{entry.name!r} and {owners[address].name!r} share memory but are two "
@@ -114,6 +127,9 @@ class JobTensors:
             module._flat_weight_refs = []  # swap_tensors refuses a tensor with weak references.
         for entry, home in zip(self.entries(), homes, strict=True):
             tensor = entry.tensor
+            if entry.shard is not None:
+                entry.shard.move_into(home, copy)
+                continue
             if tensor.is_meta:
                 twin = torch.Tensor._make_subclass(type(tensor), home, tensor.requires_grad)
                 twin.__dict__.update(tensor.__dict__)
@@ -133,6 +149,9 @@ class JobTensors:
 
     def move_out(self) -> None:
         for entry in self.entries():
+            if entry.shard is not None:
+                entry.shard.move_out()
+                continue
             current = [holder.get(key) for holder, key in entry.places]
             for tensor in {id(t): t for t in [entry.tensor, *current] if t is not None}.values():
                 tensor.data = tensor.detach().clone()
@@ -156,7 +175,8 @@ class JobTensors:
     def check_in_place(self) -> None:
         """Refuses weights that the model has replaced since they were moved."""
         for entry in self.weights.values():
-            for holder, key in entry.places:
+            # FSDP2 has the gathered parameter in a shard's place for a while.
+            for holder, key in () if entry.shard else entry.places:
                 if holder.get(key) is not entry.tensor:
                     raise Error(
                         f"the model has replaced its parameter {entry.name!r}, so the pool's is "
@@ -201,6 +221,14 @@ class JobTensors:
                     "such a write, so a kill near it leaves that weight at no whole step"
                 )
                 return
+
+
+def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    """So that names are the same with and without DDP and torch.compile."""
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    compiled = model._modules.get("_orig_mod")
+    return model if compiled is None else _unwrapped(compiled)
 
 
 def _changed_buffer(name: str) -> Error:

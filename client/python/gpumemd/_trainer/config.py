@@ -68,6 +68,11 @@ class Config:
     timeout: float = _setting(
         600, "seconds, above zero", lambda v: type(v) in (int, float) and v > 0
     )
+    resume: str | Mapping[str, Any] | None = _setting(  # noqa: RUF009
+        None,
+        "a job's name, or a table of `name` and options of gpumemd.resume",
+        lambda v: isinstance(v.get("name") if isinstance(v, Mapping) else v, str),
+    )
     ray: bool = _switch(False)
     ray_workers: int | None = _number(None, 1)
     ray_init: Mapping[str, Any] | None = _table()

@@ -337,11 +337,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Moves what a counterpart keeps in a saved group to its parameters' states."""
 
     def _refuse_under_resume(self, method: str) -> None:
-        if self._stage is not None and not self._stage.released:
-            raise Error(
-                f"{method}() would change the optimizer outside a commit; call it before "
-                "gpumemd.resume"
-            )
+        if self._stage is not None:
+            self._stage.refuse(f"{method}()")
 
 
 def check_group(optimizer: str, group: Group) -> None:

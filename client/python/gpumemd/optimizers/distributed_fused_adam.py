@@ -1,23 +1,28 @@
 """Adam with its state and gradients divided among the ranks (ZeRO-2)."""
 
 import contextlib
+import copy
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from gpumemd import _torch
+from gpumemd import _abi, _torch
+from gpumemd._native import Handle
 from gpumemd.errors import Error, InvalidArgumentError
 from gpumemd.optimizers._state import checked_mask
 from gpumemd.optimizers._zero import abi, checkpoint, hooks
 from gpumemd.optimizers._zero.buffers import Buffers
 from gpumemd.optimizers._zero.ranks import Grid
-from gpumemd.optimizers._zero.shards import Placement, Shards
+from gpumemd.optimizers._zero.shards import Members, Placement, Shards
 from gpumemd.optimizers._zero.step import Scaling, zero_dropped
 from gpumemd.optimizers.base import check_group
 from gpumemd.pool import Pool
+
+if TYPE_CHECKING:
+    from gpumemd._resume.sharded_stage import ShardedStage
 
 _NAME = "DistributedFusedAdam"
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -35,6 +40,9 @@ class DistributedFusedAdam(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
     _step_checks_overflow = True
     _custom_amp_unscale_grads = True
+    # What gpumemd.resume reads, as of a FusedOptimizer.
+    _rule = _abi.RULE_ADAM
+    _settings = ("max_grad_norm", "adam_w_mode")
 
     def __init__(
         self,
@@ -100,6 +108,8 @@ class DistributedFusedAdam(torch.optim.Optimizer):
 
         self._shards: Shards | None = None  # Made at first need, when the order is best known.
         self._grid: Grid | None = None
+        self._stage: ShardedStage | None = None  # Set under gpumemd.resume.
+        self._first_options: list[dict[str, Any]] = []
         self._placements: dict[torch.Tensor, Placement] = {}  # By init_params, in its order.
         self._arrivals: dict[torch.Tensor, None] = {}  # In the order of their first gradients.
         self._frozen: list[torch.Tensor] = []
@@ -150,11 +160,13 @@ class DistributedFusedAdam(torch.optim.Optimizer):
     @property
     def last_grad_norm(self) -> torch.Tensor:
         """The last step's norm, on the device; NaN if it neither clipped nor checked."""
+        self._require_committed("asking how the step went")
         return self._scaling.report[0].clone()
 
     @property
     def last_step_skipped(self) -> torch.Tensor:
         """Whether the last step was skipped for an overflow, on the device."""
+        self._require_committed("asking how the step went")
         return self._scaling.report[1] != 0
 
     @property
@@ -170,8 +182,12 @@ class DistributedFusedAdam(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Once training has begun this shards everything anew, so call it between steps."""
         check_group(_NAME, {**self.defaults, **param_group})
+        self._refuse_under_resume("add_param_group()")
         self._require_reshardable("add_param_group")
         super().add_param_group(param_group)
+        first = {key: self.param_groups[-1][key] for key in self.defaults}
+        first |= {name: getattr(self, name) for name in self._settings}
+        self._first_options[len(self.param_groups) - 1 :] = [copy.deepcopy(first)]
         if self._grid is None:
             return
         try:
@@ -299,10 +315,16 @@ class DistributedFusedAdam(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        if self._stage is not None:
+            self._stage.check_step(grad_scaler)
         if grad_scaler is not None and grad_scaler.is_enabled():
             self._scaling.take_over(self, grad_scaler, self._took_gradients)
-        shards, _held = self._collect()
+        shards, held = self._collect()
         shards.step(self._scaling.for_step(self))
+        if self._stage is None:
+            shards.after_update(stepped=True)
+        else:
+            self._stage.hold_step([held, copy.copy(self._scaling)])
         self._scaling.reset()
         self._took_gradients = False
         return loss
@@ -310,6 +332,8 @@ class DistributedFusedAdam(torch.optim.Optimizer):
     def set_masks(self, masks: Mapping[torch.Tensor, torch.Tensor | None]) -> None:
         """As FusedAdam's. Every rank gives the same whole masks."""
         self._own(masks)
+        if self._stage is not None:
+            self._stage._require_open()
         given = {p: None if mask is None else checked_mask(p, mask) for p, mask in masks.items()}
         sharded = {} if self._shards is None else self._shards.index
         for p, mask in given.items():
@@ -319,8 +343,13 @@ class DistributedFusedAdam(torch.optim.Optimizer):
             self._masks[p] = mask.to("cpu", copy=True)
             if p not in sharded:
                 zero_dropped(p, mask)
-        if self._shards is not None:
-            self._shards.set_masks({p: mask for p, mask in given.items() if p in sharded})
+        if self._shards is None:
+            return
+        held = self._shards.set_masks({p: self._masks.get(p) for p in given if p in sharded})
+        if self._stage is None:
+            torch.autograd.graph.increment_version(list(given))
+        else:
+            self._stage.hold_masks(held)
 
     def edit_state(
         self, parameter: torch.Tensor, edit: Callable[[str, torch.Tensor], object]
@@ -350,6 +379,7 @@ class DistributedFusedAdam(torch.optim.Optimizer):
 
         With `gather_on_root`, only the first rank keeps it, and the others get None.
         """
+        self._require_committed("state_dict()")
         if state_dict_format not in (None, 2):
             raise InvalidArgumentError("only state_dict_format 2, whole tensors, is written")
         keep = not gather_on_root or self._ranks().everyone.rank == 0
@@ -368,6 +398,8 @@ class DistributedFusedAdam(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes, on every rank, the state of any number of ranks, FusedAdam or torch's AdamW."""
+        self._refuse_under_resume("load_state_dict()")
+        self._stage = None
         states = checkpoint.saved_states(state_dict, self.param_groups)
         parameters = list(self.parameters())
         order = [parameters[i] for i in checkpoint.saved_order(state_dict, len(parameters))]
@@ -388,6 +420,14 @@ class DistributedFusedAdam(torch.optim.Optimizer):
         self._parked = states
         if masks or self._masks:
             self.set_masks(dict.fromkeys(self._masks) | masks)
+
+    def _require_committed(self, action: str) -> None:
+        if self._stage is not None:
+            self._stage.require_committed(action)
+
+    def _refuse_under_resume(self, action: str) -> None:
+        if self._stage is not None:
+            self._stage.refuse(action)
 
     def _ranks(self) -> Grid:
         assert self._grid is not None
@@ -433,6 +473,7 @@ class DistributedFusedAdam(torch.optim.Optimizer):
 
     def _notice_thawed(self) -> None:
         if any(p.requires_grad for p in self._frozen):
+            self._refuse_under_resume("unfreezing a parameter")
             self._require_reshardable("thawing a parameter")
             frozen, self._frozen = self._frozen, []
             self._watch(frozen)
@@ -498,8 +539,10 @@ class DistributedFusedAdam(torch.optim.Optimizer):
         return [parameters[i] for i in self._ranks().first_ranks([numbers[p] for p in order])]
 
     def _sharded(self) -> Shards:
-        if self._shards is not None:
-            return self._shards
+        return self._shards or self._shard(self._members())
+
+    def _members(self) -> Members:
+        """Collective. Settles the order of the buckets."""
         self._notice_thawed()
         grid, frozen = self._ranks(), set(self._frozen)
         groups = {p: i for i, group in enumerate(self.param_groups) for p in group["params"]}
@@ -507,8 +550,14 @@ class DistributedFusedAdam(torch.optim.Optimizer):
         for p in self._likely_order():
             closes = self._closes_bucket and len(placements) == len(self._placements)
             placements.setdefault(p, self._usual._replace(starts_bucket=closes))
-        members = {p: (groups[p], placements[p]) for p in placements if p not in frozen}
         self._options.replicas = grid.replicas and grid.replicas._as_parameter_
+        self._options.durable = None
+        return {p: (groups[p], placements[p]) for p in placements if p not in frozen}
+
+    def _shard(self, members: Members, durable: Handle | None = None) -> Shards:
+        """`durable` is a run's optimizer."""
+        grid = self._ranks()
+        self._options.durable = durable and durable._as_parameter_
         buffers = Buffers(self.device, pooled=self._nccl_ub)
         shards = Shards(members, grid.shards, self._options, buffers, self.device)
         buffers.register(grid.groups if grid.everyone.size > 1 else [])
@@ -538,6 +587,7 @@ class DistributedFusedAdam(torch.optim.Optimizer):
         """Parks the state on the CPU, until the next need makes new shards."""
         if self._shards is None:
             return
+        self._refuse_under_resume("sharding anew")
         self._parked = self._whole_state()
         self._arrivals = dict.fromkeys(self._shards.parameters)
         self._shards.detach_views()

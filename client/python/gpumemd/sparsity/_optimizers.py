@@ -120,7 +120,7 @@ class Masking:
                 new = _masks.pack(layer.masks[0], weight)
                 if stepping and is_under_resume(optimizer):
                     # A successor finds its masks in the pool, and must stage nothing now.
-                    old = optimizer.state[weight].get("mask")
+                    old = optimizer._stage.mask_of(weight)
                 if not _same(old, new):
                     changed[weight] = new
                 self._packed[weight] = new

@@ -37,6 +37,7 @@ class Options(Structure):
         ("scaled_states", c_int32),
         ("allocate", Allocate),
         ("context", c_void_p),
+        ("durable", c_void_p),
     )
 
 
@@ -61,6 +62,8 @@ class State(Structure):
 _native.declare(
     {
         "zero_create": [c_void_p, c_void_p, c_uint64, c_void_p, c_void_p, c_void_p, c_void_p],
+        "zero_describe": [c_void_p, c_void_p, c_uint64, c_void_p, c_void_p, c_uint64, c_void_p],
+        "zero_leave_run": [c_void_p, c_void_p, c_void_p],
         "zero_add_gradients": [c_void_p, c_void_p, c_uint64, c_void_p, c_void_p],
         "zero_finish_gradients": [c_void_p, c_void_p],
         "zero_zero_gradients": [c_void_p, c_void_p],

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 _WAIT = "_gpumemd_wait"
 _BLIND = {
     getattr(getattr(torch.Tensor, name), access)
-    for name in ("grad", "requires_grad", "shape", "ndim", "dtype", "device", "is_cuda")
+    for name in ("grad", "requires_grad", "shape", "ndim", "dtype", "device", "is_cuda", "_version")
     for access in ("__get__", "__set__")
 } | {getattr(torch.Tensor, name) for name in ("numel", "size", "dim", "stride", "element_size")}
 

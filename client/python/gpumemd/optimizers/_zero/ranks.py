@@ -44,6 +44,14 @@ class Grid:
             call = abi.Collective(abi.BROADCAST, byte, at, at, tensor.nbytes, stream=stream)
             library.gpumemd_communicator_run(self.everyone, ctypes.byref(call))
 
+    def largest(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In place: each element's largest value on any rank."""
+        at, stream = tensor.data_ptr(), _torch.current_stream(self._device)
+        code, op = _native.dtype_code(tensor.dtype), abi.OPS.index("max")
+        call = abi.Collective(abi.ALL_REDUCE, code, at, at, tensor.numel(), op, stream=stream)
+        library.gpumemd_communicator_run(self.everyone, ctypes.byref(call))
+        return tensor
+
     def first_ranks(self, numbers: list[int]) -> list[int]:
         """The first rank's list, which is as long as this one."""
         if self.everyone.size == 1:
@@ -57,9 +65,5 @@ class Grid:
         if self.everyone.size == 1:
             return
         extremes = torch.tensor([fingerprint, -fingerprint], device=self._device)
-        at, stream = extremes.data_ptr(), _torch.current_stream(self._device)
-        code, op = _native.dtype_code(extremes.dtype), abi.OPS.index("max")
-        call = abi.Collective(abi.ALL_REDUCE, code, at, at, 2, op, stream=stream)
-        library.gpumemd_communicator_run(self.everyone, ctypes.byref(call))
-        if sum(extremes.tolist()) != 0:
+        if sum(self.largest(extremes).tolist()) != 0:
             raise InvalidArgumentError(f"the ranks differ in {what}; give all of them the same")

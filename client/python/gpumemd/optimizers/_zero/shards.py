@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpumemd import _native, _torch, _torch_reader
+from gpumemd import _abi, _native, _torch, _torch_reader
 from gpumemd._collectives.native import NativeCommunicator
 from gpumemd._native import library
 from gpumemd.errors import Error
@@ -33,12 +33,37 @@ class Placement(NamedTuple):
     starts_bucket: bool = False
 
 
+Members = Mapping[torch.Tensor, tuple[int, Placement]]
+
+
+def _gradient_dtype(parameter: torch.Tensor) -> torch.dtype:
+    return getattr(parameter, "grad_dtype", None) or parameter.dtype
+
+
+def _rows(members: Members) -> Any:
+    rows = []
+    for p, (group, placement) in members.items():
+        codes = map(_native.dtype_code, (p.dtype, _gradient_dtype(p), *placement[:3]))
+        rows.append((p.data_ptr(), p.numel(), group, *codes, placement.starts_bucket))
+    return _native.struct_array(abi.Parameter, rows)
+
+
+def describe(members: Members, communicator: NativeCommunicator, options: abi.Options) -> Any:
+    """This rank's fragments, as an array of gpumemd_trained."""
+    count = ctypes.c_uint64()
+    given = communicator, _rows(members), len(members), ctypes.byref(options)
+    library.gpumemd_zero_describe(*given, None, 0, ctypes.byref(count))
+    fragments = (_abi.Trained * count.value)()
+    library.gpumemd_zero_describe(*given, fragments, len(fragments), ctypes.byref(count))
+    return fragments
+
+
 class Shards:
     """`members` has each parameter's group and placement, in the order of the buckets."""
 
     def __init__(
         self,
-        members: Mapping[torch.Tensor, tuple[int, Placement]],
+        members: Members,
         communicator: NativeCommunicator,
         options: abi.Options,
         buffers: Buffers,
@@ -49,13 +74,8 @@ class Shards:
         self.buffers = buffers
         self._device = device
         self._placements = [placement for _, placement in members.values()]
-        self._gradient_dtypes = [getattr(p, "grad_dtype", None) or p.dtype for p in members]
-        rows = []
-        for (p, (group, placement)), dtype in zip(
-            members.items(), self._gradient_dtypes, strict=True
-        ):
-            codes = map(_native.dtype_code, (p.dtype, dtype, *placement[:3]))
-            rows.append((p.data_ptr(), p.numel(), group, *codes, placement.starts_bucket))
+        self._gradient_dtypes = list(map(_gradient_dtype, members))
+        rows = _rows(members)
         self._places = (abi.Place * len(rows))()
         options.allocate = abi.Allocate(buffers.allocate)
         try:
@@ -63,7 +83,7 @@ class Shards:
                 "zero",
                 library.gpumemd_zero_create,
                 communicator,
-                _native.struct_array(abi.Parameter, rows),
+                rows,
                 len(rows),
                 ctypes.byref(options),
                 self._places,
@@ -238,11 +258,13 @@ class Shards:
         self._require_unmoved()
         for p in self._versions:
             self._follow(p)
-        stream = self._stream()
-        library.gpumemd_zero_step(self._handle, ctypes.byref(step_input), stream)
+        library.gpumemd_zero_step(self._handle, ctypes.byref(step_input), self._stream())
+
+    def after_update(self, stepped: bool) -> None:
         torch.autograd.graph.increment_version(self.parameters)
         self._versions = {p: p._version for p in self._versions}
-        if self._deferring:
+        if self._deferring and stepped:
+            stream = self._stream()
             self._deferred = True
             for i, p in enumerate(self.parameters):
                 arriving.defer(p, functools.partial(_wait, self._handle, i, self._device, stream))
@@ -251,6 +273,14 @@ class Shards:
         if self._versions.get(parameter, parameter._version) != parameter._version:
             library.gpumemd_zero_follow_weights(self._handle, self.index[parameter], self._stream())
             self._versions[parameter] = parameter._version
+
+    def leave_run(self) -> None:
+        """Copies the state out of a run's pool, and takes the parameters where they are now."""
+        self._weights[:] = [p.detach() for p in self.parameters]
+        self._addresses = _weight_addresses(self.parameters)
+        addresses = (ctypes.c_void_p * len(self._addresses))(*self._addresses)
+        library.gpumemd_zero_leave_run(self._handle, addresses, self._stream())
+        self._forget_round()
 
     def _require_unmoved(self) -> None:
         self.wait_for_parameters()
@@ -264,7 +294,8 @@ class Shards:
             arriving.release(self.parameters)
             self._deferred = False
 
-    def set_masks(self, masks: Mapping[torch.Tensor, torch.Tensor | None]) -> None:
+    def set_masks(self, masks: Mapping[torch.Tensor, torch.Tensor | None]) -> object:
+        """Returns what the native code reads."""
         self._require_unmoved()
         moved = {p: None if mask is None else mask.to(self._device) for p, mask in masks.items()}
         items = array("Q")
@@ -273,7 +304,7 @@ class Shards:
         library.gpumemd_zero_set_masks(
             self._handle, items.buffer_info()[0], len(masks), self._stream()
         )
-        torch.autograd.graph.increment_version(list(masks))
+        return moved
 
     def read_state(self, parameter: torch.Tensor, keep: bool) -> dict[str, torch.Tensor]:
         """Collective. Without `keep`, this rank only sends its part."""

@@ -1,0 +1,195 @@
+"""gpumemd.resume for a transformers.Trainer."""
+
+import pickle
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+from transformers.trainer_callback import ExportableState
+
+from gpumemd._resume import generators
+from gpumemd._resume.run import Run, resume
+from gpumemd.errors import Error, InvalidArgumentError
+from gpumemd.optimizers import FusedAdam
+
+__all__ = ["Attachment", "attach"]
+
+# No callback can move the Trainer to a position in its data, so these are wrapped.
+_WRAPPED = ("_run_epoch", "_maybe_log_save_evaluate", "_load_rng_state", "_load_best_model")
+_ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_apex_fused")
+_COUNTERS = ("_total_loss_scalar", "_globalstep_last_logged", "current_flos")
+_PROGRESS = (
+    *("epoch", "global_step", "num_input_tokens_seen", "total_flos"),
+    *("best_metric", "best_global_step", "best_model_checkpoint"),
+)
+
+
+def attach(trainer: Any, name: str, **options: Any) -> "Attachment":
+    """Makes `trainer.train()` commit every step to the job `name`, and go on from the last.
+
+    The Trainer's AdamW becomes FusedAdam; for another rule, give it one of gpumemd.optimizers.
+    `options` are those of `gpumemd.resume`. Call `finish()` on the result once the model is saved.
+    """
+    args = trainer.args
+    if missing := [method for method in _WRAPPED if not hasattr(trainer, method)]:
+        raise Error(f"this Trainer has no {missing[0]}; use transformers 5.27, as tested")
+    unsupported = {
+        "DeepSpeed": trainer.is_deepspeed_enabled,
+        "model_init": trainer.model_init is not None,
+        "auto_find_batch_size": args.auto_find_batch_size,
+        "ignore_data_skip": args.ignore_data_skip,
+    }
+    for setting, used in unsupported.items():
+        if used:
+            raise InvalidArgumentError(f"a Trainer with {setting} cannot resume; leave that out")
+    if any(isinstance(each, Attachment) for each in trainer.callback_handler.callbacks):
+        raise InvalidArgumentError("this Trainer is attached to a job already")
+    if trainer.optimizer is None and trainer.optimizer_cls_and_kwargs is None:
+        if args.optim not in _ADAMW:
+            raise InvalidArgumentError(
+                f"optim is {getattr(args.optim, 'value', args.optim)}; use adamw_torch, or give "
+                "the Trainer one of gpumemd.optimizers as optimizer_cls_and_kwargs"
+            )
+        betas = args.adam_beta1, args.adam_beta2
+        settings = {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon}
+        trainer.optimizer_cls_and_kwargs = FusedAdam, settings | {"master_weights": True}
+    return Attachment(trainer, name, options)
+
+
+class _Progress:
+    """The Trainer's own state, as a step ends and before it logs, evaluates or saves."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        # The epoch, the steps done in it, and the step's gradient norm and learning rate.
+        self.position: tuple[int, int, float | None, float | None] | None = None
+        self.found: dict[str, Any] | None = None
+        self._history = (-1, b"")
+
+    def _stateful(self) -> list[Any]:
+        callbacks = self._trainer.callback_handler.callbacks
+        return [each for each in callbacks if isinstance(each, ExportableState)]
+
+    def state_dict(self) -> dict[str, Any]:
+        trainer = self._trainer
+        history = trainer.state.log_history
+        if len(history) != self._history[0]:
+            self._history = len(history), pickle.dumps(history)
+        return {
+            "position": self.position,
+            "state": {key: getattr(trainer.state, key) for key in _PROGRESS},
+            "history": self._history[1],
+            "counters": {key: getattr(trainer, key) for key in _COUNTERS},
+            "loss": trainer._tr_loss.item(),
+            "control": vars(trainer.control),
+            "callbacks": {type(c).__name__: c.state()["attributes"] for c in self._stateful()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        trainer = self._trainer
+        self.found, self.position = state, state["position"]
+        vars(trainer.state).update(state["state"], log_history=pickle.loads(state["history"]))
+        vars(trainer).update(state["counters"])
+        trainer._tr_loss.fill_(state["loss"])
+        for callback in self._stateful():
+            vars(callback).update(state["callbacks"].get(type(callback).__name__, {}))
+
+
+class Attachment(TrainerCallback):
+    """Ties a Trainer to a job. `run` is its gpumemd.Run, once training has begun."""
+
+    def __init__(self, trainer: Any, name: str, options: dict[str, Any]) -> None:
+        self.run: Run | None = None
+        self._trainer, self._name, self._options = trainer, name, options
+        self._progress = _Progress(trainer)
+        self._stock = {method: getattr(trainer, method) for method in _WRAPPED}
+        self._steps_in_epoch = 0
+        # The generators' states, while a successor is getting to where the job was.
+        self._generators: dict[str, Any] | None = None
+        for method in _WRAPPED:
+            setattr(trainer, method, getattr(self, method))
+        # First, so that the other callbacks begin at the step that was found.
+        trainer.callback_handler.callbacks.insert(0, self)
+
+    def finish(self) -> None:
+        """Deletes the job's pool, and leaves the Trainer an ordinary one. Collective."""
+        if self.run is not None:
+            self.run.finish()
+            self.run = None
+        for method in _WRAPPED:
+            vars(self._trainer).pop(method, None)
+        if self in self._trainer.callback_handler.callbacks:
+            self._trainer.remove_callback(self)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        trainer = self._trainer
+        if self.run is not None:
+            raise Error(
+                f"job {self._name!r} has been trained; call finish() before another train()"
+            )
+        options = dict(self._options)
+        extra = {"trainer": self._progress, "scheduler": trainer.lr_scheduler}
+        if trainer.accelerator.scaler is not None:
+            extra["scaler"] = trainer.accelerator.scaler
+        extra |= options.pop("extra", None) or {}
+        options.setdefault("first_step", state.global_step)
+        self.run = resume(self._name, trainer.model, trainer.optimizer, extra, **options)
+        if self._progress.position is not None:
+            self._generators = generators.capture(args.device)
+
+    def _run_epoch(self, **given: Any) -> None:
+        trainer, position = self._trainer, self._progress.position
+        accumulation = trainer.args.gradient_accumulation_steps
+        if self._generators is not None and position is not None:
+            epoch, steps = position[:2]
+            if given["epoch"] < epoch:
+                return
+            if self._end_last_step(given):
+                steps = given["num_update_steps_per_epoch"]
+            given |= {
+                "resume_from_checkpoint": self._name,  # Only _load_rng_state would open it.
+                "epochs_trained": epoch,
+                "steps_trained_in_current_epoch": steps * accumulation,
+            }
+        skips = given["epoch"] == given["epochs_trained"]
+        self._steps_in_epoch = skips * given["steps_trained_in_current_epoch"] // accumulation
+        self._stock["_run_epoch"](**given)
+        self._generators = None
+
+    def _end_last_step(self, given: dict[str, Any]) -> bool:
+        """Repeats what followed the last commit. Returns whether that ends the epoch."""
+        trainer, found = self._trainer, self._progress.found
+        assert found is not None
+        epoch, _, norm, rate = found["position"]
+        self._progress.load_state_dict(found)
+        vars(trainer.control).update(found["control"])
+        self._load_rng_state(None)
+        self._stock["_maybe_log_save_evaluate"](
+            *(trainer._tr_loss, norm, given["model"], given["trial"], epoch),
+            *(given["ignore_keys_for_eval"], given["start_time"]),
+            learning_rate=rate,
+        )
+        self._generators = generators.capture(trainer.args.device)
+        return bool(trainer.control.should_epoch_stop or trainer.control.should_training_stop)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if self._generators is None:
+            self._stock["_load_rng_state"](checkpoint)
+        else:
+            generators.restore(self._generators, self._trainer.args.device)
+
+    def _maybe_log_save_evaluate(
+        self, loss: Any, norm: Any, model: Any, trial: Any, epoch: int, *rest: Any, **named: Any
+    ) -> None:
+        """Follows each step, after all callbacks, and each epoch."""
+        if self.run is not None and self._trainer.state.global_step > self.run.step:
+            self._steps_in_epoch += 1
+            plain = norm.item() if torch.is_tensor(norm) else norm
+            self._progress.position = epoch, self._steps_in_epoch, plain, named.get("learning_rate")
+            self.run.commit()
+        self._stock["_maybe_log_save_evaluate"](loss, norm, model, trial, epoch, *rest, **named)
+
+    def _load_best_model(self) -> None:
+        """No commit would cover that, and the result is on disk by now."""
+        self.finish()
+        self._stock["_load_best_model"]()

@@ -1,0 +1,63 @@
+"""An Accelerate loop that goes on from its last step, whenever and wherever it is killed.
+
+gpumemctl up
+accelerate launch --num_processes 2 --max_restarts 3 examples/accelerate_resume.py
+"""
+
+import argparse
+import hashlib
+import os
+import signal
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import gpumemd
+from gpumemd.optimizers import FusedAdam
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--die-at", type=int, help="kill the last rank at this step, once")
+    options = parser.parse_args(arguments)
+
+    # This keeps DDP from regrouping its buckets, which would change the sums after a restart.
+    fixed_buckets = DistributedDataParallelKwargs(find_unused_parameters=True)
+    accelerator = Accelerator(gradient_accumulation_steps=2, kwargs_handlers=[fixed_buckets])
+    torch.manual_seed(0)
+    points = torch.randn(256, 2)
+    data = TensorDataset(points, (points.norm(dim=1) > 1).long())
+    model = nn.Sequential(nn.Linear(2, 64), nn.GELU(), nn.Dropout(0.1), nn.Linear(64, 2))
+    optimizer = FusedAdam(model.parameters(), lr=0.02, max_grad_norm=1.0)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.995)
+    loader = DataLoader(data, batch_size=16, shuffle=True)
+    model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
+
+    run = gpumemd.resume("accelerate-example", model, optimizer, {"scheduler": scheduler})
+    for x, y in run.batches(loader, options.steps):
+        if run.step == options.die_at and accelerator.is_last_process and not run.resumed:
+            os.kill(os.getpid(), signal.SIGKILL)
+        with accelerator.accumulate(model):
+            accelerator.backward(nn.functional.cross_entropy(model(x), y))
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+        if accelerator.sync_gradients:
+            run.commit()
+
+    model = accelerator.unwrap_model(model).eval()
+    guesses = model(points.to(accelerator.device)).argmax(1).cpu()
+    weights = nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
+    accelerator.print(
+        f"accuracy {(guesses == data.tensors[1]).float().mean():.3f}, "
+        f"weights {hashlib.sha1(weights.numpy()).hexdigest()}"
+    )
+    run.finish()
+    accelerator.end_training()
+
+
+if __name__ == "__main__":
+    main()

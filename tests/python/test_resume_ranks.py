@@ -1,0 +1,197 @@
+"""gpumemd.resume with several ranks, which are threads here."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+from ranks import in_threads
+from torch import nn
+
+import gpumemd
+from gpumemd.optimizers import DistributedFusedAdam, FusedAdam
+
+SHARDINGS = {
+    "float32": (torch.float32, {}),
+    "rounded wire": (torch.float32, {"param_sync_dtype": torch.bfloat16}),
+    "remainders": (torch.bfloat16, {"store_params": False, "store_param_remainders": True}),
+    "scaled state": (torch.bfloat16, {"dtype": torch.float16, "with_scaled_states": True}),
+    "contiguous": (torch.float16, {"contiguous_grad_buffer": True}),
+}
+
+
+def build(dtype=torch.float32, width=33):
+    """The same on every rank, with values that any of the dtypes holds."""
+    model = nn.Sequential(nn.Linear(20, width), nn.Linear(width, 3))
+    for p in model.parameters():
+        p.data = (torch.arange(p.numel()).view(p.shape) % 17 - 8).to(dtype) / 64
+    return model
+
+
+def batch(step, rank, dtype=torch.float32):
+    return torch.randn(4, 20, generator=torch.Generator().manual_seed(9 * step + rank)).to(dtype)
+
+
+def start(comm, width=33, **options):
+    model = build(width=width)
+    optimizer = FusedAdam(model.parameters())
+    return gpumemd.resume("job", model, optimizer, group=comm, **options), model, optimizer
+
+
+def leave_job(comm):
+    run, model, optimizer = start(comm, fresh=True, first_step=10)
+    model(batch(0, comm.rank)).sum().backward()
+    comm.allreduce_grad(model)
+    optimizer.step()
+    run.commit()
+    run.close()
+
+
+def refusal(comm, width=33):
+    with pytest.raises(gpumemd.Error) as failure:
+        start(comm, width)
+    return str(failure.value)
+
+
+def step_found(comm):
+    with start(comm)[0] as run:
+        return run.step
+
+
+def test_pools_are_named_and_labelled_by_job_and_rank(daemon, bin_dir):
+    in_threads(2, leave_job)
+    listing = [bin_dir / "gpumemctl", "pools", "--label", "job=job", "--json"]
+    pools = json.loads(subprocess.check_output(listing))["pools"]
+    assert {pool["name"].rpartition("/")[2]: pool["labels"] for pool in pools} == {
+        "job": {"job": "job", "rank": "0", "ranks": "2"},
+        "job.rank1": {"job": "job", "rank": "1", "ranks": "2"},
+    }
+
+
+def test_one_ranks_trouble_fails_all_with_one_message(daemon):
+    in_threads(3, leave_job)
+    (message,) = set(in_threads(3, lambda comm: refusal(comm, 34 if comm.rank == 2 else 33)))
+    assert "on rank 2, weight 0.weight was float32 [33, 20] and is now" in message
+    for size in (1, 2, 4):
+        (message,) = set(in_threads(size, refusal))
+        assert f"the number of ranks was 3 and is now {size}" in message
+    assert in_threads(3, step_found) == [11] * 3
+
+    gpumemd.open_pool("job.rank1", "host", durable=True).delete()
+    (message,) = set(in_threads(3, refusal))
+    assert "rank 1 has no state where another has step 11" in message
+
+
+def train_sharded(comm, sharding, stops):
+    """Steps 0 and 5 are outside the job, which is left and taken up again at each of `stops`."""
+    dtype, options = SHARDINGS[sharding]
+
+    def make():
+        model = build(dtype)
+        given = {"lr": 0.01, "process_group": comm, "bucket_cap_mb": 1e-3, **options}
+        optimizer = DistributedFusedAdam(model.parameters(), **given)
+        optimizer.init_params()
+        return model, optimizer
+
+    model, optimizer = make()
+    optimizer.set_masks({model[0].weight: torch.full((83,), 0b0110_0011, dtype=torch.uint8)})
+    run = None
+    for step in range(6):
+        if step in stops:
+            if run is not None:
+                run.close()
+                model, optimizer = make()
+            run = gpumemd.resume("job", model, optimizer, first_step=1)
+            assert run.step == step
+        if step == 5 and run is not None:
+            run.finish()
+            run = None
+        model(batch(step, comm.rank, dtype)).float().square().mean().backward()
+        optimizer.clip_grad_norm(0.01)
+        optimizer.step()
+        optimizer.zero_grad()
+        if run is not None:
+            run.commit()
+    return model.state_dict(), optimizer.state_dict()["state"]
+
+
+@pytest.mark.parametrize(
+    ("size", "sharding"), [(1, "float32"), (1, "contiguous"), *[(3, name) for name in SHARDINGS]]
+)
+def test_a_sharded_optimizer_moves_into_a_job_and_out_again(daemon, size, sharding):
+    resumed = in_threads(size, lambda comm: train_sharded(comm, sharding, (1, 3)))
+    plain = in_threads(size, lambda comm: train_sharded(comm, sharding, ()))
+    torch.testing.assert_close(resumed, plain, rtol=0, atol=0)
+
+
+def test_a_sharded_step_is_never_lost_in_silence(daemon):
+    def body(comm):
+        model = build()
+        optimizer = DistributedFusedAdam(model.parameters(), process_group=comm)
+        with gpumemd.resume("job", model, optimizer) as run:
+            saved = optimizer.state_dict()
+            with pytest.raises(gpumemd.Error, match="outside a commit"):
+                optimizer.load_state_dict(saved)
+            model(batch(0, 0)).sum().backward()
+            with pytest.raises(gpumemd.Error, match="no staged step"):
+                run.commit()
+            with pytest.raises(gpumemd.Error, match="LossScaler"):
+                optimizer.step(grad_scaler=torch.amp.GradScaler("cpu"))
+            optimizer.step()
+            for misuse in (optimizer.step, optimizer.state_dict, run.close):
+                with pytest.raises(gpumemd.Error, match="not committed"):
+                    misuse()
+            run.commit()
+        with pytest.raises(gpumemd.Error, match="run is closed"):
+            optimizer.step()
+        return int(optimizer.state_dict()["state"][0]["step"])
+
+    assert in_threads(2, body) == [1, 1]
+
+
+def use_trainer(comm, resume, fail_at=None):
+    config = {"device": "cpu", "mixed_precision": True, "precision": "float16"}
+    config["loss_scaler"] = {"init_scale": 2.0**20, "growth_interval": 2}
+    with gpumemd.Trainer(config, communicator=comm, resume=resume) as trainer:
+        model = build()
+        optimizer = FusedAdam(model.parameters(), lr=0.01)
+        trainer.prepare(model, optimizer)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        loader = [batch(step, comm.rank) for step in range(3)]
+        seen = []
+        for x in trainer.batches(loader, 10, {"scheduler": scheduler}):
+            seen.append(trainer.steps)
+            with trainer.autocast():
+                loss = model(x).float().square().mean()
+            trainer.backward(loss)
+            trainer.clip_grad(0.5)
+            trainer.step()
+            if seen[-1] == fail_at:
+                raise ZeroDivisionError
+            scheduler.step()
+        trainer.finish()
+        return seen[0], (model.state_dict(), trainer.scaler.get_scale())
+
+
+def test_a_trainer_goes_on_from_its_last_step(daemon):
+    def fail(comm):
+        with pytest.raises(ZeroDivisionError):
+            use_trainer(comm, "job", fail_at=7)
+
+    in_threads(2, fail)
+    resumed = in_threads(2, lambda comm: use_trainer(comm, {"name": "job"}))
+    plain = in_threads(2, lambda comm: use_trainer(comm, None))
+    assert [first for first, _ in resumed + plain] == [7, 7, 0, 0]
+    torch.testing.assert_close(resumed[1][1], plain[1][1], rtol=0, atol=0)
+    assert not torch.equal(plain[0][1][0]["0.weight"], build()[0].weight)
+
+
+def test_a_trainer_refuses_a_step_that_no_job_covers():
+    model = build()
+    trainer = gpumemd.Trainer({"device": "cpu"}, resume="job")
+    trainer.prepare(model, FusedAdam(model.parameters()))
+    trainer.backward(model(batch(0, 0)).sum())
+    with pytest.raises(gpumemd.Error, match="batches"):
+        trainer.step()
+    with pytest.raises(gpumemd.InvalidArgumentError, match="a job's name"):
+        gpumemd.Trainer(resume={"fresh": True})
