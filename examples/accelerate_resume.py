@@ -1,7 +1,8 @@
 """An Accelerate loop that goes on from its last step, whenever and wherever it is killed.
 
 gpumemctl up
-accelerate launch --num_processes 2 --max_restarts 3 examples/accelerate_resume.py
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1  # And ACCELERATE_USE_CPU=1 without GPUs.
+torchrun --standalone --nproc-per-node 2 --max-restarts 3 examples/accelerate_resume.py
 """
 
 import argparse

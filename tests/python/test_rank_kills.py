@@ -90,7 +90,8 @@ GPU = [("averaged", 2), ("averaged", 3), ("zero", 2), ("zero", 4), ("ddp", 3), (
     + [pytest.param("cuda", *case, 9, marks=pytest.mark.gpu) for case in GPU],
 )
 def test_kills_of_random_ranks(daemon, tmp_path, device, kind, size, kills):
-    kills = int(os.environ.get("GPUMEMD_TEST_KILLS", kills))
+    # For a machine that is lent by the second: fewer kills, and the same checks.
+    deadline = time.monotonic() + float(os.environ.get("GPUMEMD_TEST_KILL_SECONDS", "inf"))
     chance = random.Random(f"{kind} {size}")
     steps, repairs = [], 0
     with contextlib.ExitStack() as stack:
@@ -106,7 +107,7 @@ def test_kills_of_random_ranks(daemon, tmp_path, device, kind, size, kills):
         for kill in range(kills + 1):
             ranks = queue.popleft()
             assert [rank.receive() for rank in ranks] == ["ready"] * size
-            if kill == kills:
+            if kill == kills or time.monotonic() > deadline:
                 break
             found = kill_some(ranks, chance)
             assert len({step for step, _ in found}) <= 1
@@ -121,6 +122,6 @@ def test_kills_of_random_ranks(daemon, tmp_path, device, kind, size, kills):
         for rank in ranks:
             end, kept, unbroken = rank.receive()
             assert kept == unbroken
-    print(f"{kind}, {size} ranks: {kills} kills in {end} steps, {repairs} in a decided commit")
+    print(f"{kind}, {size} ranks: {kill} kills in {end} steps, {repairs} in a decided commit")
     assert steps == sorted(steps)
     assert end > 2
