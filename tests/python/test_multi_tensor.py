@@ -2,7 +2,9 @@ import math
 
 import pytest
 import torch
+from ranks import in_threads
 
+import gpumemd
 from gpumemd import _tensor_list, multi_tensor
 from gpumemd.clip_grad import clip_grad_norm_
 
@@ -95,6 +97,18 @@ def test_a_norm_that_is_not_finite(device, norm_type):
     assert p.grad[0] == 1
     assert clip_grad_norm_(p, 1, norm_type).isnan()
     assert p.grad.isnan().all()
+
+
+def test_gradients_that_a_sharded_optimizer_takes_are_refused():
+    def body(comm):
+        p = torch.nn.Parameter(torch.ones(4))
+        optimizer = gpumemd.optimizers.DistributedFusedAdam([p], process_group=comm)
+        p.sum().backward()
+        with pytest.raises(gpumemd.Error, match="clip_grad_norm"):
+            clip_grad_norm_([p], 1)
+        return optimizer.clip_grad_norm(1).item()
+
+    assert in_threads(2, body) == [2, 2]
 
 
 @pytest.mark.gpu
