@@ -84,23 +84,132 @@ def test_one_launch_each_way(batched, launches):
     assert sum("PackRanges" in event.name for event in profile.events()) == launches
 
 
-def test_buckets_are_averaged_while_backward_still_runs():
+def data_parallel(comm, *tensors, **options):
+    return gpumemd.create_multi_node_optimizer(torch.optim.SGD(tensors, lr=1), comm, **options)
+
+
+def zeros(*shape):
+    return torch.nn.Parameter(torch.zeros(*shape or (1,)))
+
+
+def test_buckets_are_sent_while_backward_still_runs():
     def body(comm):
         comm.set_config("bucket_cap_mb", 0.0005)
         model = Branches(0)
-        optimizer = gpumemd.create_multi_node_optimizer(torch.optim.SGD(model.parameters()), comm)
+        optimizer = data_parallel(comm, *model.parameters())
         seen = []
-        last = model.layers[3].weight
-        model.layers[0].weight.register_hook(lambda _: seen.append(last.grad.clone()))
-        model.loss(comm.rank, 0).backward()
-        assert torch.equal(seen[0], last.grad)
+        model.layers[0].weight.register_hook(
+            lambda _: seen.append(
+                [part.progress() for a in comm._rounds._taking_part for part in a.parts]
+            )
+        )
+        model.loss(0, 0).backward()
         with optimizer.no_sync():
             model.loss(comm.rank, 0).backward()
-        return seen[0], last.grad
+        assert seen == [[(3, 4)], []]
+        return model.layers[3].weight.grad
 
-    (early, accumulated), (other_early, other_accumulated) = in_threads(2, body)
-    assert torch.equal(early, other_early)
-    assert not torch.equal(accumulated, other_accumulated)
+    assert not torch.equal(*in_threads(2, body))
+
+
+def test_a_gradient_that_is_a_view_of_backwards_own_memory_is_left_alone_until_it_ends():
+    def body(comm):
+        comm.set_config("bucket_cap_mb", 1e-5)
+        weight, position = zeros(1, 8), zeros(8)
+        _optimizer = data_parallel(comm, weight, position)
+        x, k = (torch.full((1, 8), each) for each in ((1.0, 1.0), (3.0, 5.0))[comm.rank])
+        ((weight * x + position.unsqueeze(0)) * k).sum().backward()
+        return weight.grad[0, 0].item(), position.grad[0].item()
+
+    assert in_threads(2, body) == [(8, 3)] * 2
+
+
+def test_a_rank_without_backward_must_catch_up_before_its_step():
+    def body(comm):
+        weight = zeros()
+        optimizer = data_parallel(comm, weight)
+        if comm.rank == 0:
+            weight.sum().backward()
+        else:
+            with pytest.raises(gpumemd.Error, match=r"call optimizer\.synchronize"):
+                optimizer.step()
+        optimizer.zero_grad()
+        weight.grad = torch.tensor([4.0 * comm.rank - 1])  # As after torch.autograd.grad.
+        optimizer.step()
+        return weight.item()
+
+    assert in_threads(2, body) == [-1, -1]
+
+
+@pytest.mark.parametrize("through_optimizer", [True, False])
+def test_a_skipped_step_does_not_put_a_rank_out_of_step(through_optimizer):
+    def body(comm):
+        weight = zeros()
+        optimizer = data_parallel(comm, weight)
+        weight.sum().backward()
+        if through_optimizer:
+            optimizer.zero_grad(set_to_none=False)
+        else:
+            weight.grad = None
+        if comm.rank == 0:
+            (4 * weight).sum().backward()
+        optimizer.synchronize()
+        optimizer.step()
+        return weight.item()
+
+    assert in_threads(2, body) == [-2, -2]
+
+
+def test_two_optimizers_share_a_communicator_although_a_rank_uses_one_alone():
+    def body(comm):
+        small, large = zeros(1), zeros(2)
+        optimizers = data_parallel(comm, small), data_parallel(comm, large)
+        for step in range(2):
+            used = (small, large) if comm.rank == 0 else ((small, large)[step],)
+            sum(2 * weight.sum() for weight in used).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        return small.tolist(), large.tolist()
+
+    assert in_threads(2, body) == [([-3], [-3, -3])] * 2
+
+
+def test_a_parameter_that_is_unfrozen_is_averaged_by_the_next_backward():
+    def body(comm):
+        weight = zeros().requires_grad_(False)
+        _optimizer = data_parallel(comm, weight)
+        assert not weight.requires_grad
+        (weight.requires_grad_() * (1, -3)[comm.rank]).sum().backward()
+        return weight.grad.item()
+
+    assert in_threads(2, body) == [-1, -1]
+
+
+def test_reentrant_checkpoints_share_one_round_however_many_a_rank_has():
+    def body(comm):
+        weights = [torch.nn.Parameter(torch.ones(1)) for _ in range(4)]
+        _optimizer = data_parallel(comm, *weights)
+        x = torch.ones(1, requires_grad=True)
+        for weight in weights[: 2 + 2 * comm.rank]:
+            x = checkpoint(weight.mul, x, use_reentrant=True)
+        x.sum().backward()
+        comm.barrier()
+        return [weight.grad.item() for weight in weights]
+
+    assert in_threads(2, body) == [[1, 1, 0.5, 0.5]] * 2
+
+
+def test_a_rank_may_lack_the_gradient_of_a_master_weight():
+    def body(comm):
+        masters = [torch.zeros(1), torch.zeros(1)]
+        for step in range(2):
+            masters[0].grad = torch.ones(1)
+            masters[1].grad = None if comm.rank == step else torch.ones(1)
+            comm.allreduce_grad(masters)
+            assert [master.grad.item() for master in masters] == [1, 0.5]
+
+    in_threads(2, body)
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, gpumemd.optimizers.FusedSGD])
@@ -111,11 +220,14 @@ def test_a_rank_that_runs_no_backward_still_steps_with_the_rest(kind):
         for step in range(2):
             optimizer.zero_grad()
             if comm.rank == step:
-                (4 * weight).sum().backward()
+                (100 * weight[0]).backward()
+            optimizer.synchronize()
+            torch.nn.utils.clip_grad_norm_(weight, 2)
             optimizer.step()
         return weight.tolist()
 
-    assert in_threads(2, body) == [[-4, -4]] * 2
+    first, second = in_threads(2, body)
+    assert first == second == pytest.approx([-4, 0])
 
 
 def test_a_line_search_takes_the_same_path_on_every_rank():

@@ -27,7 +27,7 @@ TEST(GradientAveragerTest, SendsBucketsInOrderAndFetchesWhatIsMissing) {
     EXPECT_EQ(averager.started_buckets(), 0);
     Must(averager.Ready(2, &c));
     EXPECT_EQ(averager.started_buckets(), 1);
-    EXPECT_EQ(c, 0.5);
+    EXPECT_EQ(c, first ? 0 : 1);
     EXPECT_TRUE(Fails(averager.Ready(2, &c),
                       absl::StatusCode::kFailedPrecondition, "had been sent"));
 
@@ -41,6 +41,7 @@ TEST(GradientAveragerTest, SendsBucketsInOrderAndFetchesWhatIsMissing) {
     }
     EXPECT_THAT(a, ElementsAre(2, 8));
     EXPECT_EQ(b, 2.5);
+    EXPECT_EQ(c, 0.5);
   });
 }
 

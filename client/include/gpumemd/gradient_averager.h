@@ -78,8 +78,8 @@ class GradientAverager {
   size_t started_buckets() const;
   size_t buckets() const;
 
-  // The gradient is final once `stream` gets here, and must be left alone until
-  // Finish. On a GPU, full buckets are averaged on a stream of their own.
+  // The gradient is final once `stream` gets here, and is only read until
+  // Finish. On a GPU, full buckets are reduced on a stream of their own.
   //
   //   FAILED_PRECONDITION  Its bucket has been started in this round.
   absl::Status Ready(size_t index, void* gradient, Stream stream = nullptr);

@@ -38,6 +38,7 @@ class Communicator:
         # A module's buckets last as long as it does. Lists of tensors share one set.
         self._averagers: weakref.WeakKeyDictionary[object, averaging.Averager]
         self._averagers = weakref.WeakKeyDictionary()
+        self._rounds = averaging.Rounds()
         self._gpu: torch.device | None = None
         self.rank: int = host.rank
         self.size: int = host.size
@@ -122,12 +123,14 @@ class Communicator:
 
     def all_gather_object(self, value: Any) -> list[Any]:
         """Every rank's `value`. It is pickled, so the ranks must trust each other."""
-        own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        return [pickle.loads(data) for data in self._all_gather_bytes(pickle.dumps(value))]
+
+    def _all_gather_bytes(self, data: bytes) -> list[bytes]:
+        own = torch.frombuffer(bytearray(data), dtype=torch.uint8)
         lengths = self.all_gather(torch.tensor(len(own), device=_CPU)).tolist()
-        padded = torch.nn.functional.pad(own, (0, max(lengths) - len(own)))
-        rows = self.all_gather(padded)
+        rows = self.all_gather(torch.nn.functional.pad(own, (0, max(lengths) - len(own))))
         return [
-            pickle.loads(ctypes.string_at(row.data_ptr(), length))
+            ctypes.string_at(row.data_ptr(), length)
             for row, length in zip(rows, lengths, strict=True)
         ]
 
@@ -166,7 +169,7 @@ class Communicator:
             return
         owner = model if isinstance(model, torch.nn.Module) else self
         averager = self._averagers.setdefault(owner, averaging.Averager())
-        averager.plan(self, named, frozen_too=True)
+        averager.plan(self, averaging.with_gradients(named))
         averager.finish(zero_fill)
 
     def set_config(self, name: str, value: Any = True) -> None:
@@ -192,7 +195,7 @@ class Communicator:
         self._averagers.clear()
 
     def abort(self) -> None:
-        """Leaves the group at once. Its other ranks get an error."""
+        """Leaves the group, from any thread. Its other ranks, and a waiting call, get an error."""
         library.gpumemd_communicator_abort(self._host)
 
     def _on(self, device: torch.device) -> NativeCommunicator:
@@ -290,7 +293,8 @@ def create_multi_node_optimizer(
 
     Its parameters, and those added later, get rank 0's values. Each backward pass leaves their
     gradients averaged, except inside `with optimizer.no_sync():`. With `overlap`, a bucket is sent
-    as soon as backward has filled it.
+    as soon as backward has filled it. A rank that runs no backward pass while others do calls
+    `optimizer.synchronize()` in its place.
     """
     if not isinstance(communicator, Communicator):
         raise TypeError("expected a communicator; make one with gpumemd.create_communicator")

@@ -96,7 +96,7 @@ class GradientAverager::Impl {
     }
     if (end == started_) return absl::OkStatus();
     RETURN_IF_ERROR(FollowProducers());
-    return AverageUpTo(end, side_->get());
+    return ReduceUpTo(end, side_->get());
   }
 
   absl::StatusOr<std::vector<size_t>> Finish(std::span<void* const> gradients,
@@ -106,7 +106,8 @@ class GradientAverager::Impl {
       if (plan_.places[i].bucket >= started_) gradients_[i] = gradients[i];
     }
     absl::Status status = Rejoin(stream);
-    if (status.ok()) status = AverageUpTo(buckets(), stream);
+    if (status.ok()) status = ReduceUpTo(buckets(), stream);
+    if (status.ok()) status = Unpack(stream);
     auto wanted = status.ok() ? FindWanted(stream) : status;
     StartRound();
     return wanted;
@@ -225,21 +226,28 @@ class GradientAverager::Impl {
     return absl::OkStatus();
   }
 
-  absl::Status AverageUpTo(size_t end, Stream stream) {
+  absl::Status ReduceUpTo(size_t end, Stream stream) {
     const size_t first = std::exchange(started_, end);
     const auto due = std::span(plan_.buckets).subspan(first, end - first);
-    std::vector<kernels::PackRange> inward;
-    std::vector<kernels::PackRange> outward;
+    std::vector<kernels::PackRange> ranges;
     for (const Bucket& bucket : due) {
-      for (const size_t member : bucket.members) {
-        inward.push_back(Inward(member));
-        void* target = Stays(member) ? Place(member) : gradients_[member];
-        if (target != nullptr) outward.push_back(Outward(member, target));
-      }
+      for (const size_t member : bucket.members)
+        ranges.push_back(Inward(member));
     }
-    RETURN_IF_ERROR(Copy(inward, stream));
+    RETURN_IF_ERROR(Copy(ranges, stream));
     for (const Bucket& bucket : due) RETURN_IF_ERROR(Reduce(bucket, stream));
-    return Copy(outward, stream);
+    return absl::OkStatus();
+  }
+
+  // Not before backward has ended: a gradient may be a view of memory that
+  // backward has yet to read.
+  absl::Status Unpack(Stream stream) {
+    std::vector<kernels::PackRange> ranges;
+    for (size_t i = 0; i < specs_.size(); ++i) {
+      void* target = Stays(i) ? Place(i) : gradients_[i];
+      if (target != nullptr) ranges.push_back(Outward(i, target));
+    }
+    return Copy(ranges, stream);
   }
 
   absl::Status Reduce(const Bucket& bucket, Stream stream) {

@@ -1,8 +1,10 @@
 """Keeps the ranks' gradients and parameters equal, while the set of parameters changes."""
 
 import contextlib
+import gc
 import hashlib
 import itertools
+import json
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -68,11 +70,12 @@ def broadcast_tensors(comm: Any, named: Named, root: int) -> None:
 
 
 def _agree(comm: Any, lines: list[str]) -> None:
-    digests = comm.all_gather_object(hashlib.sha256(repr(lines).encode()).digest())
+    digests = comm._all_gather_bytes(hashlib.sha256(json.dumps(lines).encode()).digest())
     odd = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), 0)
     if odd == 0:
         return
-    lists = comm.all_gather_object(lines if comm.rank in (0, odd) else None)
+    own = json.dumps(lines if comm.rank in (0, odd) else []).encode()
+    lists = [json.loads(text) for text in comm._all_gather_bytes(own)]
     pairs = itertools.zip_longest(lists[0], lists[odd], fillvalue="no more tensors")
     first, other = next(pair for pair in pairs if pair[0] != pair[1])
     raise Error(f"rank 0 has {first} where rank {odd} has {other}; give all ranks the same model")
@@ -86,13 +89,8 @@ class Averager:
         self.parts: list[Buckets] = []
         self.places: dict[int, tuple[Buckets, int]] = {}
 
-    def plan(self, comm: Any, named: Named, frozen_too: bool = False) -> None:
+    def plan(self, comm: Any, named: Named) -> None:
         settings = comm._settings
-        named = [
-            (name, tensor)
-            for name, tensor in named
-            if tensor.requires_grad or (frozen_too and tensor.grad is not None)
-        ]
         if any(type(tensor) is not torch.nn.Parameter for _, tensor in named):
             for name, tensor in named:
                 _torch.require_plain(tensor, name)
@@ -116,6 +114,26 @@ class Averager:
             part.finish(zero_fill)
 
 
+def with_gradients(named: Named) -> Named:
+    """Those that may have a gradient on some rank. Master weights get theirs by assignment."""
+    assigned = not any(tensor.requires_grad for _, tensor in named)
+    return [
+        (name, tensor)
+        for name, tensor in named
+        if _differentiable(tensor)
+        and (
+            assigned
+            or tensor.requires_grad
+            or tensor.grad is not None
+            or not isinstance(tensor, torch.nn.Parameter)
+        )
+    ]
+
+
+def _differentiable(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def changes_nothing(comm: Any) -> bool:
     """Whether averaging would leave the gradients as and where they are."""
     settings = comm._settings
@@ -124,20 +142,90 @@ def changes_nothing(comm: Any) -> bool:
     )
 
 
+class Rounds:
+    """A communicator's averaging during backward.
+
+    Each round takes in all its BackwardSyncs in one order, so that ranks may differ in which of
+    them got gradients. Only the largest overlaps with backward, and the rest follow it.
+    """
+
+    def __init__(self) -> None:
+        self._members: list[weakref.ref[BackwardSync]] = []
+        self._taking_part: list[Averager] = []
+        self._overlapping: Averager | None = None
+        # Autograd's hold on the round's last step. It is dead if that backward pass failed.
+        self._pending: Callable[[], object] | None = None
+
+    def enrol(self, member: "BackwardSync") -> None:
+        if self._living():
+            gc.collect()  # Or one that only a cycle holds might leave each rank at another time.
+        self._members = [weakref.ref(each) for each in (*self._living(), member)]
+
+    def _living(self) -> list["BackwardSync"]:
+        return [member for reference in self._members if (member := reference())]
+
+    def on_gradient(self, member: "BackwardSync", parameter: torch.Tensor) -> None:
+        if self._pending is None or self._pending() is None:
+            self._finish_after_backward(self._start(member))
+        if self._overlapping is member.averager and (
+            place := member.averager.places.get(id(parameter))
+        ):
+            place[0].ready(place[1])
+
+    def run_now(self, member: "BackwardSync") -> None:
+        self._finish(self._start(member))
+
+    def _start(self, asking: "BackwardSync") -> list["BackwardSync"]:
+        for averager in self._taking_part:  # Of a round that was never finished.
+            for part in averager.parts:
+                part.cancel()
+        self._taking_part, self._pending = [], None
+        sizes = {each: each.plan() for each in self._living() if each.enabled or each is asking}
+        members = sorted(filter(sizes.get, sizes), key=sizes.__getitem__, reverse=True)
+        self._taking_part = [member.averager for member in members]
+        self._overlapping = members[0].averager if members and members[0].overlap else None
+        return members
+
+    def _finish_after_backward(self, members: list["BackwardSync"]) -> None:
+        def at_the_end() -> None:
+            # Inside a node, what has ended is only the nested pass of a reentrant checkpoint.
+            node = torch._C._current_autograd_node()
+            later = next((each for each, _ in node.next_functions if each), None) if node else None
+            if later is None:
+                self._finish(members)
+                return
+
+            def in_the_outer_pass(_gradients: object) -> None:
+                handle.remove()
+                self._finish_after_backward(members)
+
+            self._pending = weakref.ref(in_the_outer_pass)
+            handle = later.register_prehook(in_the_outer_pass)
+
+        self._pending = weakref.ref(at_the_end)
+        torch.autograd.Variable._execution_engine.queue_callback(at_the_end)
+
+    def _finish(self, members: list["BackwardSync"]) -> None:
+        for member in members:
+            member.finish()
+        self._taking_part, self._overlapping, self._pending = [], None, None
+
+
 class BackwardSync:
     """Averages gradients during each backward pass, so that they are means when it returns."""
 
     def __init__(self, comm: Any, list_parameters: Callable[[], Named], overlap: bool) -> None:
         self._comm = comm
         self._list_parameters = list_parameters
-        self._overlap = overlap
+        self.overlap = overlap
+        self.enabled = True
         self.averager = Averager()
         self._hooks: dict[int, tuple[torch.Tensor, Any]] = {}
         self._known: dict[int, torch.Tensor] = {}
-        self._enabled = True
         self._averaged = False
-        # Autograd's hold on the round's last step. It is dead if that backward pass failed.
-        self._pending: Callable[[], object] | None = None
+        self._left_gradients = False
+        self.ran_backward = False
+        comm._rounds.enrol(self)
         weakref.finalize(self, _remove_hooks, self._hooks).atexit = False
 
     def adopt_parameters(self) -> Named:
@@ -145,13 +233,15 @@ class BackwardSync:
         named = self._list_parameters()
         fresh = [(name, tensor) for name, tensor in named if id(tensor) not in self._known]
         self._known = {id(tensor): tensor for _, tensor in named}
-        self._hook(named)
+        for key in self._hooks.keys() - self._known.keys():
+            self._hooks.pop(key)[1].remove()
+        for _, tensor in fresh:
+            if tensor.is_leaf and _differentiable(tensor) and not tensor.is_inference():
+                self._hook(tensor)
         return fresh
 
-    def _hook(self, named: Named) -> None:
-        trained = {id(tensor): tensor for _, tensor in named if tensor.requires_grad}
-        for key in self._hooks.keys() - trained.keys():
-            self._hooks.pop(key)[1].remove()
+    def _hook(self, tensor: Any) -> None:
+        """A frozen one too, since it may be trained at any time."""
         # The collector cannot see a cycle through a hook, so it must not hold this object.
         on_gradient = weakref.WeakMethod(self._on_gradient)
 
@@ -159,49 +249,55 @@ class BackwardSync:
             if method := on_gradient():
                 method(parameter)
 
-        for key in trained.keys() - self._hooks.keys():
-            self._hooks[key] = trained[key], trained[key].register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call, unused-ignore]
+        trained = tensor.requires_grad
+        handle = tensor.requires_grad_().register_post_accumulate_grad_hook(hook)
+        self._hooks[id(tensor)] = tensor.requires_grad_(trained), handle
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes inside only accumulate; the next one outside averages the sum."""
-        enabled, self._enabled = self._enabled, False
+        enabled, self.enabled = self.enabled, False
         try:
             yield
         finally:
-            self._enabled = enabled
+            self.enabled = enabled
+
+    def is_behind(self) -> bool:
+        """Whether the gradients are not those that the last round left."""
+        if changes_nothing(self._comm):
+            return False
+        return not self._averaged or (self._left_gradients and not any(self._gradients()))
+
+    def has_nonzero_gradient(self) -> bool:
+        return any(p.grad is not None and bool(p.grad.any()) for p in self._known.values())
 
     def ensure_averaged(self) -> None:
         """For a rank whose last backward pass did not average, or that ran none."""
-        if not self._averaged and not changes_nothing(self._comm):
-            self._start_round()
-            self._finish_round()
+        if self.is_behind() and any(p.requires_grad for _, p in self._list_parameters()):
+            self._comm._rounds.run_now(self)
 
     def expect_new_gradients(self) -> None:
-        self._averaged = False
+        self._averaged = self.ran_backward = False
+
+    def plan(self) -> int:
+        """Returns how many elements there are to average. With none, the old plan is kept."""
+        trained = [(name, p) for name, p in self._list_parameters() if p.requires_grad]
+        if not trained:
+            return 0
+        self.averager.plan(self._comm, trained)
+        return max(sum(parameter.numel() for _, parameter in trained), 1)
+
+    def finish(self) -> None:
+        self.averager.finish()
+        self._averaged, self._left_gradients = True, any(self._gradients())
+
+    def _gradients(self) -> Iterator[bool]:
+        return (parameter.grad is not None for parameter in self._known.values())
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
-        self._averaged = False
-        if not self._enabled or changes_nothing(self._comm):
-            return
-        if self._pending is None or self._pending() is None:
-            self._start_round()
-            finish = self._finish_round
-            self._pending = weakref.ref(finish)
-            torch.autograd.Variable._execution_engine.queue_callback(finish)
-        if self._overlap and (place := self.averager.places.get(id(parameter))):
-            place[0].ready(place[1])
-
-    def _start_round(self) -> None:
-        if self._pending is not None:
-            self._pending = None
-            for part in self.averager.parts:
-                part.cancel()
-        self.averager.plan(self._comm, self._list_parameters())
-
-    def _finish_round(self) -> None:
-        self.averager.finish()
-        self._pending, self._averaged = None, True
+        self._averaged, self.ran_backward = False, True
+        if self.enabled and not changes_nothing(self._comm):
+            self._comm._rounds.on_gradient(self, parameter)
 
 
 def _remove_hooks(hooks: dict[int, tuple[torch.Tensor, Any]]) -> None:
@@ -248,10 +344,25 @@ def attach_to_optimizer(optimizer: Any, comm: Any, overlap: bool) -> None:
             return args, {**kwargs, "closure": averaging(kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
             return (args[0], averaging(args[1]), *args[2:]), kwargs
+        idle = sync.is_behind() and not sync.ran_backward and not sync.has_nonzero_gradient()
         sync.ensure_averaged()
+        if idle and sync.has_nonzero_gradient():
+            raise Error(
+                "this rank ran no backward pass while others did, so clipping and unscaling have "
+                "missed its gradients; call optimizer.synchronize() where backward would be"
+            )
         return None
+
+    def zero_grad(*args: Any, **kwargs: Any) -> None:
+        sync.expect_new_gradients()
+        type(owner()).zero_grad(owner(), *args, **kwargs)
 
     share_new_parameters()
     optimizer.register_step_pre_hook(before_step)
     optimizer.register_step_post_hook(lambda *_: sync.expect_new_gradients())
-    vars(optimizer).update(add_param_group=add_param_group, no_sync=sync.no_sync)
+    vars(optimizer).update(
+        add_param_group=add_param_group,
+        zero_grad=zero_grad,
+        no_sync=sync.no_sync,
+        synchronize=sync.ensure_averaged,
+    )
