@@ -1,6 +1,9 @@
 """The communicator on the host, with ranks in threads."""
 
+import socket
+import struct
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import collective_cases
@@ -139,6 +142,37 @@ def test_names_keep_groups_of_one_directory_apart(tmp_path):
         for rank in range(size)
     ]
     assert meet(ranks) == [2, 2, 3, 3, 3]
+
+
+def test_a_visitor_that_has_not_read_the_notice_gets_no_seat(tmp_path):
+    ranks = [{"rank": rank, "size": 2, "rendezvous": tmp_path, "timeout": 60} for rank in (0, 1)]
+    with ThreadPoolExecutor(1) as threads:
+        host = threads.submit(meet, ranks[:1])
+        while not (notices := [path for path in tmp_path.iterdir() if not path.suffix]):
+            assert not host.done()
+            time.sleep(0.01)
+        port = int(notices[0].read_text().split()[0].rpartition(":")[2])
+        with socket.create_connection(("127.0.0.1", port), 60) as visitor:
+            hello = b"".join(struct.pack("!I", 1) + word for word in (b"1", b"2", b"?"))
+            visitor.sendall(struct.pack("!I", 3) + hello)
+            heard = visitor.makefile("rb").read()
+        assert notices[0].read_bytes().split()[2] not in heard
+        assert meet(ranks[1:]) == host.result() == [2]
+
+
+def test_abort_from_another_thread_ends_a_call_that_waits():
+    released = threading.Event()
+
+    def body(comm):
+        if comm.rank == 1:
+            assert released.wait(30)
+            return
+        threading.Timer(0.1, comm.abort).start()
+        with pytest.raises(gpumemd.Error, match="has been closed"):
+            comm.barrier()
+        released.set()
+
+    in_threads(2, body)
 
 
 def test_a_failed_meeting_says_why(tmp_path):

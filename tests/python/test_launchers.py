@@ -48,6 +48,7 @@ LAUNCHERS = {
     "MPICH": "PMI_RANK={rank} PMI_SIZE=2 MPI_LOCALNRANKS=2",
     "MVAPICH": "MV2_COMM_WORLD_RANK={rank} MV2_COMM_WORLD_SIZE=2 MV2_COMM_WORLD_LOCAL_SIZE=2",
     "srun": SRUN + "SLURM_STEP_NODELIST=127.0.[0,2].[1-4,9],127.0.3.1",
+    "srun, with WORLD_SIZE exported": SRUN + "WORLD_SIZE=2 MASTER_ADDR=127.0.0.1",
     "mpirun under srun": OPEN_MPI + "MASTER_ADDR=127.0.0.1 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1",
 }
 
@@ -65,13 +66,13 @@ def test_ranks_come_from_the_launcher(launcher, pair, tmp_path):
 
 def test_ranks_of_two_nodes_meet_through_torchruns_store_after_each_restart(pair):
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    for restart in (0, 0, 1):
+    for restart in (0, "{rank}", 1):  # Each node counts its own.
         variables = variables_of(
             "RANK={rank} WORLD_SIZE=2 LOCAL_WORLD_SIZE=1 TORCHELASTIC_USE_AGENT_STORE=True "
             f"MASTER_ADDR=127.0.0.1 MASTER_PORT={store.port} TORCHELASTIC_RESTART_COUNT={restart}"
         )
         assert pair.run(start_from, variables) == [(0, 2, 2), (1, 2, 2)]
-        assert store.check([f"gpumemd/{restart}/default"])
+        assert store.check(["gpumemd/default"])
 
 
 def test_a_batch_script_is_no_launcher(pair):

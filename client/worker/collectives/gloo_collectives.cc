@@ -1,7 +1,5 @@
 #include "client/worker/collectives/gloo_collectives.h"
 
-#include <gloo/barrier.h>
-#include <gloo/broadcast.h>
 #include <gloo/context.h>
 #include <gloo/transport/context.h>
 #include <gloo/transport/tcp/device.h>
@@ -12,8 +10,10 @@
 #include <cstring>
 #include <exception>
 #include <mutex>
+#include <stdexcept>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
@@ -31,7 +31,7 @@ using Kind = Collective::Kind;
 constexpr uint64_t kScratchBytes = 8 << 20;
 // How long a rank that leaves waits for the others to have read its data.
 constexpr absl::Duration kFarewell = absl::Milliseconds(500);
-// Gloo's own slots have a top byte below 0x10, and LastWords has 0x12.
+// LastWords has 0x12.
 constexpr uint64_t kSignatureSlot = uint64_t{0x10} << 56;
 constexpr uint64_t kPeerSignatureSlot = uint64_t{0x11} << 56;
 constexpr uint64_t kDataSlot = uint64_t{0x13} << 56;
@@ -159,12 +159,25 @@ class GlooCollectives final : public Collectives {
 
   void Shut() override {
     NotifyClosing();
-    const std::lock_guard lock(mutex_);
     RecordFailure(Closed()).IgnoreError();
+    Interrupt();
+    const std::lock_guard lock(mutex_);
     Disconnect();
   }
 
  private:
+  using Buffer = std::unique_ptr<gloo::transport::UnboundBuffer>;
+
+  // Ends the waits of a call that another thread is in. Gloo's own collectives
+  // hide their buffers, so all of ours go through Exchange.
+  void Interrupt() {
+    const std::lock_guard lock(waiting_mutex_);
+    for (gloo::transport::UnboundBuffer* buffer : waiting_) {
+      buffer->abortWaitRecv();
+      buffer->abortWaitSend();
+    }
+  }
+
   void Disconnect() {
     last_words_.Stop();
     mesh_.reset();
@@ -174,7 +187,6 @@ class GlooCollectives final : public Collectives {
   void Exchange(const Transfers& sends, const Transfers& receives,
                 uint64_t slot) {
     const absl::Time deadline = absl::Now() + timeout_;
-    using Buffer = std::unique_ptr<gloo::transport::UnboundBuffer>;
     const auto start = [&](const Transfers& transfers, auto begin) {
       std::vector<Buffer> buffers;
       for (const auto& [peer, data, bytes] : transfers) {
@@ -194,12 +206,23 @@ class GlooCollectives final : public Collectives {
     if (from != sends.end() && to != receives.end() && from->data != to->data) {
       std::memcpy(const_cast<void*>(to->data), from->data, from->bytes);
     }
+    const absl::Cleanup forget = [this] {
+      const std::lock_guard lock(waiting_mutex_);
+      waiting_.clear();
+    };
+    {
+      const std::lock_guard lock(waiting_mutex_);
+      for (const Buffer& in : incoming) waiting_.push_back(in.get());
+      for (const Buffer& out : outgoing) waiting_.push_back(out.get());
+    }
+    bool whole = status().ok();
     for (const Buffer& in : incoming) {
-      in->waitRecv(ToGloo(deadline - absl::Now()));
+      whole = whole && in->waitRecv(ToGloo(deadline - absl::Now()));
     }
     for (const Buffer& out : outgoing) {
-      out->waitSend(ToGloo(deadline - absl::Now()));
+      whole = whole && out->waitSend(ToGloo(deadline - absl::Now()));
     }
+    if (!whole) throw std::runtime_error("interrupted");
   }
 
   // Each rank shows its call to the next, or a sender to its receiver.
@@ -247,20 +270,32 @@ class GlooCollectives final : public Collectives {
         return Move({{call.to, call.send, call.to < 0 ? 0 : bytes}},
                     {{call.from, call.receive, call.from < 0 ? 0 : bytes}});
       case Kind::kBroadcast:
-        if (mesh_ != nullptr) {
-          gloo::BroadcastOptions options(mesh_);
-          options.setOutput(static_cast<char*>(call.receive), bytes);
-          options.setRoot(call.root);
-          options.setTag(tag_);
-          gloo::broadcast(options);
-        }
-        return;
+        return Broadcast(call);
       case Kind::kBarrier:
-        if (mesh_ != nullptr) {
-          gloo::BarrierOptions options(mesh_);
-          gloo::barrier(options);
-        }
-        return;
+        return Barrier();
+    }
+  }
+
+  // Those who have the data double in each round.
+  void Broadcast(const Collective& call) {
+    const int place = (rank() - call.root + size()) % size();
+    for (int have = 1; have < size(); have *= 2) {
+      if (place < have && place + have < size()) {
+        Move({{(rank() + have) % size(), call.receive, call.count}}, {});
+      } else if (place >= have && place < 2 * have) {
+        Move({},
+             {{(rank() - have + size()) % size(), call.receive, call.count}});
+      }
+    }
+  }
+
+  // Those whom a rank has heard of double in each round.
+  void Barrier() {
+    const char sent = 0;
+    char received = 0;
+    for (int step = 1; step < size(); step *= 2) {
+      Move({{(rank() + step) % size(), &sent, 1}},
+           {{(rank() - step + size()) % size(), &received, 1}});
     }
   }
 
@@ -320,6 +355,8 @@ class GlooCollectives final : public Collectives {
   std::mutex mutex_;
   std::shared_ptr<Mesh> mesh_;
   LastWords last_words_;
+  std::mutex waiting_mutex_;
+  std::vector<gloo::transport::UnboundBuffer*> waiting_;
   std::vector<uint64_t> scratch_;
   uint32_t tag_ = 0;  // Of the call in progress.
 };

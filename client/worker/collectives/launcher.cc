@@ -69,15 +69,6 @@ std::string FirstHost(const std::string& list) {
   return host;
 }
 
-// The same on all ranks of one start of one job.
-std::string JobName() {
-  if (const std::string run = Environment("TORCHELASTIC_RESTART_COUNT");
-      !run.empty()) {
-    return "torchrun-restart-" + run;
-  }
-  return "default";
-}
-
 absl::Status FindRendezvous(const Launcher& launcher,
                             CommunicatorOptions& options) {
   tcp::Endpoint master = {Environment("MASTER_ADDR"), kDefaultPort};
@@ -116,15 +107,21 @@ absl::Status FindRendezvous(const Launcher& launcher,
 }  // namespace
 
 absl::StatusOr<CommunicatorOptions> Communicator::OptionsFromLauncher() {
-  CommunicatorOptions options = {.name = JobName()};
+  // A batch script may export WORLD_SIZE, and leave the rank to srun.
+  const Launcher* found = nullptr;
   for (const Launcher& launcher : kLaunchers) {
     if (Environment(launcher.size).empty()) continue;
-    ASSIGN_OR_RETURN(options.size, Number(launcher.size));
-    if (options.size == 1) break;
-    ASSIGN_OR_RETURN(options.rank, Number(launcher.rank));
-    RETURN_IF_ERROR(FindRendezvous(launcher, options));
-    break;
+    const bool has_rank = !Environment(launcher.rank).empty();
+    if (has_rank || found == nullptr) found = &launcher;
+    if (has_rank) break;
   }
+  // Its name leaves out torchrun's restart count, which differs among nodes.
+  CommunicatorOptions options;
+  if (found == nullptr) return options;
+  ASSIGN_OR_RETURN(options.size, Number(found->size));
+  if (options.size == 1) return options;
+  ASSIGN_OR_RETURN(options.rank, Number(found->rank));
+  RETURN_IF_ERROR(FindRendezvous(*found, options));
   return options;
 }
 

@@ -1,13 +1,15 @@
 // The exchange, version 1. Each line is one tcp::Message.
 //
 //   rank 0:  "gpumemd-meeting/1 TOKEN NAME"
-//   rank r:  r, the group's size
+//   rank r:  r, the group's size, SECRET
 //   rank 0:  why the meeting failed (empty if it did not), rank 0's address
 //   rank r:  one string for each rank
 //   rank 0:  one string from each rank
 //
-// A notice is "HOST:PORT TOKEN". The token is new for each meeting, and a rank
-// says nothing until it has heard it, so a stale notice does no harm.
+// A notice is "HOST:PORT TOKEN SECRET", and both are new for each meeting. A
+// rank says nothing until it has heard the token, so a stale notice does no
+// harm; the secret shows that it could read the notice. At a fixed address
+// there is no notice, and both are empty.
 
 #include "client/worker/collectives/meeting.h"
 
@@ -57,12 +59,13 @@ absl::Status Missing(const std::vector<UniqueFd>& links) {
 }
 
 // Puts a visitor in its rank's place. One that is no rank is dropped.
-absl::Status Seat(UniqueFd visitor, std::vector<UniqueFd>& links) {
+absl::Status Seat(UniqueFd visitor, const std::string& secret,
+                  std::vector<UniqueFd>& links) {
   const absl::Time deadline = absl::Now() + kPatience;
   const auto hello = tcp::Receive(visitor.get(), deadline);
   size_t rank = 0;
   size_t size = 0;
-  if (!hello.ok() || hello->size() != 2 ||
+  if (!hello.ok() || hello->size() != 3 || hello->back() != secret ||
       !absl::SimpleAtoi((*hello)[0], &rank) ||
       !absl::SimpleAtoi((*hello)[1], &size) || rank == 0 || rank >= size) {
     return absl::OkStatus();
@@ -86,17 +89,19 @@ absl::Status Seat(UniqueFd visitor, std::vector<UniqueFd>& links) {
 absl::StatusOr<UniqueFd> Knock(const CommunicatorOptions& options,
                                const std::string& notice, absl::Time deadline) {
   if (notice.empty()) return absl::UnavailableError("rank 0 has not come");
-  const std::pair<std::string, std::string> parts = absl::StrSplit(notice, ' ');
-  ASSIGN_OR_RETURN(const auto endpoint, tcp::Endpoint::Parse(parts.first));
+  std::vector<std::string> parts = absl::StrSplit(notice, ' ');
+  parts.resize(3);
+  ASSIGN_OR_RETURN(const auto endpoint, tcp::Endpoint::Parse(parts[0]));
   deadline = std::min(deadline, absl::Now() + kPatience);
   ASSIGN_OR_RETURN(UniqueFd link, tcp::Connect(endpoint, deadline));
   ASSIGN_OR_RETURN(const auto greeting, tcp::Receive(link.get(), deadline));
-  if (greeting != tcp::Message{Greeting(parts.second, options.name)}) {
+  if (greeting != tcp::Message{Greeting(parts[1], options.name)}) {
     return absl::UnavailableError(
-        absl::StrCat("another group meets at ", Printable(parts.first)));
+        absl::StrCat("another group meets at ", Printable(parts[0])));
   }
   RETURN_IF_ERROR(tcp::Send(
-      link.get(), {absl::StrCat(options.rank), absl::StrCat(options.size)},
+      link.get(),
+      {absl::StrCat(options.rank), absl::StrCat(options.size), parts[2]},
       deadline));
   return link;
 }
@@ -141,9 +146,13 @@ absl::Status Meeting::Host(const CommunicatorOptions& options) {
   {
     ASSIGN_OR_RETURN(const UniqueFd listener, tcp::Listen(place));
     const std::string token = board.post ? RandomToken() : "";
+    const std::string secret = board.post ? RandomToken() : "";
     place.port = tcp::LocalEnd(listener.get()).port;
-    if (board.post) RETURN_IF_ERROR(board.post(place.ToString() + " " + token));
-    outcome = Gather(listener.get(), Greeting(token, options.name));
+    if (board.post) {
+      RETURN_IF_ERROR(
+          board.post(absl::StrCat(place.ToString(), " ", token, " ", secret)));
+    }
+    outcome = Gather(listener.get(), Greeting(token, options.name), secret);
     // A notice that stays up is merely stale.
     if (board.post) board.post("").IgnoreError();
   }
@@ -162,7 +171,8 @@ absl::Status Meeting::Host(const CommunicatorOptions& options) {
   return absl::IsUnavailable(outcome) ? CouldNotMeet(outcome) : outcome;
 }
 
-absl::Status Meeting::Gather(int listener, const std::string& greeting) {
+absl::Status Meeting::Gather(int listener, const std::string& greeting,
+                             const std::string& secret) {
   const absl::Time deadline = absl::Now() + timeout_;
   links_.resize(size_);
   std::vector<UniqueFd> visitors;
@@ -186,7 +196,7 @@ absl::Status Meeting::Gather(int listener, const std::string& greeting) {
     }
     for (size_t i = 0; i < visitors.size(); ++i) {
       if (watched[size_ + i].revents == 0) continue;
-      RETURN_IF_ERROR(Seat(std::move(visitors[i]), links_));
+      RETURN_IF_ERROR(Seat(std::move(visitors[i]), secret, links_));
     }
     std::erase_if(visitors, [](const UniqueFd& link) { return !link.valid(); });
     for (UniqueFd link; (link = Accept(listener)).valid();) {

@@ -40,7 +40,8 @@ class Meeting {
   absl::Status KeepWaiting() const;
 
   absl::Status Host(const CommunicatorOptions& options);
-  absl::Status Gather(int listener, const std::string& greeting);
+  absl::Status Gather(int listener, const std::string& greeting,
+                      const std::string& secret);
   absl::Status Visit(const CommunicatorOptions& options);
 
   int rank_;

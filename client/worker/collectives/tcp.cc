@@ -1,5 +1,6 @@
 #include "client/worker/collectives/tcp.h"
 
+#include <arpa/inet.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <poll.h>
@@ -36,6 +37,12 @@ absl::StatusOr<Addresses> Resolve(const Endpoint& endpoint) {
   if (error == 0) return Addresses(found, freeaddrinfo);
   return absl::UnavailableError(absl::StrCat(
       "cannot resolve ", Quote(endpoint.host), ": ", gai_strerror(error)));
+}
+
+bool IsNumeric(const std::string& host) {
+  in6_addr parsed = {};
+  return inet_pton(AF_INET, host.c_str(), &parsed) == 1 ||
+         inet_pton(AF_INET6, host.c_str(), &parsed) == 1;
 }
 
 absl::Status Await(int socket, int16_t events, absl::Time deadline) {
@@ -100,11 +107,12 @@ bool IsLoopback(const std::string& host) {
 }
 
 absl::StatusOr<UniqueFd> Listen(const Endpoint& endpoint) {
-  const bool loopback = IsLoopback(endpoint.host);
   // A node's own name may resolve, on that node alone, to a loopback address.
   // "::" takes IPv4 too, where the kernel has IPv6.
   std::vector<std::string> hosts = {"::", "0.0.0.0"};
-  if (loopback) hosts = {endpoint.host};
+  // An address that is not this node's own, as behind NAT, falls through.
+  if (IsNumeric(endpoint.host)) hosts.insert(hosts.begin(), endpoint.host);
+  if (IsLoopback(endpoint.host)) hosts = {endpoint.host};
   int error = 0;
   for (const std::string& host : hosts) {
     ASSIGN_OR_RETURN(const Addresses found, Resolve({host, endpoint.port}));

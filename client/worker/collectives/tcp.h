@@ -24,8 +24,8 @@ struct Endpoint {
 
 bool IsLoopback(const std::string& host);
 
-// Listens on the loopback interface if that is what the host names, and
-// otherwise on all. Port 0 takes a free one.
+// Listens on the host if that is localhost or an address of this node, and
+// otherwise on all interfaces. Port 0 takes a free one.
 absl::StatusOr<UniqueFd> Listen(const Endpoint& endpoint);
 absl::StatusOr<UniqueFd> Connect(const Endpoint& endpoint, absl::Time deadline);
 // This side's numeric address.

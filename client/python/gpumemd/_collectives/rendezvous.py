@@ -101,8 +101,8 @@ def _has_store_across_nodes() -> bool:
 
 
 def _torchrun_board(name: str | None, timeout: float) -> Any:
-    # The store keeps its keys when torchrun restarts the ranks.
-    key = f"gpumemd/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{name or 'default'}"
+    # torchrun's restart count differs among nodes, and a stale notice is harmless without it.
+    key = f"gpumemd/{name or 'default'}"
 
     @functools.cache
     def store() -> Any:
