@@ -273,15 +273,6 @@ void gpumemd_communicator_release(gpumemd_communicator* communicator) {
   delete communicator;
 }
 
-int gpumemd_communicator_register(gpumemd_communicator* communicator,
-                                  const gpumemd_tensor* tensor) {
-  return Guard([&] {
-    REQUIRE(communicator);
-    REQUIRE(tensor);
-    return communicator->communicator.Register(tensor->tensor);
-  });
-}
-
 int gpumemd_communicator_all_reduce(gpumemd_communicator* communicator,
                                     void* data, uint64_t count, int32_t dtype,
                                     void* stream) {

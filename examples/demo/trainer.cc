@@ -6,6 +6,7 @@
 #include <cmath>
 #include <functional>
 #include <numbers>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -16,6 +17,7 @@
 #include "examples/demo/model.h"
 #include "gpumemd/client.h"
 #include "gpumemd/communicator.h"
+#include "gpumemd/registration.h"
 #include "gpumemd/run.h"
 #include "gpumemd/sparsity.h"
 #include "platform/status_macros.h"
@@ -53,7 +55,8 @@ class Trainer {
     ASSIGN_OR_RETURN(
         const gpumemd::Tensor bucket,
         pool.GetOrCreateTensor({"bucket", DType::kFloat32, {bucket_size_}}));
-    RETURN_IF_ERROR(group_.Register(bucket));
+    ASSIGN_OR_RETURN(registration_,
+                     gpumemd::Registration::Create(pool, group_));
     memory_.loss = static_cast<float*>(bucket.data());
     float* gradient = memory_.loss + kLossFloats;
     for (size_t i = 0; i < kWeights.size(); ++i) {
@@ -172,6 +175,7 @@ class Trainer {
 
   const Options& options_;
   gpumemd::Communicator& group_;
+  std::optional<gpumemd::Registration> registration_;
   gpumemd::Run& run_;
   Model& model_;
   gpumemd::Pool* scratch_ = nullptr;

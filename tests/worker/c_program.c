@@ -46,7 +46,8 @@ static int Train(gpumemd_client* client, gpumemd_pool* pool,
   const gpumemd_communicator_options alone = {.size = 1};
   gpumemd_communicator* group = NULL;
   MUST(gpumemd_communicator_create(device, &alone, &group));
-  MUST(gpumemd_communicator_register(group, gradient));
+  gpumemd_registration* registration = NULL;
+  MUST(gpumemd_registration_create(pool, group, 0, NULL, &registration));
 
   const gpumemd_trained trained = {.weight = 0};
   const int32_t rule = GPUMEMD_RULE_ADAM;
@@ -79,6 +80,7 @@ static int Train(gpumemd_client* client, gpumemd_pool* pool,
 
   gpumemd_optimizer_release(adam);
   gpumemd_run_release(run);
+  gpumemd_registration_release(registration);
   gpumemd_communicator_release(group);
   gpumemd_tensors_release(&gradient, 1);
   return 0;

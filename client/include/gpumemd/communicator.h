@@ -154,15 +154,6 @@ class Communicator {
   // rank that gives a negative color gets a group of its own.
   absl::StatusOr<Communicator> Split(int color, int key = 0) const;
 
-  // Lets NCCL move the tensor without staging copies where the hardware allows,
-  // and keeps it mapped for as long as the communicator lives. Gloo needs no
-  // registration. Registering a tensor twice does no harm. It is registered
-  // anew when its pool wakes.
-  //
-  //   FAILED_PRECONDITION  It is imported GPU memory, for which NCCL would
-  //                        report success and do nothing.
-  absl::Status Register(const Tensor& tensor);
-
   // `send` may be `receive`.
   absl::Status AllReduce(const void* send, void* receive, uint64_t count,
                          DType dtype, ReduceOp op, Stream stream = nullptr);
@@ -205,7 +196,8 @@ class Communicator {
   absl::Status Synchronize(Stream stream = nullptr);
 
   // Leave the group, for all copies and devices. Close first waits for the
-  // queued collectives; Abort does not.
+  // queued collectives; Abort does not, and may be called from another thread
+  // to end a call that waits.
   void Close();
   void Abort();
 

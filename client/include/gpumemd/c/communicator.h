@@ -126,8 +126,6 @@ int gpumemd_communicator_placement(gpumemd_communicator* communicator,
 // 0 until the group breaks or closes.
 int gpumemd_communicator_status(gpumemd_communicator* communicator);
 
-int gpumemd_communicator_register(gpumemd_communicator* communicator,
-                                  const gpumemd_tensor* tensor);
 int gpumemd_communicator_run(gpumemd_communicator* communicator,
                              const gpumemd_collective* call);
 // A sum in place.
