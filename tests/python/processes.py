@@ -1,6 +1,7 @@
 """Trainer processes that start quickly: forks of a server that has imported PyTorch."""
 
 import multiprocessing
+import multiprocessing.connection
 import os
 
 _context = multiprocessing.get_context("forkserver")
@@ -58,3 +59,9 @@ class Process:
     def wait(self):
         self._process.join(120)
         return self._process.exitcode
+
+
+def first_to_end(processes):
+    """Waits for one, and returns those that have ended."""
+    ended = multiprocessing.connection.wait([each._process.sentinel for each in processes], 120)
+    return [each for each in processes if each._process.sentinel in ended]

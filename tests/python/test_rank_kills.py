@@ -11,7 +11,7 @@ import time
 import traceback
 
 import pytest
-from processes import Process
+from processes import Process, first_to_end
 from rank_job import Job, join
 
 FOREVER = 10**9
@@ -52,7 +52,7 @@ def rank_main(pipe, kind, device, rank, size, directory):
     except RuntimeError:
         pipe.send(traceback.format_exc())
         if device == "cuda":
-            time.sleep(1)  # What it had queued runs on, with its collectives aborted.
+            time.sleep(3)  # What it had queued runs on, with its collectives aborted.
         os._exit(1)
     kept = job.fingerprint()
     run.finish()
@@ -62,15 +62,15 @@ def rank_main(pipe, kind, device, rank, size, directory):
     pipe.recv()
 
 
-def kill_some(ranks, chance):
+def kill_some(ranks, chance, device):
     """Returns what each rank found, if it got so far."""
     victims = chance.choice([ranks, *[[rank] for rank in ranks] * 2])
     phase = chance.choice(["resume", "step", "step", "commit", "commit", "commit"])
     for rank in ranks:
         rank.send((phase if rank in victims else None, chance.random()))
-    ends = [victim.wait() for victim in victims]
-    # As a launcher does, sooner or later.
-    time.sleep(chance.choice([0, 0.05, 0.3]))
+    ends = [victim.wait() for victim in first_to_end(victims)]
+    # As a launcher does, sooner or later: the last is after NCCL has been aborted.
+    time.sleep(chance.choice([0, 0.05, 2.5 if device == "cuda" else 0.3]))
     for rank in ranks:
         rank.kill()
     for rank in ranks:
@@ -109,7 +109,7 @@ def test_kills_of_random_ranks(daemon, tmp_path, device, kind, size, kills):
             assert [rank.receive() for rank in ranks] == ["ready"] * size
             if kill == kills or time.monotonic() > deadline:
                 break
-            found = kill_some(ranks, chance)
+            found = kill_some(ranks, chance, device)
             assert len({step for step, _ in found}) <= 1
             steps += [step for step, _ in found]
             repairs += any(repaired for _, repaired in found)

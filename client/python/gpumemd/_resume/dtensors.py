@@ -10,7 +10,7 @@ import torch
 from gpumemd.errors import InvalidArgumentError
 
 
-def fsdp_records(modules: Iterable[torch.nn.Module]) -> dict[int, Any]:
+def fsdp_records(modules: Iterable[Any]) -> dict[int, Any]:
     """FSDP2's own record of each parameter, by the parameter's id. Leaves the modules sharded."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     records = {}

@@ -159,7 +159,7 @@ class Job:
         weights = self.tensors.weights
         self.tensors.move_into(pool._find(self.tensors.pool_names()).to_torch(), copy=first_time)
 
-        def find_mask(parameter: torch.Tensor) -> torch.Tensor:
+        def find_mask(parameter: torch.Tensor) -> Any:
             return pool.tensor(f"masks/{weights[id(parameter)].state_name}")
 
         stages: list[Staging] = []

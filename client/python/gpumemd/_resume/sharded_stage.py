@@ -69,7 +69,8 @@ class ShardedStage(Staging):
         for fragment, entry in zip(self.fragments, native, strict=True):
             if entry.masked:
                 held.setdefault(fragment.weight, []).append(fragment.fragment_start)
-        grid, where = optimizer._ranks(), {"dtype": torch.uint8, "device": optimizer.device}
+        grid = optimizer._ranks()
+        where: dict[str, Any] = {"dtype": torch.uint8, "device": optimizer.device}
         masked = torch.tensor([i in held for i in range(len(self.parameters))], **where)
         for i in grid.largest(masked).nonzero().flatten().tolist():
             parameter = self.parameters[i]

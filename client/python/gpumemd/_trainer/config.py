@@ -68,7 +68,7 @@ class Config:
     timeout: float = _setting(
         600, "seconds, above zero", lambda v: type(v) in (int, float) and v > 0
     )
-    resume: str | Mapping[str, Any] | None = _setting(  # noqa: RUF009
+    resume: str | Mapping[str, Any] | None = _setting(
         None,
         "a job's name, or a table of `name` and options of gpumemd.resume",
         lambda v: isinstance(v.get("name") if isinstance(v, Mapping) else v, str),
