@@ -85,6 +85,9 @@ def test_one_ranks_trouble_fails_all_with_one_message(daemon):
 def train_sharded(comm, sharding, stops):
     """Steps 0 and 5 are outside the job, which is left and taken up again at each of `stops`."""
     dtype, options = SHARDINGS[sharding]
+    if comm.size == 4:
+        grid = {"distributed": comm.rank // 2, "redundant": comm.rank % 2}
+        options = {f"{name}_process_group": comm.split(color) for name, color in grid.items()}
 
     def make():
         model = build(dtype)
@@ -116,7 +119,8 @@ def train_sharded(comm, sharding, stops):
 
 
 @pytest.mark.parametrize(
-    ("size", "sharding"), [(1, "float32"), (1, "contiguous"), *[(3, name) for name in SHARDINGS]]
+    ("size", "sharding"),
+    [(1, "float32"), (1, "contiguous"), (4, "float32"), *[(3, name) for name in SHARDINGS]],
 )
 def test_a_sharded_optimizer_moves_into_a_job_and_out_again(daemon, size, sharding):
     resumed = in_threads(size, lambda comm: train_sharded(comm, sharding, (1, 3)))
