@@ -14,8 +14,9 @@ def fsdp_records(modules: Iterable[Any]) -> dict[int, Any]:
     """FSDP2's own record of each parameter, by the parameter's id. Leaves the modules sharded."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     records = {}
+    sharded: Any = getattr(fsdp, "FSDPModule", ())
     for module in modules:
-        if isinstance(module, getattr(fsdp, "FSDPModule", ())):
+        if isinstance(module, sharded):
             state = module._get_fsdp_state()
             module.reshard()
             groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
