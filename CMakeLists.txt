@@ -18,6 +18,7 @@ if(GPUMEMD_WORKER)
   add_subdirectory(client/worker)
   add_subdirectory(client/capi)
   add_subdirectory(client/bench)
+  add_subdirectory(client/snapshot)
   add_subdirectory(examples)
 endif()
 

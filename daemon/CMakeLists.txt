@@ -39,7 +39,7 @@ add_library(gpumemd_node STATIC
   node/admin_api.cc node/admin_api_pools.cc node/clients.cc node/doctor.cc
   node/doctor_gpus.cc node/doctor_host.cc node/fault_marker.cc
   node/event_log.cc node/janitor.cc node/leftovers.cc node/memory_api.cc
-  node/node.cc node/paging.cc node/sleeper.cc node/vault.cc
+  node/memory_api_pause.cc node/node.cc node/paging.cc node/sleeper.cc node/vault.cc
   store/keeper.cc store/keeper_store.cc store/sqlite_store.cc
   store/systemd_store.cc)
 target_link_libraries(gpumemd_node PUBLIC gpumemd_daemon_proto gpumemd_config
@@ -49,7 +49,8 @@ add_executable(gpumemd
   directory_lock.cc main.cc serve.cc
   service/control_session.cc service/error_queue_guard.cc
   service/front_door.cc service/grpc_server.cc service/metrics_server.cc
-  service/outbox.cc service/tcp_listeners.cc service/tls_files.cc)
+  service/outbox.cc service/snapshot_call.cc
+  service/tcp_listeners.cc service/tls_files.cc)
 target_link_libraries(gpumemd PRIVATE gpumemd_node gpumemd_service_proto
   ${GPUMEMD_GRPC_REFLECTION} CLI11::CLI11 OpenSSL::SSL PkgConfig::PROMETHEUS
   PkgConfig::SYSTEMD)

@@ -40,11 +40,12 @@ set_target_properties(protobuf::libprotobuf PROPERTIES IMPORTED_GLOBAL TRUE)
 
 # What the client library needs of the wire.
 gpumemd_proto_library(gpumemd_proto ROOT ${CMAKE_CURRENT_SOURCE_DIR}
-  MESSAGES gpumemd/v1/control gpumemd/v1/memory_service gpumemd/v1/resources)
+  MESSAGES gpumemd/v1/control gpumemd/v1/memory_service gpumemd/v1/resources
+    google/rpc/error_model)
 target_sources(gpumemd_proto PRIVATE rpc_channel.cc validation.cc)
 target_link_libraries(gpumemd_proto PUBLIC gpumemd_platform
   PRIVATE PkgConfig::GRPC)
 
 gpumemd_proto_library(gpumemd_admin_proto ROOT ${CMAKE_CURRENT_SOURCE_DIR}
-  MESSAGES gpumemd/v1/admin_service google/rpc/error_model)
+  MESSAGES gpumemd/v1/admin_service)
 target_link_libraries(gpumemd_admin_proto PUBLIC gpumemd_proto)

@@ -11,6 +11,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
+#include "google/rpc/error_model.pb.h"
+#include "platform/errors.h"
 #include "proto/limits.h"
 
 namespace gpumemd {
@@ -48,8 +50,17 @@ class Operations {
 };
 
 absl::Status FromGrpc(const grpc::Status& status) {
-  return absl::Status(static_cast<absl::StatusCode>(status.error_code()),
-                      status.error_message());
+  absl::Status converted(static_cast<absl::StatusCode>(status.error_code()),
+                         status.error_message());
+  google::rpc::Status rich;
+  google::rpc::ErrorInfo info;
+  if (status.ok() || !rich.ParseFromString(status.error_details()) ||
+      rich.details().empty() || !rich.details(0).UnpackTo(&info)) {
+    return converted;
+  }
+  return WithDetail(
+      std::move(converted),
+      {info.reason(), {info.metadata().begin(), info.metadata().end()}});
 }
 
 }  // namespace

@@ -6,12 +6,7 @@
 
 #include "client/capi/boundary.h"
 #include "client/capi/optimizer.h"
-
-struct gpumemd_run {
-  gpumemd::Run run;
-  uint32_t optimizer_count;
-  bool ended = false;
-};
+#include "client/capi/run.h"
 
 using gpumemd::capi::AsStream;
 using gpumemd::capi::Guard;
@@ -102,6 +97,7 @@ absl::StatusOr<gpumemd::RunOptions> ToOptions(
           options.group != nullptr ? &options.group->communicator : nullptr,
       .stream = AsStream(options.stream),
       .first_step = options.first_step,
+      .fallback = options.fallback != nullptr ? options.fallback : "",
   };
 }
 
@@ -161,6 +157,9 @@ int gpumemd_run_describe(gpumemd_run* run, gpumemd_run_info* info) {
         .state_bytes = recovery.state.size(),
         .resumed = recovery.resumed ? 1 : 0,
         .repaired = recovery.repaired ? 1 : 0,
+        .snapshot = recovery.snapshot.c_str(),
+        .lost = recovery.lost.c_str(),
+        .snapshot_ranks = recovery.snapshot_ranks,
     };
     return absl::OkStatus();
   });

@@ -71,6 +71,7 @@ class Pool::Impl {
   std::atomic<bool> asleep_ = false;
   std::atomic<bool> consented_ = false;
   std::atomic<uint64_t> nudges_seen_ = 0;
+  std::atomic<uint64_t> nudges_yielded_to_ = 0;
   SegmentTable segments_;
   CachingAllocator allocator_;
 

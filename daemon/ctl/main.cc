@@ -26,12 +26,12 @@ constexpr int kBadUsage = 2;
 constexpr char kDeviceHelp[] =
     "host, a GPU's UUID or its start, or nvidia-smi's index";
 
-// The benchmark needs the worker, which this program does not link. Returns
-// only if it cannot be run.
-absl::Status BecomeBench(const Arguments& given,
-                         std::vector<std::string> words) {
-  words.insert(words.begin(), {ProgramDirectory() + "/gpumemd-bench"});
-  if (given.json) words.emplace_back("--json");
+// For what needs the worker, which this program does not link. Returns only if
+// `program` cannot be run.
+absl::Status Become(const std::string& program, const Arguments& given,
+                    std::vector<std::string> words) {
+  if (given.json) words.emplace(words.begin(), "--json");
+  words.insert(words.begin(), ProgramDirectory() + "/" + program);
   setenv("GPUMEMD_DIR", given.directory.c_str(), 1);
   std::vector<char*> arguments;
   arguments.reserve(words.size() + 1);
@@ -55,6 +55,7 @@ class CommandLine {
     AddReports();
     AddPoolChanges();
     AddNodeChanges();
+    AddSnapshots();
     AddBench();
   }
 
@@ -197,10 +198,39 @@ class CommandLine {
     AddTimeout(drain);
   }
 
+  void AddSnapshots() {
+    const auto run = [this](const char* verb) {
+      return [this, verb](const Arguments& given) {
+        return Become("gpumemd-snapshot", given,
+                      {verb, "--tenant", given.tenant, "--device", given.device,
+                       "--staging", staging_, "--", given.pool, path_});
+      };
+    };
+    CLI::App& snapshot = WithPool(
+        Add("snapshot", "Write a pool, or a job's last step, as safetensors",
+            run("save")),
+        arguments_.pool);
+    snapshot.add_option("PATH", path_, "The file to write")->required();
+    snapshot
+        .add_option("--staging", staging_,
+                    "Where a job's step is copied first; auto tries its GPU")
+        ->check(CLI::IsMember({"auto", "host"}))
+        ->capture_default_str();
+
+    CLI::App& restore =
+        Add("restore", "Bring back a pool or a job from its snapshot",
+            run("restore"));
+    restore.add_option("NAME", arguments_.pool, "Its name here")->required();
+    restore.add_option("PATH", path_, "The snapshot")->required();
+    restore.add_option("--device", arguments_.device,
+                       "For a plain pool: host, cuda:N or a GPU's UUID");
+  }
+
   void AddBench() {
     Add("bench", "Time collectives on plain, registered and symmetric buffers",
         [this](const Arguments& given) {
-          return BecomeBench(given, app_.get_subcommand("bench")->remaining());
+          return Become("gpumemd-bench", given,
+                        app_.get_subcommand("bench")->remaining());
         })
         .fallthrough(false)
         ->prefix_command()
@@ -209,6 +239,8 @@ class CommandLine {
 
   CLI::App app_{"Starts, inspects and stops gpumemd.", "gpumemctl"};
   std::string directory_;
+  std::string path_;
+  std::string staging_ = "auto";
   Arguments arguments_;
   UpOptions up_;
   Command chosen_;

@@ -23,7 +23,9 @@
   X(CreateTensors)                \
   X(PublishPool)                  \
   X(SuspendLease)                 \
-  X(ResumeLease)
+  X(ResumeLease)                  \
+  X(PauseWriter)                  \
+  X(AwaitReaders)
 
 namespace gpumemd {
 
@@ -78,6 +80,8 @@ class MemoryApi {
   Sleeper& sleeper_;
   // Calls in progress, by tenant.
   std::map<std::string, uint64_t> calls_;
+  // Until when each reader's lease asks for a pause.
+  std::map<Id, absl::Time> pauses_;
 };
 
 }  // namespace gpumemd

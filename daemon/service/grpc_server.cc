@@ -8,6 +8,7 @@
 
 #include "daemon/node/admin_api.h"
 #include "daemon/node/memory_api.h"
+#include "daemon/service/snapshot_call.h"
 #include "google/rpc/error_model.pb.h"
 #include "gpumemd/v1/admin_service.grpc.pb.h"
 #include "gpumemd/v1/memory_service.grpc.pb.h"
@@ -92,6 +93,17 @@ class AdminService final : public v1::AdminService::Service {
       }
     } while (!request->stop_at_end() && !context->IsCancelled());
     return grpc::Status::OK;
+  }
+
+  grpc::Status SnapshotPool(
+      grpc::ServerContext* context, const v1::SnapshotPoolRequest* request,
+      grpc::ServerWriter<v1::SnapshotPoolResponse>* writer) override {
+    return ToGrpc(CallSnapshot(api_, context->peer(), *request,
+                               [&](const v1::SnapshotPoolResponse* response) {
+                                 return response != nullptr
+                                            ? writer->Write(*response)
+                                            : !context->IsCancelled();
+                               }));
   }
 
  private:

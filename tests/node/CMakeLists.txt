@@ -14,7 +14,7 @@ gpumemd_test(ledger_test
   LIBRARIES gpumemd_node)
 
 # sanitize.sh links these with libFuzzer. Any other build only compiles them.
-foreach(fuzzer config_fuzz wire_fuzz)
+foreach(fuzzer config_fuzz snapshot_fuzz wire_fuzz)
   if(CMAKE_CXX_FLAGS MATCHES "fuzzer-no-link")
     add_executable(${fuzzer} fuzz/${fuzzer}.cc)
     target_link_options(${fuzzer} PRIVATE -fsanitize=fuzzer)
@@ -23,3 +23,10 @@ foreach(fuzzer config_fuzz wire_fuzz)
   endif()
   target_link_libraries(${fuzzer} PRIVATE gpumemd_node)
 endforeach()
+# The sanitizers' builds have no worker.
+find_package(nlohmann_json CONFIG REQUIRED)
+find_package(ZLIB REQUIRED)
+target_sources(snapshot_fuzz PRIVATE
+  ${PROJECT_SOURCE_DIR}/client/worker/snapshot/format.cc)
+target_link_libraries(snapshot_fuzz PRIVATE
+  gpumemd_memory nlohmann_json::nlohmann_json ZLIB::ZLIB)

@@ -56,7 +56,7 @@ run_pytest() {
 
 if [[ ${1:-address} == address ]]; then
   build address address,undefined,fuzzer-no-link \
-    config_test ledger_test memory_test node_actor node_chaos config_fuzz wire_fuzz
+    config_test ledger_test memory_test node_actor node_chaos config_fuzz snapshot_fuzz wire_fuzz
   ctest --test-dir "$folder/tests/node" --output-on-failure --no-tests=error -j "$(nproc)" -E Gpu
   # Without the longest loops, and the host's twin of each test on the fake GPU.
   run_pytest tests/node/test_{devices,leases,programs,restart,sharing,sleep,tenants}.py \

@@ -115,6 +115,10 @@ def test_every_method(fake_node):
     assert [int(event["sequence"]) for event in events] == list(range(1, len(events) + 1))
     assert [event["kind"] for event in events[-2:]] == ["POOL_FREED", "POOL_CREATED"]
 
+    called.add(f"{ADMIN}.SnapshotPool")
+    request = {"name": f"{tenant}/pools/q", "path": str(fake_node.root / "q")}
+    assert '"done": true' in attempt(fake_node, "SnapshotPool", request).stdout
+
     assert failure(fake_node, "Shutdown")[:2] == (9, "POOLS_EXIST")
     assert use("Shutdown", force=True) == {}
     assert fake_node.daemon.wait(PATIENCE) == 0
@@ -247,6 +251,10 @@ def test_tcp_admits_only_a_certificate_of_the_authority(host_node, tls):
         assert not done.stdout
     admitted = get_node(PATIENCE, *as_holder_of("operator"))
     assert json.loads(admitted.stdout)["pid"] == host_node.daemon.pid
+    pool = create(host_node, "p", tenant="uid-4242")["name"]
+    request = json.dumps({"name": pool, "path": str(root / "p")})
+    refused = grpcurl(*as_holder_of("operator"), "-d", request, address, f"{ADMIN}/SnapshotPool")
+    assert "no user of this node" in refused.stderr and not (root / "p").exists()
     (root / "node.key").chmod(0o644)
     assert "any user can read" in checks(host_node)["permissions"]["finding"]
 

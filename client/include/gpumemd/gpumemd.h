@@ -18,6 +18,7 @@
 #include "gpumemd/c/optimizers.h"
 #include "gpumemd/c/registration.h"
 #include "gpumemd/c/run.h"
+#include "gpumemd/c/snapshot.h"
 #include "gpumemd/c/sparsity.h"
 #include "gpumemd/c/zero.h"
 

@@ -145,6 +145,15 @@ class Pool {
   // costs one system call. With several pools, use Client::SafePoint.
   absl::Status SafePoint(absl::Duration timeout = absl::InfiniteDuration());
 
+  // For a reader of the pool's own tenant: has the writer wait in its next
+  // YieldToReaders, until `duration` has passed (a minute at most), this lease
+  // ends, or this is called with zero. It does not wait for the writer.
+  absl::Status PauseWriter(absl::Duration duration);
+  // For the writer, where the pool's contents are whole. Costs one system call
+  // unless a reader has asked. Waits two minutes at most, and never for a
+  // daemon that is down.
+  void YieldToReaders();
+
   // Copies each imported GPU segment into one that this process allocates, at
   // the same addresses, so that NCCL can share it with peers. Needs room for
   // the largest, and no thread may use the pool meanwhile. From then on the

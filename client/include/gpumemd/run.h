@@ -93,9 +93,9 @@ struct RunOptions {
   Stream stream = nullptr;
   // The step of a new job.
   uint64_t first_step = 0;
-  // Called on every rank where Resume would fail with DATA_LOSS. If all return
-  // OK, what is left of the job is discarded, and it is new.
-  std::function<absl::Status()> check_fallback;
+  // A snapshot to start from if the job has no whole step: see snapshot.h. A
+  // job with neither pools nor that file is new.
+  std::string fallback;
 };
 
 // What Resume found.
@@ -109,6 +109,10 @@ struct Recovery {
   absl::Duration age;  // Since the commit.
   std::string state;   // As given to that commit.
   std::string lost;    // Why the old state was discarded for the fallback.
+  // If not empty, the snapshot that this new job was filled from, `state` too.
+  // It needs only Begin.
+  std::string snapshot;
+  int snapshot_ranks = 0;  // How many wrote it.
 };
 
 // Training state in a durable pool, which changes one whole step at a time
@@ -163,8 +167,9 @@ class Run {
 
   // Queues one transaction: what the optimizers have staged, the buffers, and
   // `state`, which holds whatever else the job needs in order to go on. The
-  // staged gradients must stay unchanged until the stream gets there. Makes no
-  // call to the daemon, and waits for the GPU only when 8 commits ahead of it.
+  // staged gradients must stay unchanged until the stream gets there. Calls the
+  // daemon only to wait for a reader who has asked, and waits for the GPU only
+  // when 8 commits ahead of it.
   // With several ranks it also waits for their vote if a staged gradient is the
   // pool's own, which must not be overwritten if the vote fails.
   //

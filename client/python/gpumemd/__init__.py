@@ -11,6 +11,7 @@ from gpumemd.tensor import Tensor
 if TYPE_CHECKING:
     from gpumemd import optimizers
     from gpumemd._resume.run import Run, resume
+    from gpumemd.snapshots import Snapshot, copy_weights
 
 __all__ = [
     "Error",
@@ -18,7 +19,9 @@ __all__ = [
     "Pool",
     "Run",
     "RunFinishedError",
+    "Snapshot",
     "Tensor",
+    "copy_weights",
     "open_pool",
     "open_shared",
     "optimizers",
@@ -40,7 +43,9 @@ _MODULES = (
 _HOMES = {
     "Communicator": "communicator",
     "Run": "_resume.run",
+    "Snapshot": "snapshots",
     "Trainer": "trainer",
+    "copy_weights": "snapshots",
     "create_communicator": "communicator",
     "create_multi_node_optimizer": "communicator",
     "deregister_mem_pool": "registration",

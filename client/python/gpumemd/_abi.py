@@ -167,6 +167,7 @@ class RunOptions(Structure):
         ("on_wait", WaitCallback),
         *_all(c_void_p, "on_wait_context group stream"),
         ("first_step", c_uint64),
+        ("fallback", c_char_p),
     )
 
 
@@ -177,6 +178,8 @@ class RunInfo(Structure):
         ("state", c_void_p),
         ("state_bytes", c_uint64),
         *_all(c_int32, "resumed repaired"),
+        *_all(c_char_p, "snapshot lost"),
+        ("snapshot_ranks", c_int32),
     )
 
 

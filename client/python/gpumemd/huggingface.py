@@ -7,7 +7,7 @@ import torch
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
-from gpumemd._resume import generators
+from gpumemd._resume import generators, stored_state
 from gpumemd._resume.run import Run, resume
 from gpumemd.errors import Error, InvalidArgumentError
 from gpumemd.optimizers import FusedAdam
@@ -88,7 +88,8 @@ class _Progress:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         trainer = self._trainer
         self.found, self.position = state, state["position"]
-        vars(trainer.state).update(state["state"], log_history=pickle.loads(state["history"]))
+        history = stored_state.loads(state["history"], trainer.args.device)
+        vars(trainer.state).update(state["state"], log_history=history)
         vars(trainer).update(state["counters"])
         trainer._tr_loss.fill_(state["loss"])
         for callback in self._stateful():

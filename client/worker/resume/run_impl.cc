@@ -5,12 +5,14 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "client/worker/snapshot/fallback.h"
 #include "platform/status_macros.h"
 
 namespace gpumemd {
 
 struct Run::Impl::Opening {
   const RunOptions& options;
+  snapshot::Fallback fallback;
   Transactor::Backends backends;
   std::optional<JobPool> job;
   Control found = {};
@@ -22,11 +24,11 @@ absl::Status Run::Impl::Open(Client& client, std::string_view name,
                              const RunOptions& options) {
   manifest = {spec, ranks_.rank(), ranks_.size()};
   first_step = options.first_step;
-  Opening opening = {options};
+  Opening opening = {options, {client, name, options, *this}};
   absl::Status status = ranks_.Agree(Lease(opening, client, name, device));
   if (status.ok()) status = Attach(opening);
   if (!status.ok() && opening.job) opening.job->DeleteIfEmpty();
-  return status;
+  return status.ok() ? opening.fallback.Load() : status;
 }
 
 absl::Status Run::Impl::Lease(Opening& opening, Client& client,
@@ -70,8 +72,7 @@ absl::Status Run::Impl::Attach(Opening& opening) {
   const RunOptions& options = opening.options;
   if (absl::Status found = ranks_.Agree(Inspect(opening)); !found.ok()) {
     if (!absl::IsDataLoss(found)) return found;
-    RETURN_IF_ERROR(ranks_.Agree(
-        options.check_fallback ? options.check_fallback() : found));
+    RETURN_IF_ERROR(opening.fallback.Approve(found));
     recovery.lost = std::string(found.message());
     sequence = 0;
   }
@@ -140,6 +141,7 @@ absl::Status Run::Impl::Commit(std::string_view state, Stream stream) {
     RETURN_IF_ERROR(
         transactor->Store(&Control::first_step, first_step, stream));
   }
+  transactor->pool().YieldToReaders();
   absl::Status status = transactor->Commit(sequence + 1, state, stream);
   if (!status.ok()) {
     unusable = absl::FailedPreconditionError(
@@ -147,7 +149,7 @@ absl::Status Run::Impl::Commit(std::string_view state, Stream stream) {
                      "); resume the job in a new process"));
     return status;
   }
-  ++sequence;
+  if (++sequence == 1 && after_begin) std::exchange(after_begin, nullptr)();
   return absl::OkStatus();
 }
 

@@ -2,6 +2,7 @@
 #define GPUMEMD_CLIENT_WORKER_RESUME_RUN_IMPL_H_
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -34,6 +35,7 @@ class Run::Impl {
   uint64_t sequence = 0;    // Of the last commit queued.
   uint64_t first_step = 0;  // May be changed until Begin.
   absl::Status unusable;
+  std::function<void()> after_begin;
 
  private:
   // What Open has got so far.

@@ -74,6 +74,7 @@ typedef struct {
   gpumemd_communicator* group;  // Optional.
   void* stream;
   uint64_t first_step;
+  const char* fallback;  // Optional.
 } gpumemd_run_options;
 
 typedef struct {
@@ -84,6 +85,9 @@ typedef struct {
   uint64_t state_bytes;
   int32_t resumed;
   int32_t repaired;
+  const char* snapshot;  // These two last as `state` does.
+  const char* lost;
+  int32_t snapshot_ranks;
 } gpumemd_run_info;
 
 // `options` may be null.

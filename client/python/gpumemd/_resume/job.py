@@ -36,6 +36,7 @@ class Job:
         group: object,
     ) -> None:
         self.optimizers = optimizers
+        self.fallback: bytes | None = None
         self.tensors = JobTensors(model)
         # For each optimizer, the parameters that get state.
         self._members: list[list[Member]] = []
@@ -103,7 +104,7 @@ class Job:
 
         def call(on_wait: Any) -> Handle:
             options = _abi.RunOptions(
-                flags, on_wait, None, self.group._as_parameter_, stream, first_step
+                flags, on_wait, None, self.group._as_parameter_, stream, first_step, self.fallback
             )
             arguments = *target, ctypes.byref(spec), ctypes.byref(options)
             return Handle("run", library.gpumemd_run_resume, _native.connect(), *arguments)

@@ -15,14 +15,16 @@ import torch
 
 from gpumemd import _abi, _log, _torch
 from gpumemd._native import Handle, library
-from gpumemd._resume import generators
+from gpumemd._resume import generators, stored_state
 from gpumemd._resume.batches import Batches
 from gpumemd._resume.job import Job, Optimizer
 from gpumemd._resume.late_changes import LateChanges
 from gpumemd._resume.loader import Source
+from gpumemd._resume.snapshotter import Snapshotter
 from gpumemd._resume.stage import Staging
 from gpumemd.errors import Error, InvalidArgumentError, RunFinishedError
 from gpumemd.pool import Pool
+from gpumemd.snapshots import Snapshot, StrPath, _encode_path
 
 _Batch = TypeVar("_Batch")
 
@@ -45,6 +47,9 @@ def resume(
     device: object = None,
     initialize: Callable[[Any], object] | None = None,
     first_step: int = 0,
+    snapshot: StrPath | None = None,
+    snapshot_every: int | None = None,
+    fallback: StrPath | None = None,
 ) -> "Run":
     """Keeps a job's state in the durable pool `name`, and goes on from its last whole step.
 
@@ -68,6 +73,8 @@ def resume(
         initialize: Called with the model, once it is in the pool, when the job is new. A meta
             model needs it.
         first_step: The `step` of a new job, for one that starts from a checkpoint.
+        snapshot: A file that is replaced by a snapshot every `snapshot_every` steps.
+        fallback: A snapshot to go on from if the job's pools are gone; by default `snapshot`.
     """
     if not isinstance(model, torch.nn.Module):
         raise InvalidArgumentError("the model must be a Module; wrap several in a ModuleDict")
@@ -78,7 +85,10 @@ def resume(
     if not 0 <= operator.index(first_step) < 2**62:
         raise InvalidArgumentError(f"first_step is {first_step}; it must be 0 or more")
     optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+    snapshotter = Snapshotter(snapshot, snapshot_every)
     job = Job(model, list(map(_unwrapped, optimizers)), extra or {}, device, group)
+    if (fallback := snapshot if fallback is None else fallback) is not None:
+        job.fallback = _encode_path(fallback)
     _pickle(job.extras.capture())  # Fails before a pool exists.
     flags = _abi.RUN_FRESH * bool(fresh) | _abi.RUN_STANDBY * bool(standby)
     try:
@@ -88,7 +98,7 @@ def resume(
             raise RunFinishedError(str(error)) from None
         raise
     fill = functools.partial(initialize, model) if initialize else None
-    return Run(name, job, handle, fill)
+    return Run(name, job, handle, fill, snapshotter)
 
 
 class Run:
@@ -97,19 +107,26 @@ class Run:
     Attributes:
         name: The job's name.
         pool: This rank's pool.
-        resumed: Whether state was found.
+        resumed: Whether state was found, in the pool or in a snapshot.
+        restored_from: That snapshot, or None.
         repaired: Whether the last process was killed inside a commit, which is now complete.
         deaths: How many processes in a row have died at the step that was found.
     """
 
     def __init__(
-        self, name: str, job: Job, handle: Handle, initialize: Callable[[], object] | None
+        self,
+        name: str,
+        job: Job,
+        handle: Handle,
+        initialize: Callable[[], object] | None,
+        snapshotter: Snapshotter,
     ) -> None:
         self.name = name
         self._job = job
         self._open_handle: Handle | None = handle
         self._process = os.getpid()
         self._batches = Batches()
+        self._snapshotter = snapshotter
         self._stages: list[Staging] = []
         self._late = LateChanges(job.extras, job.device)
         # The step at which `batches` gave the batch that the loop has in hand.
@@ -118,7 +135,8 @@ class Run:
         self.pool = Pool(Handle("pool", library.gpumemd_run_pool, handle), own)
         found = self._describe()
         self._commits: int = found.step
-        self.resumed = bool(found.resumed)
+        self.restored_from = os.fsdecode(found.snapshot) or None
+        self.resumed = bool(found.resumed or found.snapshot)
         self.repaired = bool(found.repaired)
         self.deaths: int = found.deaths
         try:
@@ -127,7 +145,7 @@ class Run:
             else:
                 self._begin(initialize)
         except BaseException:
-            if not self.resumed:
+            if not found.resumed:
                 self.pool.delete()
             self._release(leave_pool=False)
             raise
@@ -149,7 +167,8 @@ class Run:
         self._record(library.gpumemd_run_begin)
         if job.device.type == "cuda":
             torch.cuda.empty_cache()  # The memory that the model has left.
-        _log.info(f"started {self.name!r} at step {self.step} on {self.pool.device}")
+        unused = f", not from {os.fsdecode(job.fallback)!r}" if job.fallback else ""
+        _log.info(f"started {self.name!r} at step {self.step} on {self.pool.device}{unused}")
 
     def _take_over(self, found: _abi.RunInfo) -> None:
         job = self._job
@@ -159,12 +178,24 @@ class Run:
                 f"job {self.name!r} was not written by this version of the Python package; "
                 "upgrade gpumemd, or pass fresh=True to start over"
             )
-        state = pickle.loads(stored.removeprefix(_STATE_FORMAT))
+        stored = stored.removeprefix(_STATE_FORMAT)
+        if self.restored_from is None:
+            state = pickle.loads(stored)
+        else:
+            state = stored_state.load(stored, job, found.snapshot_ranks)
         self._stages = job.attach(self._handle, self.pool, False, self._on_step)
         job.extras.restore(state["extra"])
         job.restore_optimizers(state["optimizers"])
         self._batches.restore(state["batches"])
         generators.restore(state["generators"], job.device)
+        if self.restored_from is not None:
+            self._record(library.gpumemd_run_begin)
+            _log.info(
+                f"restored {self.name!r} at step {self.step} on {self.pool.device}, from the "
+                f"snapshot {self.restored_from!r}"
+                + (f", since {found.lost.decode(errors='replace')}" if found.lost else "")
+            )
+            return
         _log.info(
             f"resumed {self.name!r} at step {self.step} on {self.pool.device}, from state "
             f"committed {_duration(found.age_seconds)} ago"
@@ -235,6 +266,17 @@ class Run:
             self._record(library.gpumemd_run_commit)
         finally:
             self._catch_up()
+        self._snapshotter.after_commit(self._handle, self.step, _torch.current_stream(job.device))
+
+    def snapshot(self, path: StrPath, *, staging: str = "auto") -> Snapshot:
+        """Starts writing the last commit to a safetensors file, while training goes on.
+
+        Every rank calls it, with one path on a file system that they share. The step is first
+        copied on the GPU if it fits, else to pinned memory; `staging="host"` always does that.
+        """
+        self._catch_up()
+        stream = _torch.current_stream(self._job.device)
+        return self._snapshotter.start(self._handle, self.step, stream, path, staging)
 
     def _catch_up(self) -> None:
         """Follows the native run, which may have committed just before a KeyboardInterrupt."""
@@ -324,6 +366,7 @@ class Run:
 
     def finish(self) -> None:
         """Ends the job and deletes its pool. The model and optimizers keep their values."""
+        self._snapshotter.require_saved(self.step)
         self._end(library.gpumemd_run_finish, "run.finish()")
         self._release(leave_pool=False)
         for optimizer in self._job.optimizers:
@@ -333,9 +376,11 @@ class Run:
         self._catch_up()
         for stage in self._stages:
             stage.require_committed(action)
+        self._snapshotter.wait()
         end(self._handle, _torch.current_stream(self._job.device))
 
     def _release(self, leave_pool: bool, exiting: bool = False) -> None:
+        self._snapshotter.release()
         for stage in self._stages:
             stage.release()
         self._job.release()

@@ -1,0 +1,53 @@
+// Snapshots, and copies of a job's weights. Part of gpumemd.h.
+
+#ifndef GPUMEMD_C_SNAPSHOT_H_
+#define GPUMEMD_C_SNAPSHOT_H_
+
+#include <stdint.h>
+
+#include "gpumemd/c/base.h"
+#include "gpumemd/c/memory.h"
+#include "gpumemd/c/run.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct gpumemd_snapshot_writer gpumemd_snapshot_writer;
+
+typedef struct {
+  uint64_t written_bytes;
+  uint64_t total_bytes;
+  uint64_t step;
+  int32_t done;
+  int32_t staged_on_gpu;
+} gpumemd_snapshot_info;
+
+int gpumemd_snapshot_writer_create(gpumemd_snapshot_writer** writer);
+void gpumemd_snapshot_writer_release(gpumemd_snapshot_writer* writer);
+int gpumemd_snapshot_writer_start(gpumemd_snapshot_writer* writer,
+                                  gpumemd_run* run, const char* path,
+                                  int32_t stage_on_host, void* stream);
+int gpumemd_snapshot_writer_wait(gpumemd_snapshot_writer* writer,
+                                 double timeout_seconds,
+                                 gpumemd_snapshot_info* info);
+
+typedef struct {
+  const char* owner;  // Optional.
+  double timeout_seconds;
+  gpumemd_wait_callback on_wait;  // Optional.
+  void* on_wait_context;
+  void* stream;
+} gpumemd_copy_options;
+
+// `data` has an address on `device` for each spec.
+int gpumemd_copy_weights(gpumemd_client* client, const char* job,
+                         const gpumemd_tensor_spec* specs, void* const* data,
+                         uint64_t count, const char* device,
+                         const gpumemd_copy_options* options, uint64_t* step);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif
+
+#endif  // GPUMEMD_C_SNAPSHOT_H_

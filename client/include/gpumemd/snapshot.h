@@ -1,0 +1,121 @@
+// Snapshots: one whole step of a job, or a plain pool, as a safetensors file.
+// A path changes only once its new file is whole and on disk. A job comes back
+// through RunOptions::fallback, or RestorePool.
+
+#ifndef GPUMEMD_SNAPSHOT_H_
+#define GPUMEMD_SNAPSHOT_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "gpumemd/client.h"
+#include "gpumemd/device.h"
+#include "gpumemd/run.h"
+#include "gpumemd/tensor.h"
+
+namespace gpumemd::snapshot {
+
+// Called about every 100 ms on the caller's thread, with bytes; with zeros
+// during a wait. Returning false gives up with CANCELLED.
+using Progress = std::function<bool(uint64_t done, uint64_t total)>;
+
+// Where a step is kept while its file is written.
+enum class Staging {
+  kAuto,  // On the GPU if that leaves 1 GiB free; otherwise as kHost.
+  kHost,  // In pinned memory.
+};
+
+struct Info {
+  bool done = false;
+  // Until done, these two count this rank's share; then the file.
+  uint64_t written_bytes = 0;
+  uint64_t total_bytes = 0;
+  std::optional<uint64_t> step;  // For a job.
+  bool staged_on_gpu = false;
+  // The job had died inside a commit, which is now complete.
+  bool repaired = false;
+  std::optional<Device> device;  // Of the pool that was restored.
+};
+
+// Writes a run's snapshots in the background, one at a time. Not thread-safe.
+class Writer {
+ public:
+  Writer();
+  Writer(Writer&&) noexcept;
+  // Gives up a snapshot that is in progress.
+  ~Writer();
+
+  // Queues a copy of the run's last commit on `stream`, and starts writing it.
+  // Collective: all ranks give one path, on a file system that they share. It
+  // first waits for the previous snapshot, whose outcome is then lost.
+  absl::Status Start(Run& run, const std::string& path,
+                     Staging staging = Staging::kAuto, Stream stream = nullptr);
+
+  // How the last one stands, once it has ended or `timeout` has passed. Call it
+  // between steps until then: the call that finds it ended frees the GPU's
+  // copy.
+  //
+  //   RESOURCE_EXHAUSTED  The disk is full.
+  absl::StatusOr<Info> Wait(absl::Duration timeout = absl::InfiniteDuration());
+
+ private:
+  class Impl;
+
+  std::unique_ptr<Impl> impl_;
+};
+
+struct ReadOptions {
+  // As PoolOptions::owner.
+  std::string owner;
+  // How long to try for a whole step.
+  absl::Duration timeout = absl::Minutes(2);
+  Progress progress;
+};
+
+// Writes the pool `name`; for a job, whose ranks must all be on this node, one
+// whole step. A live trainer waits at its next commit for as long as the copy
+// to `staging` takes; a dead one's step is repaired first. A plain pool is
+// written as it is, so nothing may change it meanwhile.
+absl::StatusOr<Info> SavePool(Client& client, std::string_view name,
+                              const std::string& path,
+                              const ReadOptions& options = {},
+                              Staging staging = Staging::kAuto);
+
+// Makes the durable, published pool `name` from a plain pool's snapshot: on
+// `device`, or else on a GPU if it came from one and there is one. A job's
+// snapshot goes to the host pool NAME.restored, which the job's next Resume
+// takes as its fallback, with any number of ranks, and then deletes.
+//
+//   ALREADY_EXISTS  The pool has tensors.
+//   DATA_LOSS       The file is truncated or corrupt. Nothing was made.
+absl::StatusOr<Info> RestorePool(Client& client, std::string_view name,
+                                 const std::string& path,
+                                 std::optional<Device> device = std::nullopt,
+                                 const Progress& progress = nullptr);
+
+struct Destination {
+  // Of one of the job's weights or buffers; of the whole, if that is sharded.
+  TensorSpec spec;
+  void* data = nullptr;
+};
+
+// Copies one whole step of a job, as SavePool does, into memory on `device`,
+// after the work on `stream`. Returns that step once the copy has ended.
+// Buffers are rank 0's. After a failure the destinations may hold a mix of
+// steps.
+absl::StatusOr<uint64_t> CopyWeights(Client& client, std::string_view job,
+                                     std::span<const Destination> destinations,
+                                     Device device,
+                                     const ReadOptions& options = {},
+                                     Stream stream = nullptr);
+
+}  // namespace gpumemd::snapshot
+
+#endif  // GPUMEMD_SNAPSHOT_H_

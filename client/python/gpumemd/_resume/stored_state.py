@@ -1,0 +1,101 @@
+"""Reads the pickled state of a snapshot, which may have come from anywhere."""
+
+import io
+import pickle
+from functools import partial
+from typing import Any
+
+import torch
+
+from gpumemd import _log
+from gpumemd._resume import generators
+from gpumemd._resume.job import Job
+from gpumemd.errors import Error
+
+# None of these runs code that the file chooses.
+_PLAIN_DATA = {
+    "builtins": {"bytearray", "complex", "dict", "float", "frozenset", "int", "list", "range"}
+    | {"set", "slice", "str", "tuple"},
+    "collections": {"Counter", "OrderedDict", "defaultdict", "deque"},
+    "numpy": {"dtype"},
+    **{f"numpy.{core}.multiarray": {"scalar"} for core in ("core", "_core")},
+    **{f"numpy.{core}.numeric": {"_frombuffer"} for core in ("core", "_core")},
+    "torch": {"Size", "device"},
+    "torch._utils": {"_rebuild_parameter", "_rebuild_tensor_v2", "_rebuild_tensor_v3"},
+}
+
+
+def _load_storage(device: torch.device, stored: bytes) -> Any:
+    def place(storage: Any, location: str) -> Any:
+        return storage if location == "cpu" or device.type == "cpu" else storage.cuda(device.index)
+
+    return torch.load(io.BytesIO(stored), map_location=place, weights_only=True)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, stored: bytes, device: torch.device) -> None:
+        super().__init__(io.BytesIO(stored))
+        self._device = device
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("torch.storage", "_load_from_bytes"):
+            return partial(_load_storage, self._device)  # PyTorch's own would unpickle freely.
+        if name in _PLAIN_DATA.get(module, ()) or (
+            module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        ):
+            return super().find_class(module, name)
+        entry: Any
+        for entry in torch.serialization.get_safe_globals():
+            allowed, path = entry if isinstance(entry, tuple) else (entry, None)
+            if (path or f"{allowed.__module__}.{allowed.__qualname__}") == f"{module}.{name}":
+                return allowed
+        raise Error(
+            f"the snapshot's state needs {module}.{name}, which could run code; if you trust the "
+            "file, allow it with torch.serialization.add_safe_globals",
+            "PERMISSION_DENIED",
+        )
+
+
+def loads(stored: bytes, device: torch.device) -> Any:
+    """For any pickle that lies inside a commit's state, too."""
+    return _Unpickler(stored, device).load()
+
+
+def _groups(optimizers: list[dict[str, Any]]) -> list[int]:
+    return [len(optimizer["groups"]) for optimizer in optimizers]
+
+
+def load(stored: bytes, job: Job, ranks_then: int) -> Any:
+    """A commit's state, made to fit this process."""
+    device = job.device
+    rank, ranks = job.group.rank, job.group.size
+    try:
+        state = loads(stored, device)
+        workers = state["batches"]["worker_states"]
+        for worker, nested in workers.items():  # A loader's worker unpickles these.
+            workers[worker] = pickle.dumps(loads(nested, device))
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"the snapshot's state cannot be read ({error!r})", "DATA_LOSS") from error
+    for what, then, now in (
+        ("`extra`", sorted(state["extra"]), sorted(job.extras.capture())),
+        ("groups of parameters", _groups(state["optimizers"]), _groups(job.capture_optimizers())),
+    ):
+        if then != now:
+            raise Error(f"the snapshot has {then} as its {what}, not {now}; pass the same")
+    if device.type != "cuda":
+        state["generators"].pop("cuda", None)
+    if rank >= ranks_then:
+        state["generators"] = generators.capture(
+            device
+        )  # Or two ranks would draw the same numbers.
+    if ranks != ranks_then:
+        position = state["batches"]
+        state["batches"] = {"epoch": position["epoch"]}
+        if position["consumed"]:
+            _log.warning(
+                f"the snapshot is of {ranks_then} rank(s) and the job has {ranks}, so their "
+                f"batches differ: epoch {position['epoch']} starts again"
+            )
+    return state

@@ -1,0 +1,166 @@
+"""Snapshots that a run writes, and copies of a job's weights for other processes."""
+
+import ctypes
+import math
+import os
+import time
+from collections.abc import Mapping
+from ctypes import c_char_p, c_double, c_int32, c_uint64, c_void_p
+from typing import Any
+
+import torch
+
+from gpumemd import _abi, _log, _native, _torch
+from gpumemd._native import Handle, library
+from gpumemd.errors import Error, InvalidArgumentError
+
+StrPath = str | os.PathLike[str]
+
+_POLL_SECONDS = 0.1
+_PROGRESS_SECONDS = 5.0
+
+
+class _Info(ctypes.Structure):
+    _fields_ = (
+        *((name, c_uint64) for name in ("written_bytes", "total_bytes", "step")),
+        *((name, c_int32) for name in ("done", "staged_on_gpu")),
+    )
+
+
+class _CopyOptions(ctypes.Structure):
+    _fields_ = (
+        ("owner", c_char_p),
+        ("timeout_seconds", c_double),
+        ("on_wait", _abi.WaitCallback),
+        ("on_wait_context", c_void_p),
+        ("stream", c_void_p),
+    )
+
+
+_P = c_void_p
+_native.declare(
+    {
+        "snapshot_writer_create": [_P],
+        "snapshot_writer_start": [_P, _P, c_char_p, c_int32, _P],
+        "snapshot_writer_wait": [_P, c_double, _P],
+        "copy_weights": [_P, c_char_p, _P, _P, c_uint64, c_char_p, _P, _P],
+    },
+    {"snapshot_writer_release": (None, [_P])},
+)
+
+
+def _encode_path(path: StrPath) -> bytes:
+    encoded = os.fsencode(os.path.expanduser(path))
+    if not encoded or b"\0" in encoded:
+        raise InvalidArgumentError(f"{path!r} is no path; give one such as job.safetensors")
+    return encoded
+
+
+class Snapshot:
+    """A snapshot that is written while training goes on. Get one from `Run.snapshot`.
+
+    Attributes:
+        path: Where it appears, once it is whole.
+        step: The step at which a job that falls back on it goes on.
+        staging: "gpu" or "host": where the step is kept meanwhile.
+    """
+
+    def __init__(self, writer: Handle, path: str, step: int) -> None:
+        self.path = path
+        self.step = step
+        self.staging = "host"
+        self._writer: Handle | None = writer
+        self._error: Error | None = None
+        self._started = self._reported = time.monotonic()
+        self._poll(0)
+
+    def done(self) -> bool:
+        """Whether it has ended, well or not."""
+        self._poll(0)
+        return self._writer is None
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Returns once the file is in place; else raises why not, or TimeoutError."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while not self.done():
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(f"the snapshot {self.path!r} is still being written")
+            self._poll(min(left, _POLL_SECONDS))
+        if self._error is not None:
+            raise self._error
+
+    def _poll(self, seconds: float) -> None:
+        if self._writer is None:
+            return
+        info = _Info()
+        try:
+            library.gpumemd_snapshot_writer_wait(self._writer, seconds, ctypes.byref(info))
+        except Error as error:
+            self._writer, self._error = None, error.with_traceback(None)
+            _log.warning(f"step {self.step} was not saved: {error}")
+            return
+        self.staging = "gpu" if info.staged_on_gpu else "host"
+        now, total = time.monotonic(), f"{info.total_bytes / 2**20:,.0f} MiB"
+        if info.done:
+            self._writer = None
+            _log.info(
+                f"wrote step {self.step} to {self.path!r}: {total} through {self.staging} memory, "
+                f"within {now - self._started:.1f} s"
+            )
+        elif now - self._reported >= _PROGRESS_SECONDS:
+            self._reported = now
+            share = info.written_bytes / max(info.total_bytes, 1)
+            _log.info(f"writing step {self.step} to {self.path!r}: {share:.0%} of {total}")
+
+    def _give_up(self) -> None:
+        if not self.done():
+            self._writer = None
+            self._error = Error(f"the run ended before {self.path!r} was written", "CANCELLED")
+
+
+def copy_weights(
+    job: str,
+    into: torch.nn.Module | Mapping[str, torch.Tensor],
+    *,
+    timeout: float = 120.0,
+    owner: str | None = None,
+) -> int:
+    """Copies one whole step of a job on this node, and returns that step.
+
+    A trainer that reaches its next commit during the copy waits for its end.
+
+    Args:
+        job: The name that the trainer gave to `gpumemd.resume`.
+        into: A module built as the trainer's is, whose parameters and persistent buffers are
+            filled; or some tensors by name. All on one device, which may differ from the job's.
+        timeout: How long to try for a whole step, in seconds.
+        owner: For another tenant's job, which cannot be made to wait: that tenant.
+    """
+    named = into.state_dict(keep_vars=True) if isinstance(into, torch.nn.Module) else into
+    tensors: dict[int, tuple[str, torch.Tensor]] = {}
+    for name, tensor in named.items():
+        if not (name.endswith("_extra_state") and named is not into):
+            _torch.require_plain(tensor, repr(name))
+            tensors.setdefault(id(tensor), (name, tensor))  # Tied ones have their first name.
+    devices = {tensor.device for _, tensor in tensors.values()}
+    if len(devices) != 1 or (device := devices.pop()).type not in ("cpu", "cuda"):
+        raise InvalidArgumentError("`into` must have tensors, all on the CPU or all on one GPU")
+    specs = _native.SpecArray(
+        [_native.Spec(name, t.dtype, t.shape, t.stride()) for name, t in tensors.values()]
+    )
+    addresses = (c_void_p * len(tensors))(*(t.data_ptr() for _, t in tensors.values()))
+    arguments = (_native.encode(job, "a job's name"), specs, addresses, len(tensors))
+    tenant = None if owner is None else _native.encode(owner, "a tenant")
+    stream, step = _torch.current_stream(device), c_uint64()
+
+    def call(on_wait: Any) -> None:
+        options = _CopyOptions(tenant, timeout, on_wait, None, stream)
+        rest = _native.device_name(device), ctypes.byref(options), ctypes.byref(step)
+        library.gpumemd_copy_weights(_native.connect(), *arguments, *rest)
+
+    _native.waiting(call)
+    # So that autograd, and caches such as autocast's, see the change.
+    for _, tensor in tensors.values():
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+    return step.value

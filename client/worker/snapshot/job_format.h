@@ -1,0 +1,45 @@
+// How a job's state is named and described in a snapshot.
+
+#ifndef GPUMEMD_CLIENT_WORKER_SNAPSHOT_JOB_FORMAT_H_
+#define GPUMEMD_CLIENT_WORKER_SNAPSHOT_JOB_FORMAT_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "client/worker/resume/manifest.h"
+#include "client/worker/resume/record.h"
+#include "client/worker/resume/slices.h"
+#include "client/worker/snapshot/piece.h"
+
+namespace gpumemd::snapshot {
+
+inline constexpr char kStepKey[] = "gpumemd.step";
+inline constexpr char kRanksKey[] = "gpumemd.ranks";
+inline constexpr char kRulesKey[] = "gpumemd.rules";
+
+// The one tensor of the pool that RestorePool makes for a job.
+inline constexpr char kImageTensor[] = "snapshot";
+inline std::string ImagePool(std::string_view job) {
+  return std::string(job) + ".restored";
+}
+
+// The optimizers' rules, as numbers.
+std::string RulesOf(const RunSpec& spec);
+Metadata JobMetadata(const Manifest& manifest, uint64_t step, std::string id);
+
+// As the file has it, if `rank` writes it.
+Piece PieceOf(const RunSpec& spec, const Slice& slice, int rank);
+// A rank's state as of `record`. With none, as if every mask were in force.
+std::vector<Piece> PiecesOf(const Manifest& manifest, const RunLayout& layout,
+                            const Record* record);
+// Of host memory: what the rank gave to its commit.
+Piece StatePiece(int rank, std::string& state);
+// Whether it is a rank's own, and so no loss if a job has no use for it.
+bool IsOfOneRank(std::string_view name);
+
+}  // namespace gpumemd::snapshot
+
+#endif  // GPUMEMD_CLIENT_WORKER_SNAPSHOT_JOB_FORMAT_H_

@@ -1,0 +1,229 @@
+#include "gpumemd/snapshot.h"
+
+#include <filesystem>
+#include <fstream>
+#include <future>
+#include <numeric>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "client/worker/snapshot/reader.h"
+#include "kernels/column.h"
+#include "platform/text.h"
+#include "tests/worker/ranks_in_threads.h"
+
+namespace gpumemd::snapshot {
+namespace {
+
+using ::testing::HasSubstr;
+
+// Over two blocks, and cut by no number of ranks at a byte of its mask.
+constexpr int64_t kSize = 300'007;
+
+float WeightAt(uint64_t i) { return static_cast<float>(i); }
+float MomentAt(uint64_t i) { return static_cast<float>(i % 1000) * 0x1p-40F; }
+bool KeptAt(uint64_t i) { return i % 3 == 0; }
+
+// One rank of a job that shards "w", with a mask and scaled 16-bit moments.
+class Rank {
+ public:
+  explicit Rank(Communicator& group)
+      : group_(group),
+        start_(kSize * group.rank() / group.size()),
+        size_(kSize * (group.rank() + 1) / group.size() - start_) {}
+
+  absl::StatusOr<Run> Resume(Client& client, const std::string& fallback = "") {
+    const RunSpec spec = {.weights = {{"w", DType::kFloat32, {size_}},
+                                      {"frozen", DType::kInt32, {5}}},
+                          .buffers = {{"rank", DType::kInt32, {}}},
+                          .optimizers = {{Rule::kAdam,
+                                          {{.masked = fallback.empty(),
+                                            .state_dtype = DType::kFloat16,
+                                            .scaled_state = true}}}},
+                          .shards = {{0, {kSize}, start_}}};
+    return Run::Resume(
+        client, "job", Device::Host(), spec,
+        {.group = &group_, .first_step = 40, .fallback = fallback});
+  }
+
+  Run Begin(Client& client) {
+    Run run = Must(Resume(client));
+    const Parameter parameter = run.optimizer(0).parameters()[0];
+    auto* moments = static_cast<uint16_t*>(parameter.first_moment.data);
+    for (int64_t i = 0; i < size_; ++i) {
+      static_cast<float*>(parameter.weight)[i] = WeightAt(start_ + i);
+      parameter.first_moment.scales[i / kernels::kScaleBlock] = 0x1p-42F;
+      moments[i] = kernels::Float16::Narrow(MomentAt(start_ + i) * 0x1p42F);
+      parameter.mask[i / 8] |= (KeptAt(start_ + i) ? 1 : 0) << (i % 8);
+    }
+    std::iota(static_cast<int*>(run.weight(1).data()),
+              static_cast<int*>(run.weight(1).data()) + 5, 0);
+    *static_cast<int*>(run.buffer(0).data()) = 100 + group_.rank();
+    Must(run.Begin(absl::StrCat("of rank ", group_.rank())));
+    return run;
+  }
+
+  void ExpectRestored(const Run& run, int ranks_then) const {
+    EXPECT_EQ(run.step(), 40);
+    EXPECT_EQ(run.recovery().state,
+              absl::StrCat("of rank ", group_.rank() % ranks_then));
+    EXPECT_EQ(*static_cast<int*>(run.buffer(0).data()),
+              100 + (ranks_then == group_.size() ? group_.rank() : 0));
+    EXPECT_EQ(static_cast<int*>(run.weight(1).data())[4], 4);
+    const Parameter parameter = run.optimizer(0).parameters()[0];
+    EXPECT_TRUE(parameter.masked);
+    const auto* moments = static_cast<uint16_t*>(parameter.first_moment.data);
+    for (int64_t i = 0; i < size_; ++i) {
+      ASSERT_EQ(static_cast<float*>(parameter.weight)[i], WeightAt(start_ + i));
+      ASSERT_EQ(kernels::Float16::Widen(moments[i]) *
+                    parameter.first_moment.scales[i / kernels::kScaleBlock],
+                MomentAt(start_ + i));
+      ASSERT_EQ((parameter.mask[i / 8] >> (i % 8)) & 1, KeptAt(start_ + i));
+    }
+  }
+
+ private:
+  Communicator& group_;
+  int64_t start_;
+  int64_t size_;
+};
+
+class SnapshotTest : public DeviceTest {
+ protected:
+  void TearDown() override { std::filesystem::remove_all(folder_); }
+
+  void WriteOnRanks(int size) {
+    OnRanks(size, [&](Communicator& group) {
+      gpumemd::Run run = Rank(group).Begin(client());
+      Writer writer;
+      Must(writer.Start(run, path_));
+      const Info info = Must(writer.Wait());
+      EXPECT_EQ(info.total_bytes, std::filesystem::file_size(path_));
+      Must(run.Close());
+    });
+  }
+
+  void RestoreOnRanks(int size, int size_then, const std::string& fallback) {
+    OnRanks(size, [&](Communicator& group) {
+      Rank rank(group);
+      gpumemd::Run run = Must(rank.Resume(client(), fallback));
+      rank.ExpectRestored(run, size_then);
+      Must(run.Begin(run.recovery().state));
+      Must(run.Finish());
+    });
+  }
+
+  void Delete(const std::string& pool) {
+    Must(Must(client().OpenPool(pool, Device::Host())).Delete());
+  }
+
+  const std::string folder_ =
+      ::testing::TempDir() + "snapshot-" + RandomToken();
+  const std::string path_ = folder_ + "/job.safetensors";
+};
+
+TEST_P(SnapshotTest, ComesBackAtAnyNumberOfRanks) {
+  WriteOnRanks(3);
+  // First over pools of another number of ranks, and then over none.
+  RestoreOnRanks(2, 3, path_);
+  Delete("job.rank2");
+  for (const int size : {1, 3, 4}) RestoreOnRanks(size, 3, path_);
+}
+
+TEST_P(SnapshotTest, AllRanksFallBackOrAllFailIfOneLostItsPool) {
+  WriteOnRanks(3);
+  Delete("job.rank1");
+  const std::string torn = folder_ + "/torn";
+  std::filesystem::copy_file(path_, torn);
+  std::fstream(torn).seekp(kBlockBytes + 9).put('\xff');
+  for (const auto& [fallback, words] :
+       {std::pair(torn, "corrupt"), {folder_ + "/absent", "no snapshot"}}) {
+    OnRanks(3, [&](Communicator& group) {
+      const absl::Status status =
+          Rank(group).Resume(client(), fallback).status();
+      EXPECT_THAT(status.ToString(), HasSubstr(words));
+    });
+    Pool kept =
+        Must(client().OpenPool("job", Device::Host(), {.read_only = true}));
+    Must(kept.FindTensor("weights/w"));
+  }
+  RestoreOnRanks(3, 3, path_);
+}
+
+TEST_P(SnapshotTest, IsTheSameFromOutsideAndRestoresWithNoFile) {
+  WriteOnRanks(3);
+  const std::string other = folder_ + "/from outside";
+  EXPECT_EQ(Must(SavePool(client(), "job", other)).step, 40);
+  const Reader ours = Must(Reader::Open(path_));
+  const Reader theirs = Must(Reader::Open(other));
+  ASSERT_EQ(ours.layout().tensors, theirs.layout().tensors);
+  for (const auto& [name, tensor] : ours.layout().tensors) {
+    EXPECT_TRUE(Must(ours.ReadTensor(name)) == Must(theirs.ReadTensor(name)))
+        << name;
+  }
+  std::vector<float> weight(kSize);
+  const Destination into = {{"w", DType::kFloat32, {kSize}}, weight.data()};
+  EXPECT_EQ(Must(CopyWeights(client(), "job", {&into, 1}, Device::Host())), 40);
+  for (int64_t i = 0; i < kSize; ++i) ASSERT_EQ(weight[i], WeightAt(i));
+
+  EXPECT_THAT(SavePool(client(), "job.rank1", other).status().ToString(),
+              HasSubstr("give the job's name"));
+  Delete("job.rank2");
+  EXPECT_THAT(SavePool(client(), "job", other).status().ToString(),
+              HasSubstr("rank 2 of 3 has no pool"));
+  Delete("job.rank1");
+  Delete("job");
+  Must(RestorePool(client(), "job", other));
+  RestoreOnRanks(2, 3, folder_ + "/absent");
+}
+
+TEST_P(SnapshotTest, RanksThatShareNoFolderAllFail) {
+  OnRanks(2, [&](Communicator& group) {
+    gpumemd::Run run = Rank(group).Begin(client());
+    const std::string own = absl::StrCat(folder_, "/", group.rank(), "/job");
+    EXPECT_THAT(Writer().Start(run, own).ToString(),
+                HasSubstr("that they share"));
+  });
+  EXPECT_TRUE(std::filesystem::is_empty(folder_ + "/0"));
+}
+
+TEST_P(SnapshotTest, CancellingLeavesThePathAsItWas) {
+  WriteOnRanks(1);
+  const std::string id = Must(Reader::Open(path_)).Find(kIdKey);
+  const Progress stop = [](uint64_t done, uint64_t) {
+    return done < kBlockBytes;
+  };
+  EXPECT_TRUE(absl::IsCancelled(
+      SavePool(client(), "job", path_, {.progress = stop}).status()));
+  EXPECT_EQ(Must(Reader::Open(path_)).Find(kIdKey), id);
+  EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder_), {}), 1);
+}
+
+TEST_P(SnapshotTest, AWriterWaitsUntilItsReaderWithdrawsOrLeaves) {
+  Pool writer = Must(client().OpenPool("pool", Device::Host()));
+  EXPECT_TRUE(absl::IsPermissionDenied(writer.PauseWriter(absl::Seconds(1))));
+  for (const bool leaves : {false, true}) {
+    std::optional<Pool> reader =
+        Must(client().OpenPool("pool", Device::Host(), {.read_only = true}));
+    EXPECT_TRUE(absl::IsInvalidArgument(reader->PauseWriter(absl::Hours(1))));
+    Must(reader->PauseWriter(absl::Minutes(1)));
+    auto yielding =
+        std::async(std::launch::async, [&] { writer.YieldToReaders(); });
+    EXPECT_EQ(yielding.wait_for(std::chrono::milliseconds(100)),
+              std::future_status::timeout);
+    if (leaves) {
+      reader.reset();
+    } else {
+      Must(reader->PauseWriter(absl::ZeroDuration()));
+    }
+    EXPECT_EQ(yielding.wait_for(std::chrono::seconds(30)),
+              std::future_status::ready);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(On, SnapshotTest, ::testing::Values(false),
+                         [](const auto&) { return "Host"; });
+
+}  // namespace
+}  // namespace gpumemd::snapshot
