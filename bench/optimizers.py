@@ -1,6 +1,7 @@
 """Each fused optimizer and mixed-precision step, beside PyTorch's and the copy bandwidth."""
 
 import functools
+import time
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -125,6 +126,9 @@ def measure_masters(compare: Comparison) -> None:
 
 def measure_small(compare: Comparison) -> None:
     bench = compare.bench
+    # A capture empties the cache, and the driver goes on clearing what was freed.
+    torch.cuda.empty_cache()
+    time.sleep(1)
     parameters = tensors(bench, [(4096,)] * 2000)
     compare.peer("2,000 x 4,096: AdamW", torch.optim.AdamW(parameters, fused=True).step)
     adam = optimizers.FusedAdam(parameters, weight_decay=0.01)

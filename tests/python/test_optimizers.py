@@ -292,6 +292,19 @@ def test_remainders_are_masters_in_half_the_room(device, forms):
     assert_same_bits(state["master"], wide.detach())
 
 
+@pytest.mark.parametrize("bits", [0x3F808000, 0x3F818000])
+def test_a_master_at_a_tie_goes_to_a_remainder_and_back(device, bits):
+    master = torch.tensor([bits], dtype=torch.int32, device=device).view(torch.float32)
+    p = torch.nn.Parameter(master.bfloat16())
+    p.grad = torch.zeros_like(p)
+    optimizer = FusedSGD([p], master_weights=True)
+    optimizer.state[p]["master"] = master.clone()
+    for remainders in (True, False):
+        optimizer.store_param_remainders = remainders
+        optimizer.step()
+    assert_same_bits((optimizer.state[p]["master"], p.detach()), (master, master.bfloat16()))
+
+
 def test_masters_follow_outside_writes_and_keep_their_other_bits(device):
     model = torch.nn.Linear(3000, 1, bias=False, device=device, dtype=torch.bfloat16)
     p = model.weight

@@ -50,19 +50,25 @@ def conform(parameter: torch.Tensor, state: State, keys: Keys) -> None:
 
 
 def _conform_master(parameter: torch.Tensor, state: State, key: str | None) -> None:
-    """A remainder is the low half of a master, whose high half, rounded, is the weight."""
+    """A remainder is the low half of a master, whose high half, rounded, is the weight.
+
+    The two forms round ties differently, so a change of form may move a weight by one step.
+    """
+    weight = _shards.local(parameter).detach()
     if key == "remainder" and key not in state:
         state[key] = torch.zeros_like(parameter, dtype=torch.int16)
         if "master" in state:
-            bits = _shards.local(_like(parameter, state["master"], "master")).view(torch.int32)
-            low = bits - _shards.local(parameter).detach().float().view(torch.int32)
-            # A tie that was rounded down is one too far; a stale master is dropped.
-            _shards.local(state[key]).copy_(low.clamp(max=2**15 - 1).where(low.abs() <= 2**15, 0))
+            master = _shards.local(_like(parameter, state["master"], "master"))
+            bits = master.where(master.to(weight.dtype) == weight, weight).view(torch.int32)
+            _shards.local(state[key]).copy_(bits << 16 >> 16)
+            weight.copy_((bits - _shards.local(state[key])).view(torch.float32))
     elif key == "master" and key not in state:
         state[key] = torch.empty_like(parameter, dtype=torch.float32).copy_(parameter.detach())
         if "remainder" in state:
             low = _shards.local(_like(parameter, state["remainder"], "remainder", torch.int16))
-            _shards.local(state[key]).view(torch.int32).add_(low)
+            master = _shards.local(state[key])
+            master.view(torch.int32).add_(low.where((weight != 0) | (low > 0), 0))
+            weight.copy_(master)
     for other in ("master", "remainder"):
         if other != key:
             state.pop(other, None)
