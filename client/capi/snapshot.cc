@@ -73,6 +73,7 @@ int gpumemd_copy_weights(gpumemd_client* client, const char* job,
     ASSIGN_OR_RETURN(const auto place, gpumemd::Device::Parse(device));
     ASSIGN_OR_RETURN(auto converted, gpumemd::capi::ToSpecs(specs, count));
     std::vector<snapshot::Destination> destinations;
+    destinations.reserve(count);
     for (uint64_t i = 0; i < count; ++i) {
       destinations.push_back({std::move(converted[i]), data[i]});
     }

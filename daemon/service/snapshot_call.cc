@@ -80,8 +80,8 @@ absl::StatusOr<Identity> IdentityOf(const std::string& peer) {
   const std::string process = absl::StrCat("/proc/", caller.pid);
   const std::string status = ReadFile(process + "/status").value_or("");
   const std::string own = ReadFile("/proc/self/status").value_or("");
-  const Identity identity = {caller, GroupsIn(status, caller.gid),
-                             absl::StrJoin(Field(status, "CapEff"), "")};
+  Identity identity = {caller, GroupsIn(status, caller.gid),
+                       absl::StrJoin(Field(status, "CapEff"), "")};
   if (geteuid() != 0 && (caller.uid != geteuid() || caller.gid != getegid() ||
                          identity.groups != GroupsIn(own, getegid()))) {
     return Refuse("it runs with another user or groups, and not as root");

@@ -28,6 +28,7 @@ absl::StatusOr<std::vector<std::string>> Gather(Ranks& ranks, std::string own) {
 // checked before anything is discarded for it.
 std::vector<Piece> WeightsOf(const RunSpec& spec, int rank) {
   std::vector<Slice> slices;
+  slices.reserve(spec.weights.size());
   for (const TensorSpec& weight : spec.weights) slices.push_back({weight});
   for (const RunSpec::Shard& shard : spec.shards) {
     Slice& slice = slices[shard.weight];

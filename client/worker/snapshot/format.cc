@@ -151,8 +151,8 @@ std::pair<std::string, Stored> StoredAs(const TensorSpec& spec) {
   };
   std::string name = spec.name;
   if (!fills()) {
-    std::ranges::stable_sort(order, std::greater(),
-                             [&](size_t d) { return spec.strides[d]; });
+    std::ranges::sort(order, {},
+                      [&](size_t d) { return std::pair(-spec.strides[d], d); });
     absl::StrAppend(&name, "@", absl::StrJoin(order, ","));
   }
   int64_t span = elements;

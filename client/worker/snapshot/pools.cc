@@ -143,6 +143,7 @@ class JobCopy {
       }
     }
     std::vector<uint64_t> mask_bytes;
+    mask_bytes.reserve(masks.size());
     for (const auto& own : masks) mask_bytes.push_back(FrozenBytes(own));
     ASSIGN_OR_RETURN(catalog_, ShareOut(pieces));
     ASSIGN_OR_RETURN(Catalog of_masks, ShareOut(masks));

@@ -17,10 +17,10 @@ void Require(bool condition) {
 
 // Each edit is a place, how much to replace there, and a character.
 void Fuzz(std::string_view edits) {
-  Layout valid = {.tensors = {{"a", {DType::kFloat32, {2, 3}, 24}},
-                              {"b", {DType::kBool, {0}, 0}},
-                              {"c", {DType::kInt64, {}, 8}}}};
-  const std::string header = Arrange(valid).value().substr(kLengthBytes);
+  static Layout valid = {.tensors = {{"a", {DType::kFloat32, {2, 3}, 24}},
+                                     {"b", {DType::kBool, {0}, 0}},
+                                     {"c", {DType::kInt64, {}, 8}}}};
+  static const std::string header = Arrange(valid).value().substr(kLengthBytes);
   std::string json = header.substr(0, header.rfind('}') + 1);
   const bool unchanged = edits.size() < 3;
   for (; edits.size() >= 3; edits.remove_prefix(3)) {
