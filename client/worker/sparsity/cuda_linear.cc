@@ -28,10 +28,10 @@ using kernels::cuda::ToStatus;
 using Opaque = Cusparselt::Opaque;
 
 constexpr uint32_t kAlignment = 16;
-// On an H100, cuSPARSELt 0.8.0 lists 52 algorithms for fp16. Those tried from
-// this one on hit an illegal instruction, which ends the CUDA context; so does
-// the library's own search.
-constexpr int32_t kSafeFloat16Algorithms = 36;
+// On an H100, cuSPARSELt 0.8.0 lists 52 algorithms for fp16. Some hit an
+// illegal instruction, as does the library's own search, and trying the first
+// 36 did not return. So only the default one is used.
+constexpr int32_t kSafeFloat16Algorithms = 1;
 
 // One of the library's structures. They point at each other, so none may move.
 class Owned {
