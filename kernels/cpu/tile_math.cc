@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <variant>
 
 #include "kernels/cpu/columns.h"
 #include "kernels/rules/select.h"
@@ -17,9 +18,9 @@ struct Floats {
 
 // `out` may be `in`.
 template <typename Pass>
-GPUMEMD_WIDEST_VECTORS void Apply(Coefficients coefficients, Floats in,
-                                  const float* gradient, uint32_t size,
-                                  Floats out) {
+GPUMEMD_PORTABLE void ApplyEach(Coefficients coefficients, Floats in,
+                                const float* gradient, uint32_t size,
+                                Floats out) {
 #pragma GCC ivdep
   for (uint32_t i = 0; i < size; ++i) {
     const Element next = Pass::Apply(
@@ -35,6 +36,24 @@ GPUMEMD_WIDEST_VECTORS void Apply(Coefficients coefficients, Floats in,
       out.second_moment[i] = next.second_moment;
     }
   }
+}
+
+using AnyPass =
+    std::variant<Adam, Momentum, Adagrad, Lamb, LambNorms<true>, LambWeights>;
+
+template <typename... Passes, typename... Arguments>
+GPUMEMD_PORTABLE void ApplyHeld(const std::variant<Passes...>& pass,
+                                const Arguments&... arguments) {
+  ((std::holds_alternative<Passes>(pass) ? ApplyEach<Passes>(arguments...)
+                                         : void()),
+   ...);
+}
+
+// No template, since Clang cannot clone one for each vector width.
+GPUMEMD_WIDEST_VECTORS void Apply(AnyPass pass, Coefficients coefficients,
+                                  Floats in, const float* gradient,
+                                  uint32_t size, Floats out) {
+  ApplyHeld(pass, coefficients, in, gradient, size, out);
 }
 
 // Of factor * values: the sum of the squares, and the largest magnitude.
@@ -114,8 +133,8 @@ class Tile {
             ? Load({const_cast<void*>(source), nullptr, tensor_.gradient_type},
                    extent_, gradient_)
             : nullptr;
-    Apply<Pass>(step_.decisions[owner_].coefficients, in, gradient,
-                extent_.size, out);
+    Apply(Pass{}, step_.decisions[owner_].coefficients, in, gradient,
+          extent_.size, out);
     if (mask() == nullptr) return;
     ZeroDropped(mask(), extent_.size, out.weight);
     if (!Pass::kWritesMoments) return;

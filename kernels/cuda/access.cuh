@@ -111,7 +111,8 @@ struct Access {
       largest = max(largest, MagnitudeBits(value));
     }
     for (uint32_t distance = 1; distance < kWarpThreads; distance *= 2) {
-      largest = max(largest, __shfl_xor_sync(kWholeWarp, largest, distance));
+      largest = max(largest, __shfl_xor_sync(kWholeWarp, largest,
+                                             static_cast<int>(distance)));
     }
     const BlockScale block = ScaleFor(largest);
     for (float& value : quad.values) value *= block.inverse;

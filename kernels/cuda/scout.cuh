@@ -18,7 +18,8 @@ __device__ __forceinline__ void FetchTask(const Step& step, uint32_t index,
   constexpr uint32_t kWord = sizeof(uint64_t);
   const uint32_t at = threadIdx.x % kWarpThreads * kWord;
   const auto bytes = [](const void* p) { return static_cast<const char*>(p); };
-  const char* source = bytes(&step.inputs[owner].gradient);
+  const char* source =
+      bytes(step.inputs + owner) + offsetof(TensorInput, gradient);
   if (at < offsetof(Task, decision)) {
     source = bytes(step.tensors + owner) + at;
   } else if (at < offsetof(Task, given_gradient)) {

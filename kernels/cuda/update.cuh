@@ -16,8 +16,8 @@ inline constexpr uint32_t kTileWarps = kTileThreads / kWarpThreads;
 
 __device__ __forceinline__ float2 WarpSum(float2 sums) {
   for (uint32_t distance = 1; distance < kWarpThreads; distance *= 2) {
-    sums.x += __shfl_xor_sync(kWholeWarp, sums.x, distance);
-    sums.y += __shfl_xor_sync(kWholeWarp, sums.y, distance);
+    sums.x += __shfl_xor_sync(kWholeWarp, sums.x, static_cast<int>(distance));
+    sums.y += __shfl_xor_sync(kWholeWarp, sums.y, static_cast<int>(distance));
   }
   return sums;
 }

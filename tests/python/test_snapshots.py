@@ -12,6 +12,7 @@ import subprocess
 import zlib
 
 import kill_job
+import numpy
 import pytest
 import torch
 from processes import Process
@@ -21,6 +22,7 @@ from snapshot_jobs import Counter, assert_whole_step, control, count_for_ever, p
 from torch import nn
 
 import gpumemd
+from gpumemd._resume import stored_state
 from gpumemd.optimizers import FusedAdam
 
 pytestmark = pytest.mark.usefixtures("daemon")
@@ -157,6 +159,32 @@ def test_paths(tmp_path):
         run.snapshot(link).wait()
     assert link.is_symlink() and target.stat().st_mode & 0o777 == 0o640
     assert assert_whole_step(target) == 0
+
+
+def test_a_link_is_followed_before_its_target_exists(tmp_path, path):
+    (tmp_path / "latest").symlink_to(path.relative_to(tmp_path))
+    with Counter().resume() as run:
+        run.snapshot(tmp_path / "latest").wait()
+    assert assert_whole_step(path) == 0
+
+
+def test_a_job_with_loader_workers_and_arrays_loads_its_own_snapshot(path):
+    def resume(extra):
+        model = nn.Linear(1, 1)
+        return gpumemd.resume("job", model, FusedAdam(model.parameters()), extra, fallback=path)
+
+    numpy.random.seed(0)
+    loader = torch.utils.data.DataLoader(range(9), num_workers=1, multiprocessing_context="fork")
+    nested = stored_state.Pickled([numpy.ones(1)])
+    run = resume({"kept": {"strided": numpy.arange(6)[::2], "nested": nested}})
+    for _ in run.batches(loader, 3):
+        run.commit()
+    run.snapshot(path).wait()
+    run.finish()
+    kept = {}
+    with resume({"kept": kept}) as run:
+        assert next(run.batches(loader, 4)).item() == 3
+    assert (kept["strided"].tolist(), kept["nested"]) == ([0, 2, 4], [1])
 
 
 @contextlib.contextmanager

@@ -368,5 +368,25 @@ TEST_P(RanksTest, ARankWithoutItsPoolFailsThemAll) {
   });
 }
 
+TEST_P(RanksTest, WaitingInFinishForARankThatDiesGivesNothingUp) {
+  BothTrainUntil(2, /*fresh=*/false);
+  OnRanks(2, [&](Communicator& group) {
+    gpumemd::Run run = Resume("job", {.group = &group});
+    if (group.rank() == 1) {
+      EXPECT_FALSE(run.Finish().ok());
+      return;
+    }
+    Must(run.pool().Delete());
+    group.Abort();
+  });
+  std::latch done(2);
+  OnRanks(2, [&](Communicator& group) {
+    EXPECT_TRUE(Fails(gpumemd::Run::Resume(client(), "job", device(), Job(),
+                                           {.group = &group}),
+                      absl::StatusCode::kDataLoss, "rank 0 has no state"));
+    done.arrive_and_wait();
+  });
+}
+
 }  // namespace
 }  // namespace gpumemd

@@ -1,6 +1,5 @@
 """gpumemd.resume for a transformers.Trainer."""
 
-import pickle
 from typing import Any
 
 import torch
@@ -64,7 +63,7 @@ class _Progress:
         # The epoch, the steps done in it, and the step's gradient norm and learning rate.
         self.position: tuple[int, int, float | None, float | None] | None = None
         self.found: dict[str, Any] | None = None
-        self._history = (-1, b"")
+        self._history = (0, stored_state.Pickled([]))
 
     def _stateful(self) -> list[Any]:
         callbacks = self._trainer.callback_handler.callbacks
@@ -74,7 +73,7 @@ class _Progress:
         trainer = self._trainer
         history = trainer.state.log_history
         if len(history) != self._history[0]:
-            self._history = len(history), pickle.dumps(history)
+            self._history = len(history), stored_state.Pickled(history)
         return {
             "position": self.position,
             "state": {key: getattr(trainer.state, key) for key in _PROGRESS},
@@ -88,8 +87,7 @@ class _Progress:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         trainer = self._trainer
         self.found, self.position = state, state["position"]
-        history = stored_state.loads(state["history"], trainer.args.device)
-        vars(trainer.state).update(state["state"], log_history=history)
+        vars(trainer.state).update(state["state"], log_history=list(state["history"]))
         vars(trainer).update(state["counters"])
         trainer._tr_loss.fill_(state["loss"])
         for callback in self._stateful():
@@ -126,7 +124,8 @@ class Attachment(TrainerCallback):
         trainer = self._trainer
         if self.run is not None:
             raise Error(
-                f"job {self._name!r} has been trained; call finish() before another train()"
+                f"job {self._name!r} is open from an earlier train(); to go on with it, attach a "
+                "Trainer in a new process, and to delete it, call finish()"
             )
         options = dict(self._options)
         extra = {"trainer": self._progress, "scheduler": trainer.lr_scheduler}

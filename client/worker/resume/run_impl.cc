@@ -79,7 +79,7 @@ absl::Status Run::Impl::Attach(Opening& opening) {
   Backend& backend = *opening.backends.run;
   RETURN_IF_ERROR(ranks_.Agree(Map(opening)));
   ASSIGN_OR_RETURN(const uint64_t job, ranks_.Draw());
-  RETURN_IF_ERROR(transactor->Join(ranks_, options.stream));
+  RETURN_IF_ERROR(ranks_.Agree(transactor->Join(ranks_, options.stream)));
   absl::Status status =
       sequence == 0
           ? Start(job, backend, options.stream)
@@ -161,6 +161,8 @@ absl::Status Run::Impl::End(bool delete_pool, Stream stream) {
         "run");
   }
   RETURN_IF_ERROR(transactor->Settle(stream));
+  // The mark gives the job up, so none sets it while another may still save.
+  if (delete_pool) RETURN_IF_ERROR(ranks_.Agree(absl::OkStatus()));
   RETURN_IF_ERROR(transactor->Store(&Control::attached_at,
                                     delete_pool ? kFinishing : 0, stream));
   RETURN_IF_ERROR(transactor->Synchronize(stream));

@@ -113,7 +113,12 @@ Draft::~Draft() {
 absl::StatusOr<Draft> Draft::Open(const std::string& path, std::string id,
                                   int rank) {
   std::error_code error;
-  const fs::path whole = fs::weakly_canonical(fs::absolute(path, error), error);
+  fs::path whole = fs::absolute(path, error);
+  // weakly_canonical would stop at a link whose target is yet to be written.
+  for (int links = 0; links < 40 && fs::is_symlink(whole, error); ++links) {
+    whole = whole.parent_path() / fs::read_symlink(whole, error);
+  }
+  whole = fs::weakly_canonical(whole, error);
   struct stat earlier = {};
   const bool replaces = stat(whole.c_str(), &earlier) == 0;
   if (error || !whole.has_filename() ||

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <string>
 
+#include "client/worker/optimizer/step_tables.h"
 #include "kernels/column.h"
 #include "platform/status_macros.h"
 
@@ -12,10 +13,6 @@ namespace {
 
 using kernels::kScaleBlock;
 using kernels::WithFormat;
-
-kernels::FloatType FloatTypeOf(DType dtype) {
-  return static_cast<kernels::FloatType>(*PackTypeOf(dtype));
-}
 
 // A fragment's state is one record: its arrays, then the step count. Its
 // layout follows from the fragment's size, so any rank can read any record.
@@ -74,7 +71,7 @@ class Record {
 };
 
 void Decode(const StateArray& array, uint64_t size, float* values) {
-  WithFormat(FloatTypeOf(array.dtype), [&]<typename Format>(Format) {
+  WithFormat(*FloatTypeOf(array.dtype), [&]<typename Format>(Format) {
     const auto* stored = static_cast<typename Format::Storage*>(array.data);
     for (uint64_t i = 0; i < size; ++i) values[i] = Format::Widen(stored[i]);
   });
@@ -84,7 +81,7 @@ void Decode(const StateArray& array, uint64_t size, float* values) {
 }
 
 void Encode(const float* values, uint64_t size, const StateArray& array) {
-  WithFormat(FloatTypeOf(array.dtype), [&]<typename Format>(Format) {
+  WithFormat(*FloatTypeOf(array.dtype), [&]<typename Format>(Format) {
     auto* stored = static_cast<typename Format::Storage*>(array.data);
     for (uint64_t start = 0; start < size; start += kScaleBlock) {
       const uint64_t end = std::min(size, start + kScaleBlock);
@@ -116,7 +113,7 @@ void DecodeMaster(const ParameterLayout& of, const StateArray& master,
     }
   } else if (of.master == MasterKind::kFollowing) {
     const auto* stored = static_cast<const float*>(master.data);
-    WithFormat(FloatTypeOf(of.parameter.dtype), [&]<typename Format>(Format) {
+    WithFormat(*FloatTypeOf(of.parameter.dtype), [&]<typename Format>(Format) {
       for (uint64_t i = 0; i < size; ++i) {
         values[i] = kernels::FollowWeight<Format>(stored[i], values[i]);
       }

@@ -139,13 +139,15 @@ class Run:
         self.resumed = bool(found.resumed or found.snapshot)
         self.repaired = bool(found.repaired)
         self.deaths: int = found.deaths
+        self._voted = False
         try:
             if self.resumed:
                 self._take_over(found)
             else:
                 self._begin(initialize)
         except BaseException:
-            if not found.resumed:
+            # Once this rank has voted, a peer may have decided, and needs this pool to follow.
+            if not found.resumed and not (self._voted and job.group.size > 1):
                 self.pool.delete()
             self._release(leave_pool=False)
             raise
@@ -299,6 +301,7 @@ class Run:
             "generators": (generator_states := generators.capture(job.device)),
         }
         state = _STATE_FORMAT + _pickle(parts)
+        self._voted = True
         try:
             commit(self._handle, state, len(state), _torch.current_stream(job.device))
         except InvalidArgumentError as error:

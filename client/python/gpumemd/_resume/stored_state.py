@@ -1,5 +1,6 @@
 """Reads the pickled state of a snapshot, which may have come from anywhere."""
 
+import importlib
 import io
 import pickle
 from functools import partial
@@ -32,6 +33,21 @@ def _load_storage(device: torch.device, stored: bytes) -> Any:
     return torch.load(io.BytesIO(stored), map_location=place, weights_only=True)
 
 
+def _blank_array(*_: object) -> Any:
+    """The pickle then sets its shape, dtype and values."""
+    return importlib.import_module("numpy").empty(0, "b")
+
+
+class Pickled:
+    """Stands for a value in a commit's state, so that it need not be pickled at each commit."""
+
+    def __init__(self, value: object) -> None:
+        self._stored = pickle.dumps(value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._stored,)
+
+
 class _Unpickler(pickle.Unpickler):
     def __init__(self, stored: bytes, device: torch.device) -> None:
         super().__init__(io.BytesIO(stored))
@@ -40,6 +56,12 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("torch.storage", "_load_from_bytes"):
             return partial(_load_storage, self._device)  # PyTorch's own would unpickle freely.
+        if (module, name) == (pickle.loads.__module__, "loads"):
+            return partial(loads, device=self._device)
+        if (module, name) == ("numpy", "ndarray"):
+            return None  # Only _reconstruct is given it.
+        if name == "_reconstruct" and module in _PLAIN_DATA and module.endswith(".multiarray"):
+            return _blank_array
         if name in _PLAIN_DATA.get(module, ()) or (
             module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         ):
@@ -87,9 +109,8 @@ def load(stored: bytes, job: Job, ranks_then: int) -> Any:
     if device.type != "cuda":
         state["generators"].pop("cuda", None)
     if rank >= ranks_then:
-        state["generators"] = generators.capture(
-            device
-        )  # Or two ranks would draw the same numbers.
+        # Or two ranks would draw the same numbers.
+        state["generators"] = generators.capture(device)
     if ranks != ranks_then:
         position = state["batches"]
         state["batches"] = {"epoch": position["epoch"]}
