@@ -293,6 +293,7 @@ absl::Status NodeRig::Audit() {
   // As the janitor would; and any write makes up for those that failed.
   RETURN_IF_ERROR(vault.MendStore());
   vault.CommitFact({});
+  vault.FreeAbandoned();
   size_t keys = 0;
   int64_t segments = 0;
   for (const auto& [id, row] : world_.rows) {

@@ -3,6 +3,7 @@
 import multiprocessing
 import multiprocessing.connection
 import os
+import signal
 
 _context = multiprocessing.get_context("forkserver")
 # A first optimizer would import torch._dynamo, which takes seconds.
@@ -11,6 +12,8 @@ _context.set_forkserver_preload(["torch", "torch._dynamo", "gpumemd._resume.run"
 
 def _main(environment, target, pipe, arguments):
     os.environ.update(environment)
+    # A shell starts a background job with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     target(pipe, *arguments)
 
 
