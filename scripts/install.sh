@@ -66,15 +66,22 @@ install_linters() {
   install_python lint
 }
 
-install_grpcurl() {
+# The programs that the tests check gpumemd against. A test whose program is missing skips.
+install_test_tools() {
+  install_packages dpkg-dev iproute2 man-db patchelf promtool systemd zsh
   PATH=$PATH:$cache/tools/bin
-  command -v grpcurl >/dev/null && return
-  if command -v micromamba >/dev/null; then
-    say "installing grpcurl into $cache/tools"
-    micromamba create -q -y -p "$cache/tools" -c conda-forge grpcurl >&2
-  else
-    say "found neither grpcurl nor micromamba to install it with, so its tests will be skipped"
+  local program missing=()
+  for program in etcd grpcurl helm kube-apiserver kubectl; do
+    command -v "$program" >/dev/null || missing+=("$program")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  if ! command -v micromamba >/dev/null; then
+    say "found no micromamba to install ${missing[*]} with, so their tests will be skipped"
+    return
   fi
+  say "installing ${missing[*]} into $cache/tools"
+  micromamba create -q -y -p "$cache/tools" -c conda-forge \
+    etcd grpcurl kubernetes-client kubernetes-helm kubernetes-server >&2
 }
 
 # Sets cuda_options for CMake. A machine that has a GPU and lacks the toolkit or NCCL gets
