@@ -19,8 +19,12 @@ if(GPUMEMD_WORKER)
   add_subdirectory(client/capi)
   add_subdirectory(client/bench)
   add_subdirectory(client/snapshot)
+endif()
+# The demo prunes its model, and is not installed.
+if(GPUMEMD_SPARSITY)
   add_subdirectory(examples)
 endif()
+include(Install)
 
 if(GPUMEMD_TESTS)
   enable_testing()

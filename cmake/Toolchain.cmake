@@ -8,6 +8,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+# Installed files go on finding dependencies outside the system's folders.
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 
 # Without a build type: optimised, with assertions and no debug information.
 if(NOT CMAKE_BUILD_TYPE)
@@ -27,27 +29,4 @@ if(GPUMEMD_CCACHE)
     set(CMAKE_${language}_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env
       CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${GPUMEMD_CCACHE})
   endforeach()
-endif()
-
-if(GPUMEMD_HAS_CUDA)
-  # cuda.h and nccl.h, without their libraries, which are loaded at run time.
-  add_library(gpumemd_cuda_headers INTERFACE)
-  target_include_directories(gpumemd_cuda_headers SYSTEM INTERFACE
-    ${CUDAToolkit_INCLUDE_DIRS} ${GPUMEMD_NCCL_INCLUDE_DIR})
-endif()
-
-if(GPUMEMD_HAS_CUDA AND GPUMEMD_WORKER)
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    set(CMAKE_CUDA_ARCHITECTURES 90)
-  endif()
-  if(NOT CMAKE_CUDA_COMPILER)
-    set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
-  endif()
-  set(CMAKE_CUDA_RUNTIME_LIBRARY None)
-  set(CMAKE_CUDA_STANDARD 20)
-  enable_language(CUDA)
-  # Debian 12's CMake does not know that nvcc has C++20.
-  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
-  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
-  message(STATUS "gpumemd: GPU architectures ${CMAKE_CUDA_ARCHITECTURES}")
 endif()

@@ -3,6 +3,10 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 gpumemd_sources(sources)
 add_library(gpumemd_kernels STATIC ${sources})
 add_library(gpumemd::kernels ALIAS gpumemd_kernels)
+set_target_properties(gpumemd_kernels PROPERTIES EXPORT_NAME kernels)
+target_compile_features(gpumemd_kernels INTERFACE cxx_std_20)
+target_compile_definitions(gpumemd_kernels INTERFACE
+  $<INSTALL_INTERFACE:GPUMEMD_HAS_CUDA=$<BOOL:${GPUMEMD_HAS_CUDA}>>)
 target_link_libraries(gpumemd_kernels
   PUBLIC absl::status absl::statusor
   PRIVATE OpenMP::OpenMP_CXX absl::strings)
@@ -18,6 +22,7 @@ if(GPUMEMD_HAS_CUDA)
     COMPILE_OPTIONS -fmad=false)
   # The static runtime loads the driver when first used, so one build runs with
   # or without a GPU.
-  target_link_libraries(gpumemd_kernels PUBLIC gpumemd_cuda_headers
+  target_link_libraries(gpumemd_kernels
+    PUBLIC $<BUILD_INTERFACE:gpumemd_cuda_headers>
     PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 endif()

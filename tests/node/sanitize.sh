@@ -44,7 +44,7 @@ build() {
   fi
   # Unvalidated, since CMake gives programs -fPIE in place of -fPIC.
   flags+=(-include-pch "$folder/prefix.pch" -Xclang -fno-validate-pch -Qunused-arguments)
-  cmake -S . -B "$folder" -G Ninja -DGPUMEMD_WORKER=OFF "${cuda_options[@]}" \
+  cmake -S . -B "$folder" -G Ninja -DGPUMEMD_WORKER=OFF -DGPUMEMD_TESTS=ON "${cuda_options[@]}" \
     -DCMAKE_C_COMPILER=clang-19 -DCMAKE_CXX_COMPILER=clang++-19 -DCMAKE_BUILD_TYPE=None \
     -DCMAKE_CXX_FLAGS="${flags[*]}" -DGPUMEMD_CCACHE=OFF >/dev/null
   ninja -C "$folder" -j "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" "${@:3}"

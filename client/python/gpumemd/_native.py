@@ -57,19 +57,31 @@ def _load() -> ctypes.CDLL:
         loaded = ctypes.CDLL(path, mode)
     except OSError as error:
         raise ImportError(
-            f"cannot load gpumemd's library ({error}); run your program with `./dev python`, "
-            "or set GPUMEMD_LIBRARY to the path of libgpumemd.so"
+            f"cannot load gpumemd's library ({error}); install the package with pip, run your "
+            "program with `./dev python`, or set GPUMEMD_LIBRARY to the path of libgpumemd.so"
         ) from None
     return loaded
+
+
+def _function(name: str) -> Any:
+    try:
+        return getattr(library, f"gpumemd_{name}")
+    except AttributeError:
+        remedy = (
+            "it was built with GPUMEMD_SPARSITY=OFF; build it again with sparsity"
+            if name.startswith("sparse_")
+            else "it is older than this package; unset GPUMEMD_LIBRARY, or install both again"
+        )
+        raise ImportError(f"{library._name} lacks gpumemd_{name}: {remedy}") from None
 
 
 def declare(fallible: dict[str, list[Any]], infallible: dict[str, tuple[Any, list[Any]]]) -> None:
     """Gives C functions their signatures: those that return a status code, and the others."""
     for name, arguments in fallible.items():
-        function = getattr(library, f"gpumemd_{name}")
+        function = _function(name)
         function.argtypes, function.errcheck = arguments, _raise_on_failure
     for name, (result, arguments) in infallible.items():
-        function = getattr(library, f"gpumemd_{name}")
+        function = _function(name)
         function.argtypes, function.restype = arguments, result
 
 

@@ -1,0 +1,41 @@
+# How a choice is taken from the user and reported.
+
+# gpumemd_choice(NAME TYPE DEFAULT ALLOWED HELP) makes the cache entry NAME. As
+# with CC, a new build folder takes it from the environment, and -D overrides
+# that. ALLOWED is a pattern, and HELP puts it in words. Sets NAME_REASON.
+function(gpumemd_choice name type default allowed help)
+  set(inherited "$ENV{${name}}")
+  if(inherited STREQUAL "")
+    set(${name} "${default}" CACHE ${type} "${help}")
+  else()
+    set(${name} "${inherited}" CACHE ${type} "${help}")
+  endif()
+  set(value "${${name}}")
+  string(TOUPPER "${value}" upper)
+  if(NOT upper MATCHES "^(${allowed})$")
+    unset(${name} CACHE)
+    message(FATAL_ERROR "${name} cannot be \"${value}\". ${help}.")
+  endif()
+  if(inherited STREQUAL "" AND value STREQUAL default)
+    set(reason "the default of ${name}")
+  elseif(inherited STREQUAL "")
+    set(reason "-D${name}=${value}")
+  elseif(inherited STREQUAL value)
+    set(reason "${name}=${value} in the environment")
+  else()
+    set(reason "-D${name}=${value}, which overrides the environment")
+  endif()
+  set(${name}_REASON "${reason}" PARENT_SCOPE)
+endfunction()
+
+function(gpumemd_report what value reason)
+  message(STATUS "gpumemd: ${what} ${value} (${reason})")
+endfunction()
+
+function(gpumemd_report_part what built reason)
+  if(built)
+    gpumemd_report("${what}" ON "${reason}")
+  else()
+    gpumemd_report("${what}" OFF "${reason}")
+  endif()
+endfunction()
