@@ -1,6 +1,16 @@
 version: v2
 modules:
   - path: proto
+  # What a daemon leaves to its successor. Only the bytes must stay.
+  - path: daemon
+    excludes:
+      - daemon/devices
+    lint:
+      use:
+        - PACKAGE_DEFINED
+    breaking:
+      use:
+        - WIRE
 lint:
   use:
     - STANDARD
