@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
+#include <new>
+#include <vector>
 
 namespace {
 
@@ -14,6 +16,12 @@ using Object = const char*;
 
 template <typename T>
 using Getter = int32_t (*)(const void* tensor, T* result);
+
+Object WordAt(Object address) {
+  Object word = nullptr;
+  std::memcpy(static_cast<void*>(&word), address, sizeof(word));
+  return word;
+}
 
 // As _torch_reader.py fills it in.
 struct Reader {
@@ -32,11 +40,7 @@ struct Reader {
   int64_t strided;
   uint64_t empty_address;
 
-  Object TypeOf(Object object) const {
-    Object type = nullptr;
-    std::memcpy(static_cast<void*>(&type), object + type_offset, sizeof(type));
-    return type;
-  }
+  Object TypeOf(Object object) const { return WordAt(object + type_offset); }
   bool IsTensor(Object type) const {
     return type == tensor_type || type == parameter_type;
   }
@@ -56,8 +60,51 @@ class Digest {
   uint64_t state_ = 1;
 };
 
-bool AddAddresses(const Reader& reader, Object object, int depth,
-                  Digest& digest) {
+// Reading a tensor is a chain of cache misses: the Python object, its
+// TensorImpl, then its storage or autograd's data. This starts each link for an
+// object further on than `at`. Where things lie in an object is a guess, which
+// if wrong only costs time. It must be inlined: GCC drops a call that has no
+// effect but to prefetch.
+[[gnu::always_inline]] inline void PrefetchAhead(
+    const Reader& reader, const std::vector<Object>& objects, size_t at) {
+  constexpr size_t kLead = 6;
+  constexpr size_t kLine = 64;
+  constexpr size_t kDictKeys = 32;
+  constexpr size_t kStorage = 16;
+  constexpr size_t kAutogradData = 24;
+  if (at + 3 * kLead >= objects.size()) return;
+  __builtin_prefetch(objects[at + 3 * kLead]);
+  __builtin_prefetch(objects[at + 3 * kLead] + kDictKeys);
+
+  const Object next = objects[at + 2 * kLead];
+  const Object type = reader.TypeOf(next);
+  if (reader.IsTensor(type) || type == reader.dict_type) {
+    const Object body = WordAt(
+        next + (type == reader.dict_type ? kDictKeys : reader.tensor_offset));
+    for (size_t line = 0; line < 4; ++line) {
+      __builtin_prefetch(body + line * kLine);
+    }
+  }
+
+  const Object near = objects[at + kLead];
+  if (!reader.IsTensor(reader.TypeOf(near))) return;
+  if (const Object body = WordAt(near + reader.tensor_offset)) {
+    for (const size_t member : {kStorage, kAutogradData}) {
+      __builtin_prefetch(WordAt(body + member));
+      __builtin_prefetch(WordAt(body + member) + kLine);
+    }
+  }
+}
+
+void AppendItems(const Reader& reader, Object list, std::vector<Object>& to) {
+  for (ptrdiff_t i = 0, size = reader.list_size(list); i < size; ++i) {
+    to.push_back(reader.list_item(list, i));
+  }
+}
+
+// Appends what a list or a dict holds to `held`.
+bool AddAddress(const Reader& reader, Object object, std::vector<Object>& held,
+                Digest& digest) {
   const Object type = reader.TypeOf(object);
   if (reader.IsTensor(type)) {
     void* data = nullptr;
@@ -66,23 +113,38 @@ bool AddAddresses(const Reader& reader, Object object, int depth,
     digest.Add(data);
     return true;
   }
-  digest.Add(type);
-  if (depth == 0) return false;
   if (type == reader.list_type) {
-    for (ptrdiff_t i = 0, size = reader.list_size(object); i < size; ++i) {
-      const Object item = reader.list_item(object, i);
-      if (!AddAddresses(reader, item, depth - 1, digest)) return false;
+    AppendItems(reader, object, held);
+  } else if (type == reader.dict_type || type == reader.defaultdict_type) {
+    Object key = nullptr;
+    Object value = nullptr;
+    for (ptrdiff_t at = 0; reader.dict_next(object, &at, &key, &value) != 0;) {
+      digest.Add(key);
+      held.push_back(value);
     }
-    return true;
+  } else {
+    return false;
   }
-  if (type != reader.dict_type && type != reader.defaultdict_type) return false;
-  Object key = nullptr;
-  Object value = nullptr;
-  for (ptrdiff_t at = 0; reader.dict_next(object, &at, &key, &value) != 0;) {
-    digest.Add(key);
-    if (!AddAddresses(reader, value, depth - 1, digest)) return false;
-  }
+  digest.Add(type);
+  digest.Add(held.size());
   return true;
+}
+
+// Level by level, so that the objects to come are known.
+uint64_t DigestAddresses(const Reader& reader, Object nested) {
+  constexpr int kLevels = 5;
+  Digest digest;
+  std::vector<Object> objects = {nested};
+  std::vector<Object> held;
+  for (int level = 0; level < kLevels; ++level) {
+    for (size_t i = 0; i < objects.size(); ++i) {
+      PrefetchAhead(reader, objects, i);
+      if (!AddAddress(reader, objects[i], held, digest)) return 0;
+    }
+    objects.swap(held);
+    held.clear();
+  }
+  return digest.Finish(objects.empty());
 }
 
 // Sizes or strides.
@@ -126,39 +188,24 @@ bool AddLayout(const Reader& reader, Object object, uint64_t& address,
   return address != 0;
 }
 
-}  // namespace
-
-extern "C" {
-
-// A digest of which tensors these lists and dicts hold, and of their addresses.
-uint64_t gpumemd_private_digest_addresses(const void* reader, Object nested) {
+uint64_t DigestLayouts(const Reader& reader, Object list, uint64_t* addresses) {
+  std::vector<Object> tensors;
+  AppendItems(reader, list, tensors);
   Digest digest;
-  return digest.Finish(
-      AddAddresses(*static_cast<const Reader*>(reader), nested, 4, digest));
-}
-
-// A digest of the dtypes, devices, shapes and strides of a list of tensors.
-// Fills in their addresses.
-uint64_t gpumemd_private_digest_layouts(const void* opaque, Object list,
-                                        uint64_t* addresses) {
-  const Reader& reader = *static_cast<const Reader*>(opaque);
-  Digest digest;
-  bool ok = true;
-  for (ptrdiff_t i = 0, size = reader.list_size(list); ok && i < size; ++i) {
-    ok = AddLayout(reader, reader.list_item(list, i), addresses[i], digest);
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    PrefetchAhead(reader, tensors, i);
+    if (!AddLayout(reader, tensors[i], addresses[i], digest)) return 0;
   }
-  return digest.Finish(ok);
+  return digest.Finish(true);
 }
 
-// Fills in the addresses of the gradients that a list of parameters has.
-// Returns 1 if each, with its parameter's strides, has the digest in `known`;
-// with `learn`, it is put there first.
-uint64_t gpumemd_private_read_gradients(const void* opaque, Object list,
-                                        uint64_t* known, uint64_t* addresses,
-                                        int learn) {
-  const Reader& reader = *static_cast<const Reader*>(opaque);
-  for (ptrdiff_t i = 0, size = reader.list_size(list); i < size; ++i) {
-    const Object parameter = reader.list_item(list, i);
+uint64_t ReadGradients(const Reader& reader, Object list, uint64_t* known,
+                       uint64_t* addresses, bool learn) {
+  std::vector<Object> parameters;
+  AppendItems(reader, list, parameters);
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    PrefetchAhead(reader, parameters, i);
+    const Object parameter = parameters[i];
     if (!reader.IsTensor(reader.TypeOf(parameter))) return 0;
     const Object gradient = reader.get_attribute(parameter, reader.grad_name);
     if (gradient == nullptr) return 0;  // With Python's exception set.
@@ -169,10 +216,45 @@ uint64_t gpumemd_private_read_gradients(const void* opaque, Object list,
                       AddExtents(reader, reader.strides, parameter, digest));
     reader.release(gradient);
     if (gradient == reader.none) continue;
-    if (learn != 0) known[i] = found;
+    if (learn) known[i] = found;
     if (found == 0 || found != known[i]) return 0;
   }
   return 1;
+}
+
+// Out of memory, it vouches for nothing.
+template <typename Read, typename... Arguments>
+uint64_t Vouch(Read read, const void* reader, Arguments... arguments) {
+  try {
+    return read(*static_cast<const Reader*>(reader), arguments...);
+  } catch (const std::bad_alloc&) {
+    return 0;
+  }
+}
+
+}  // namespace
+
+extern "C" {
+
+// A digest of which tensors these lists and dicts hold, and of their addresses.
+uint64_t gpumemd_private_digest_addresses(const void* reader, Object nested) {
+  return Vouch(DigestAddresses, reader, nested);
+}
+
+// A digest of the dtypes, devices, shapes and strides of a list of tensors.
+// Fills in their addresses.
+uint64_t gpumemd_private_digest_layouts(const void* reader, Object list,
+                                        uint64_t* addresses) {
+  return Vouch(DigestLayouts, reader, list, addresses);
+}
+
+// Fills in the addresses of the gradients that a list of parameters has.
+// Returns 1 if each, with its parameter's strides, has the digest in `known`;
+// with `learn`, it is put there first.
+uint64_t gpumemd_private_read_gradients(const void* reader, Object list,
+                                        uint64_t* known, uint64_t* addresses,
+                                        int learn) {
+  return Vouch(ReadGradients, reader, list, known, addresses, learn != 0);
 }
 
 }  // extern "C"
