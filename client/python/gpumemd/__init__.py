@@ -9,11 +9,22 @@ from gpumemd.pool import Pool, open_pool, open_shared, safe_point
 from gpumemd.tensor import Tensor
 
 if TYPE_CHECKING:
-    from gpumemd import optimizers
+    from gpumemd import clip_grad as clip_grad
+    from gpumemd import huggingface as huggingface
+    from gpumemd import multi_tensor as multi_tensor
+    from gpumemd import nccl_allocator as nccl_allocator
+    from gpumemd import optimizers as optimizers
+    from gpumemd import parallel as parallel
+    from gpumemd import sparsity as sparsity
     from gpumemd._resume.run import Run, resume
+    from gpumemd.communicator import Communicator, create_communicator, create_multi_node_optimizer
+    from gpumemd.registration import deregister_mem_pool, register_mem_pool, registration_report
     from gpumemd.snapshots import Snapshot, copy_weights
+    from gpumemd.trainer import Trainer
 
+# Without the modules, one of which needs transformers.
 __all__ = [
+    "Communicator",
     "Error",
     "InvalidArgumentError",
     "Pool",
@@ -21,10 +32,15 @@ __all__ = [
     "RunFinishedError",
     "Snapshot",
     "Tensor",
+    "Trainer",
     "copy_weights",
+    "create_communicator",
+    "create_multi_node_optimizer",
+    "deregister_mem_pool",
     "open_pool",
     "open_shared",
-    "optimizers",
+    "register_mem_pool",
+    "registration_report",
     "resume",
     "safe_point",
 ]

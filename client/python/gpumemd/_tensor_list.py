@@ -36,11 +36,16 @@ def _plan(device: torch.device, sizes: bytes, stream: int | None, _thread: int) 
 class TensorList:
     """Dense tensors on one device. Others get stand-ins, which `write_back` copies to them."""
 
-    def __init__(self, tensors: list[torch.Tensor], like: "TensorList | None" = None) -> None:
+    def __init__(
+        self,
+        tensors: list[torch.Tensor],
+        like: "TensorList | None" = None,
+        digested: "tuple[int, array[int]] | None" = None,
+    ) -> None:
         """With `like`, each is laid out as its counterpart there."""
         self.tensors = self.dense = tensors
         self._written = [True] * len(tensors)
-        self.digest, self._addresses = _torch_reader.digest_layouts(tensors)
+        self.digest, self._addresses = digested or _torch_reader.digest_layouts(tensors)
         if self.digest in _known and (like is None or like.digest == self.digest):
             self.device, self._sizes, self._dtypes = _known[self.digest]
         else:
@@ -104,8 +109,9 @@ class TensorList:
 
 def by_device(tensors: list[torch.Tensor]) -> list[tuple[Sequence[int], TensorList]]:
     """A list for each device, with the places that its tensors had."""
-    if _torch_reader.digest_layouts(tensors)[0] in _known:
-        return [(range(len(tensors)), TensorList(tensors))]
+    digested = _torch_reader.digest_layouts(tensors)
+    if digested[0] in _known:
+        return [(range(len(tensors)), TensorList(tensors, digested=digested))]
     places: dict[torch.device, list[int]] = {}
     for index, tensor in enumerate(tensors):
         places.setdefault(tensor.device, []).append(index)

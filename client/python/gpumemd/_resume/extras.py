@@ -101,7 +101,7 @@ class Extras:
 
     def check_commit(self) -> None:
         if any(scaler._per_optimizer_states for scaler in self._scalers) or any(
-            scaler.in_iteration for scaler in self._loss_scalers
+            scaler._in_iteration for scaler in self._loss_scalers
         ):
             raise Error("a successor would miss scaler.update(); call it before run.commit()")
 

@@ -40,7 +40,27 @@ class Options(NamedTuple):
     flags: int = 0
 
 
-class FusedOptimizer(torch.optim.Optimizer):
+class CheckingOptimizer(torch.optim.Optimizer):
+    """An optimizer whose own step unscales, clips and checks for an overflow."""
+
+    _step_supports_amp_scaling = True
+    _step_checks_overflow = True
+
+    @property
+    def last_grad_norm(self) -> torch.Tensor:
+        """The last step's norm, on the device; NaN if it neither clipped nor checked."""
+        return self._last_report()[0].clone()
+
+    @property
+    def last_step_skipped(self) -> torch.Tensor:
+        """Whether the last step was skipped for an overflow, on the device."""
+        return self._last_report()[1] != 0
+
+    def _last_report(self) -> torch.Tensor:
+        raise NotImplementedError
+
+
+class FusedOptimizer(CheckingOptimizer):
     """The base of the fused optimizers. Each takes these options by keyword.
 
     Parameters are float32, float16 or bfloat16, and state is float32. A step never changes a
@@ -55,9 +75,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         capturable: Keeps learning rates on the device, so that a CUDA graph may hold the step.
         fused, foreach: PyTorch's; they change nothing.
     """
-
-    _step_supports_amp_scaling = True
-    _step_checks_overflow = True
 
     _rule: ClassVar[int]
     # The attributes that shape the update, besides the groups' options.
@@ -77,12 +94,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         fused: bool | None = None,
         foreach: bool | None = None,
     ) -> None:
-        if max_grad_norm is not None and not max_grad_norm >= 0:
-            raise InvalidArgumentError(f"max_grad_norm is {max_grad_norm}; it must be 0 or more")
         if accumulate_in_fp32 and not hasattr(torch.Tensor, "grad_dtype"):
             raise Error("accumulate_in_fp32 needs Tensor.grad_dtype; use PyTorch 2.10 or later")
         self.set_grad_none = set_grad_none
-        self.max_grad_norm = max_grad_norm
+        self.max_grad_norm = checked_max_norm(max_grad_norm)
         self.master_weights = master_weights
         self.store_param_remainders = store_param_remainders
         self.accumulate_in_fp32 = accumulate_in_fp32
@@ -141,16 +156,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._stage = None
         for group in self.param_groups:
             self._adopt(group)
-
-    @property
-    def last_grad_norm(self) -> torch.Tensor:
-        """The last step's norm before clipping, on the device; NaN if it took none."""
-        return self._last_report()[0].clone()
-
-    @property
-    def last_step_skipped(self) -> torch.Tensor:
-        """Whether the last step was skipped for an overflow, on the device."""
-        return self._last_report()[1] != 0
 
     def _last_report(self) -> torch.Tensor:
         if self._stage is not None:
@@ -339,6 +344,12 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _refuse_under_resume(self, method: str) -> None:
         if self._stage is not None:
             self._stage.refuse(f"{method}()")
+
+
+def checked_max_norm(max_grad_norm: float | None) -> float | None:
+    if max_grad_norm is not None and not max_grad_norm >= 0:
+        raise InvalidArgumentError(f"max_grad_norm is {max_grad_norm}; it must be 0 or more")
+    return max_grad_norm
 
 
 def check_group(optimizer: str, group: Group) -> None:

@@ -18,18 +18,17 @@ from gpumemd.optimizers._zero.buffers import Buffers
 from gpumemd.optimizers._zero.ranks import Grid
 from gpumemd.optimizers._zero.shards import Members, Placement, Shards
 from gpumemd.optimizers._zero.step import Scaling, zero_dropped
-from gpumemd.optimizers.base import check_group
+from gpumemd.optimizers.base import CheckingOptimizer, check_group, checked_max_norm
 from gpumemd.pool import Pool
 
 if TYPE_CHECKING:
     from gpumemd._resume.sharded_stage import ShardedStage
 
 _NAME = "DistributedFusedAdam"
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _Parameters = torch.Tensor | Iterable[torch.Tensor]
 
 
-class DistributedFusedAdam(torch.optim.Optimizer):
+class DistributedFusedAdam(CheckingOptimizer):
     """FusedAdam, where each rank keeps and updates a shard. It takes the place of DDP.
 
     Backward reduce-scatters the gradients, and leaves `grad` None; so clip and unscale with this
@@ -37,8 +36,6 @@ class DistributedFusedAdam(torch.optim.Optimizer):
     gpumemd Communicator. docs/zero.md describes the options, which are Apex's.
     """
 
-    _step_supports_amp_scaling = True
-    _step_checks_overflow = True
     _custom_amp_unscale_grads = True
     # What gpumemd.resume reads, as of a FusedOptimizer.
     _rule = _abi.RULE_ADAM
@@ -85,11 +82,9 @@ class DistributedFusedAdam(torch.optim.Optimizer):
             )
         if with_scaled_states and dtype == torch.float32:
             raise InvalidArgumentError("with_scaled_states needs a dtype of 16 bits")
-        if max_grad_norm is not None and not max_grad_norm >= 0:
-            raise InvalidArgumentError(f"max_grad_norm is {max_grad_norm}; it must be 0 or more")
         self.dtype, self.grad_sync_dtype, self.param_sync_dtype, _ = self._usual
         self.adam_w_mode = adam_w_mode
-        self.max_grad_norm = max_grad_norm
+        self.max_grad_norm = checked_max_norm(max_grad_norm)
         self.capturable = capturable
         self.overlap_grad_sync = overlap_grad_sync
         self.greedy_grad_copy = True
@@ -157,17 +152,9 @@ class DistributedFusedAdam(torch.optim.Optimizer):
         parameter: torch.Tensor = self.param_groups[param_group_id]["params"][param_id]
         return parameter
 
-    @property
-    def last_grad_norm(self) -> torch.Tensor:
-        """The last step's norm, on the device; NaN if it neither clipped nor checked."""
+    def _last_report(self) -> torch.Tensor:
         self._require_committed("asking how the step went")
-        return self._scaling.report[0].clone()
-
-    @property
-    def last_step_skipped(self) -> torch.Tensor:
-        """Whether the last step was skipped for an overflow, on the device."""
-        self._require_committed("asking how the step went")
-        return self._scaling.report[1] != 0
+        return self._scaling.report
 
     @property
     def pool(self) -> Pool | None:
@@ -453,7 +440,7 @@ class DistributedFusedAdam(torch.optim.Optimizer):
     def _adopt(self, parameters: list[torch.Tensor]) -> None:
         for p in parameters:
             _torch.require_plain(p, "a parameter")
-            if p.dtype not in _FLOATS or p.device != self.device or not _torch.is_dense(p):
+            if p.dtype not in _torch.FLOATS or p.device != self.device or not _torch.is_dense(p):
                 raise InvalidArgumentError(
                     f"a parameter is {p.dtype} on {p.device} with strides {p.stride()}; make them "
                     f"all float32, float16 or bfloat16, on {self.device}, with no gaps"
@@ -596,6 +583,6 @@ class DistributedFusedAdam(torch.optim.Optimizer):
 
 def _placement(*dtypes: Any) -> Placement:
     for name, dtype in zip(Placement._fields, dtypes, strict=False):
-        if dtype not in _FLOATS:
+        if dtype not in _torch.FLOATS:
             raise InvalidArgumentError(f"{name} is {dtype}; use float32, float16 or bfloat16")
     return Placement(*dtypes)

@@ -175,7 +175,7 @@ class LossScaler:
         if new_scale is not None:
             self._set_scale(new_scale)
             self._state[1] = 0
-        elif not self.in_iteration:
+        elif not self._in_iteration:
             raise Error("nothing was checked for an overflow; call step() before update()")
         else:
             options = ctypes.byref(_abi.LossScaleOptions(*self._options.values()))
@@ -190,7 +190,7 @@ class LossScaler:
 
     def _drop(self, optimizers: list[torch.optim.Optimizer], update: bool) -> None:
         """These will not step on what unscale_ has seen. An overflow in it still counts."""
-        if update and self.in_iteration:
+        if update and self._in_iteration:
             self.update()
         for optimizer in optimizers:
             self._found_inf.pop(id(optimizer), None)
@@ -213,7 +213,7 @@ class LossScaler:
             _divide([gradient for gradient in listed if gradient is not None], divisor)
 
     @property
-    def in_iteration(self) -> bool:
+    def _in_iteration(self) -> bool:
         """Whether `unscale_` or `step` has been called since the last `update`."""
         return bool(self._found_inf or self._stepped)
 
