@@ -137,3 +137,19 @@ def test_a_disabled_scaler_changes_nothing():
     scaler.step(optimizer)
     scaler.update()
     assert (p.item(), scaler.get_scale(), scaler.state_dict()) == (0, 1, {})
+
+
+def test_changed_factors_and_interval_take_effect(device, scaler):
+    p = ones(1, device)
+    optimizer = FusedAdam([p])
+    scaler.set_growth_factor(4.0)
+    scaler.set_backoff_factor(0.125)
+    scaler.set_growth_interval(2)
+    getters = scaler.get_growth_factor, scaler.get_backoff_factor, scaler.get_growth_interval
+    assert [get() for get in getters] == [4, 0.125, 2]
+    for factor, scale in [(1, 1024), (1, 4096), (math.inf, 512)]:
+        optimizer.zero_grad()
+        scaler.scale(p.sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert scaler.get_scale() == scale

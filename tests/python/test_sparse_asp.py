@@ -415,3 +415,14 @@ def test_a_graph_replays_the_sparse_product():
     x.normal_()
     graph.replay()
     torch.testing.assert_close(y, dense(x), atol=5e-3, rtol=5e-3)
+
+
+@pytest.mark.parametrize("allow", [False, True])
+def test_apexs_switch_for_permutation(allow):
+    model = mlp()
+    ASP.init_model_for_pruning(model, allow_permutation=not allow)
+    ASP.set_permutation_saving_params(allow_permutation=allow)
+    with pytest.raises(InvalidArgumentError, match="no graph to save"):
+        ASP.set_permutation_saving_params(save_permutation_graph=True)
+    ASP.compute_sparse_masks()
+    assert ASP.report(model).layers["2.weight"].permuted == allow

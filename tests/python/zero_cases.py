@@ -149,6 +149,9 @@ def gradients_accumulate_in_every_way(comm, device):
                     backward(ours, comm.rank, 10 + step)
                 assert (ours[0].grad is None) == (greedy and (step > 0 or comm.size > 1))
             backward(ours[1:], comm.rank, step)
+            if step:
+                sharded.grad_sync()
+                assert contiguous or all(p.grad is None for p in ours)
             sharded.step()
             whole.zero_grad()
             for rank in range(comm.size):
