@@ -167,7 +167,7 @@ def python_names():
     facts = set()
     for name in {*gpumemd.__all__, *gpumemd._HOMES} - {*gpumemd._MODULES}:
         facts.update(_facts_of(f"gpumemd.{name}", getattr(gpumemd, name)))
-    for name in gpumemd._MODULES:
+    for name in {*gpumemd._MODULES, "registration"}:
         facts.update(_facts_of(f"gpumemd.{name}", importlib.import_module(f"gpumemd.{name}")))
     return sorted(facts)
 

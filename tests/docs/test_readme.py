@@ -1,0 +1,64 @@
+"""README.md keeps its promises."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from pages import ROOT, blocks, links
+from processes import Process
+
+README = Path("README.md")
+STEPS, KILLED_AT = 140, 130
+
+
+def _train(pipe, script, killed_at):
+    import torch  # noqa: PLC0415
+
+    import gpumemd  # noqa: PLC0415
+
+    commit, steps = gpumemd.Run.commit, []
+
+    def commit_or_die(run):
+        if run.step == killed_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+        steps.append(run.step)
+        commit(run)
+
+    gpumemd.Run.commit = commit_or_die
+    torch.manual_seed(0)
+    exec(script, names := {})
+    pipe.send((steps, names["model"].weight.tolist()))
+
+
+def test_the_loop_survives_a_kill(daemon):
+    (script,) = (block.code for block in blocks(README) if block.language == "python")
+    assert "steps=100_000" in script
+    script = script.replace("steps=100_000", f"steps={STEPS}")
+    with Process(_train, script, None) as unbroken:
+        _, weights = unbroken.receive()
+    with Process(_train, script, KILLED_AT) as killed:
+        assert killed.wait() == -signal.SIGKILL
+    with Process(_train, script, None) as successor:
+        assert successor.receive() == (list(range(KILLED_AT, STEPS)), weights)
+
+
+def test_it_links_every_page():
+    pages = {f"docs/{path.name}" for path in ROOT.glob("docs/*.md")}
+    assert pages - {link.partition("#")[0] for link in links(README)} == set()
+
+
+@pytest.mark.skipif(not (ROOT / "bench/chart.txt").exists(), reason="needs the source tree")
+def test_the_chart_is_drawn_from_the_benchmarks_output(tmp_path):
+    def draw(output):
+        (tmp_path / "output").write_text(output)
+        command = [sys.executable, ROOT / "bench/chart.py", "output", "--to", "chart.svg"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+        return done.stderr or (tmp_path / "chart.svg").read_text()
+
+    output = (ROOT / "bench/chart.txt").read_text()
+    assert draw(output) == (ROOT / "docs/chart.svg").read_text()
+    assert ">12.3 ms<" in draw("  FusedAdam    12.34 ms\n" + output)
+    assert "not the whole output" in draw(output.partition("\nstep\n")[0])
