@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import gpumemd
+from gpumemd import registration
 
 ROOT = Path(__file__).parents[2]
 INCLUDE = ROOT / "client/include"
@@ -19,7 +20,7 @@ PROTO_MODULES = {"proto": "wire.binpb", "daemon": "ledger-and-keeper.binpb"}
 # Users do not construct these, so their constructors are not public.
 MADE_BY_THE_LIBRARY = {
     *("ASP", "Attachment", "ChannelOrder", "Communicator", "FusedOptimizer", "Pool", "Report"),
-    *("Run", "Snapshot", "Statistics", "Tensor"),
+    *("Buffer", "Run", "Snapshot", "Statistics", "Tensor"),
 }
 
 
@@ -48,18 +49,19 @@ def broken_protos(release, root=ROOT):
 
 
 def _exported(library):
+    library = library or os.environ["GPUMEMD_LIBRARY"]
     listing = output("nm", "--dynamic", "--defined-only", "--demangle", library)
     return re.findall(r"^\w+ T (.+)$", listing, re.MULTILINE)
 
 
 def c_symbols(library=None):
-    names = _exported(library or os.environ["GPUMEMD_LIBRARY"])
+    names = _exported(library)
     return sorted(name for name in names if re.fullmatch(r"gpumemd_(?!private_)\w+", name))
 
 
-def cxx_symbols():
+def cxx_symbols(library=None):
     """Without what depends on the build of abseil or libstdc++."""
-    names = _exported(os.environ["GPUMEMD_LIBRARY"])
+    names = _exported(library)
     noise = r"(?<=absl::)(debian\d*|lts_\d+)::|__cxx11::|\[abi:\w+\]"
     public = (name for name in names if name.startswith("gpumemd::") and "Impl" not in name)
     return sorted({re.sub(noise, "", name) for name in public})
@@ -165,10 +167,12 @@ def _facts_of(name, value):
 
 def python_names():
     facts = set()
-    for name in {*gpumemd.__all__, *gpumemd._HOMES} - {*gpumemd._MODULES}:
+    for name in gpumemd.__all__:
         facts.update(_facts_of(f"gpumemd.{name}", getattr(gpumemd, name)))
-    for name in {*gpumemd._MODULES, "registration"}:
+    for name in gpumemd._MODULES:
         facts.update(_facts_of(f"gpumemd.{name}", importlib.import_module(f"gpumemd.{name}")))
+    for kind in (registration.Report, registration.Buffer):
+        facts.update(_members(f"registration_report's {kind.__name__}", kind))
     return sorted(facts)
 
 

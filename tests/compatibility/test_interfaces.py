@@ -8,6 +8,7 @@ from interfaces import LISTS, ROOT, broken_protos, broken_python, missing
 
 import gpumemd
 
+needs_source = pytest.mark.skipif(not (ROOT / "buf.yaml").exists(), reason="needs the source tree")
 needs_buf = pytest.mark.skipif(not shutil.which("buf"), reason="needs buf")
 
 
@@ -22,7 +23,7 @@ def edited_copy(folder, into, file, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
-@pytest.mark.skipif(not (ROOT / "buf.yaml").exists(), reason="needs the source tree")
+@needs_source
 def test_the_first_release_is_on_record():
     assert (ROOT / "tests/compatibility/releases/0.1.0/python.txt").exists()
 
@@ -34,7 +35,8 @@ def test_nothing_that_was_released_is_gone_or_changed(release, name):
     assert broken(released(release, name), facts()) == []
 
 
-def test_the_library_exports_just_what_the_c_headers_declare(release):
+@needs_source
+def test_the_library_exports_just_what_the_c_headers_declare():
     prototypes = (fact.partition(" (")[0] for fact in interfaces.c_declarations() if " (" in fact)
     declared = [each.split()[-1].lstrip("*") for each in prototypes if "typedef" not in each]
     assert sorted(name for name in declared if name.startswith("gpumemd_")) == (
@@ -72,6 +74,17 @@ def test_a_symbol_that_is_not_exported_is_noticed(release, tmp_path):
     assert missing(names, interfaces.c_symbols(tmp_path / "lib.so")) == ["gpumemd_connect"]
 
 
+def test_a_changed_cxx_signature_is_noticed(release, tmp_path):
+    source = "namespace gpumemd { enum DType {}; void DTypeSize(DType) {} void DTypeName(int) {} }"
+    interfaces.output("c++", "-shared", "-o", tmp_path / "lib.so", "-xc++", "-", input=source)
+    names = [
+        name for name in released(release, "cxx-symbols.txt") if name.startswith("gpumemd::DT")
+    ]
+    assert missing(names, interfaces.cxx_symbols(tmp_path / "lib.so")) == [
+        "gpumemd::DTypeName(gpumemd::DType)"
+    ]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "finding"),
     [
@@ -83,10 +96,11 @@ def test_a_symbol_that_is_not_exported_is_noticed(release, tmp_path):
         ("(const char* reason,", "(int reason,", "gpumemd_wait_callback"),
     ],
 )
-def test_a_changed_c_declaration_is_noticed(release, tmp_path, old, new, finding):
+@needs_source
+def test_a_changed_c_declaration_is_noticed(tmp_path, old, new, finding):
     edited_copy("client/include", tmp_path, "gpumemd/c/memory.h", old, new)
     present = interfaces.c_declarations(tmp_path / "client/include")
-    assert finding in missing(released(release, "c-declarations.txt"), present)[0]
+    assert finding in missing(interfaces.c_declarations(), present)[0]
 
 
 def test_a_renamed_flag_is_noticed(release, tmp_path, monkeypatch):
@@ -97,10 +111,12 @@ def test_a_renamed_flag_is_noticed(release, tmp_path, monkeypatch):
     assert missing(released(release, "flags.txt"), interfaces.flags()) == ["gpumemctl drain --undo"]
 
 
-def test_a_changed_python_name_is_noticed(release, monkeypatch):
+@needs_source
+def test_a_changed_python_name_is_noticed(monkeypatch):
+    before = interfaces.python_names()
     monkeypatch.delattr(gpumemd.Pool, "wake")
     monkeypatch.setattr(gpumemd.Pool, "sleep", lambda self, timeout=30.0, discard=False: None)
-    broken = broken_python(released(release, "python.txt"), interfaces.python_names())
+    broken = broken_python(before, interfaces.python_names())
     assert broken == ["gpumemd.Pool.sleep(discard=False, timeout=30.0)", "gpumemd.Pool.wake()"]
 
 
