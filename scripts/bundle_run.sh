@@ -14,6 +14,13 @@ case $command in
   demo) exec gpumemd-demo "$@" ;;
   bench) exec python3 "$root/bench/run.py" "$@" ;;
   python) exec python3 "$@" ;;
+  sanitize)
+    # The tests' daemon and its children run no kernel.
+    for tool in memcheck racecheck; do
+      compute-sanitizer --tool "$tool" --error-exitcode 1 --target-processes application-only \
+        --report-api-errors no "$root/bin/worker_test" --gtest_brief=1 "$@"
+    done
+    ;;
   test)
     cd "$root"
     failed=0
@@ -24,7 +31,8 @@ case $command in
     exit "$failed"
     ;;
   *)
-    echo "Usage: ./run demo [TEXT_FILE] | test [PYTEST_ARG] | bench [SECTION] | python ARGUMENTS" >&2
+    echo "Usage: ./run demo [TEXT_FILE] | test [PYTEST_ARG] | sanitize [GTEST_ARG] |" \
+      "bench [SECTION] | python ARGUMENTS" >&2
     exit 2
     ;;
 esac

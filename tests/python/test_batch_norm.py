@@ -304,3 +304,34 @@ def test_more_than_2_to_the_31_elements(shape):
     assert last == pytest.approx(count**0.5, rel=0.01)
     assert layer.running_var[-1].item() == pytest.approx(2**40 / count, rel=1e-3)
     assert layer.running_var[0].item() == 0
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_layer_is_traced_for_evaluation_only():
+    layer, x = random_layer(3, fuse_relu=True), torch.randn(4, 3)
+    with pytest.raises(gpumemd.Error, match="call eval"):
+        torch.jit.trace(layer, x)
+    torch.testing.assert_close(torch.jit.trace(layer.eval(), x)(-x), layer(-x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(2**10 + 2, 8, 2**18), (2**28 + 2**19, 8)])
+def test_sizes_beyond_32_bits(shape):
+    if torch.cuda.mem_get_info()[0] < 20 * 2**30:
+        pytest.skip("needs 20 GiB of free GPU memory")
+    # The first half is 1 and the second 5: the mean is 3, and the deviation 2.
+    half = shape[0] // 2
+    x = torch.ones(shape, dtype=torch.float16, device="cuda")
+    x[half:] = 5
+    layer = SyncBatchNorm(8, momentum=1).cuda()
+    y = layer(x.requires_grad_())
+    assert layer.running_mean.tolist() == pytest.approx([3] * 8, rel=1e-3)
+    for part, value in (y.detach()[:half], -1), (y.detach()[half:], 1):
+        assert [each.item() for each in part.aminmax()] == pytest.approx([value] * 2, abs=2e-3)
+    upstream = torch.zeros_like(y)
+    upstream[-1] = 1
+    y.backward(upstream)
+    assert layer.bias.grad.tolist() == [x[-1, 0].numel()] * 8
+    assert x.grad[-1].min().item() == pytest.approx(0.5, abs=2e-3)
+    del x, y, part, upstream
+    torch.cuda.empty_cache()

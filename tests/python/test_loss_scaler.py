@@ -153,3 +153,13 @@ def test_changed_factors_and_interval_take_effect(device, scaler):
         scaler.step(optimizer)
         scaler.update()
         assert scaler.get_scale() == scale
+
+
+def test_one_sharded_rank_shows_unscaled_gradients_to_pytorchs_clipping(device):
+    p, scaler = ones(2, device), LossScaler(1024)
+    optimizer = gpumemd.optimizers.DistributedFusedAdam([p])
+    scaler.scale(p @ torch.tensor([3.0, 4.0], device=device)).backward()
+    scaler.unscale_(optimizer)
+    assert torch.nn.utils.clip_grad_norm_([p], 1).item() == 5
+    scaler.step(optimizer)
+    assert optimizer.state_dict()["state"][0]["exp_avg"].tolist() == pytest.approx([0.06, 0.08])

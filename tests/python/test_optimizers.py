@@ -492,11 +492,34 @@ def test_a_compiled_function_may_clip_and_step():
     assert [p.item(), p.grad.item()] == pytest.approx([0.8, 0.5], rel=1e-5)
 
 
-def test_a_checkpoint_of_the_other_kind_of_decay_is_refused():
-    p, optimizer = one("cpu")
-    saved = torch.optim.Adam([p], weight_decay=0.5).state_dict()
-    with pytest.raises(ValueError, match="adam_w_mode=False"):
-        optimizer.load_state_dict(saved)
+@pytest.mark.parametrize("kind", [FusedAdam, gpumemd.optimizers.DistributedFusedAdam])
+def test_a_checkpoint_of_the_other_kind_of_decay_is_refused(kind):
+    p = parameter([1.0], "cpu")
+    for other in (
+        torch.optim.Adam([p], weight_decay=1),
+        kind([p], weight_decay=1, adam_w_mode=False),
+    ):
+        with pytest.raises(ValueError, match="adam_w_mode=False"):
+            kind([p]).load_state_dict(other.state_dict())
+
+
+@pytest.mark.parametrize("kind", [FusedAdam, gpumemd.optimizers.DistributedFusedAdam])
+def test_a_checkpoint_loads_where_a_schedule_ended_below_zero(kind):
+    optimizer = kind([parameter([1.0], "cpu")])
+    saved = optimizer.state_dict()
+    saved["param_groups"][0]["lr"] = -1e-20
+    optimizer.load_state_dict(saved)
+    assert optimizer.param_groups[0]["lr"] == -1e-20
+
+
+def test_sgd_leaves_an_unused_parameter_alone_after_zero_grad():
+    p = parameter([1.0], "cpu")
+    optimizer = gpumemd.optimizers.FusedSGD([p], lr=0.1, momentum=0.9)
+    p.sum().backward()
+    for _ in range(3):
+        optimizer.step()
+        optimizer.zero_grad()
+    assert p.item() == pytest.approx(0.9)
 
 
 def test_a_dense_checkpoint_leaves_masks_in_force(device):

@@ -387,3 +387,43 @@ def test_it_starts_ray_and_trains_in_actors(tmp_path):
     )
     assert all(report["is_ray"] for report in reports)
     assert "rank 1 gives up" in (tmp_path / "failure.txt").read_text()
+
+
+def gan_trainer(config):
+    trainer = gpumemd.Trainer({**CPU, **config})
+    models = [torch.nn.Linear(2, 1) for _ in range(2)]
+    optimizers = [FusedAdam(model.parameters()) for model in models]
+    for model, optimizer in zip(models, optimizers, strict=True):
+        trainer.prepare(model, optimizer)
+    return trainer, list(zip(models, optimizers, strict=True))
+
+
+def test_a_body_with_two_optimizers_is_one_step():
+    trainer, parts = gan_trainer({})
+    bodies = 0
+    for _ in trainer.batches(range(100), 5):
+        bodies += 1
+        for model, optimizer in parts:
+            trainer.backward(model(torch.ones(2)).sum())
+            trainer.step(optimizer)
+    assert bodies == trainer.steps == 5
+
+
+@pytest.mark.parametrize("config", [{}, {"resume": "place"}])
+@pytest.mark.parametrize(("length", "expected"), [(4, [2, 3, 0]), (5, [0, 1, 2])])
+def test_a_checkpoint_keeps_the_place_in_the_data(daemon, tmp_path, config, length, expected):
+    def train(loader, steps, state=None):
+        trainer, parts = gan_trainer(config)
+        if state:
+            trainer.load_state_dict(state)
+        seen = []
+        for item in trainer.batches(loader, steps):
+            seen.append(item)
+            trainer.backward(sum(model(torch.ones(2)).sum() for model, _ in parts))
+            trainer.step()
+        torch.save(trainer.state_dict(), tmp_path / "state")
+        trainer.finish()
+        return seen, torch.load(tmp_path / "state")
+
+    _, state = train(range(4), 6)
+    assert train(range(length), 9, state)[0] == expected

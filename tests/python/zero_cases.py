@@ -151,7 +151,7 @@ def gradients_accumulate_in_every_way(comm, device):
             backward(ours[1:], comm.rank, step)
             if step:
                 sharded.grad_sync()
-                assert contiguous or all(p.grad is None for p in ours)
+                assert contiguous or comm.size == 1 or all(p.grad is None for p in ours)
             sharded.step()
             whole.zero_grad()
             for rank in range(comm.size):

@@ -76,6 +76,8 @@ class Trainer:
         self.job: Run | None = None  # With `resume`, from `start` on.
 
         self._batches = Batches()
+        # However many optimizers step in one body of a `batches` loop, that is one step.
+        self._last_of_body = math.inf
         self._models: list[torch.nn.Module] = []
         self._rate_factors: dict[Optimizer, float] = {}
         self._replicas = Replicas(self.communicator, config)
@@ -232,6 +234,8 @@ class Trainer:
             extra={"trainer's loss scaler": self.scaler, **(extra or {})},
             **{"group": self.communicator, "first_step": self.steps, **options},
         )
+        if self.job._batches.place() == Batches().place():
+            self.job._batches.seek(self._batches.place())
         self.steps = self.job.step
 
     def batches(
@@ -250,8 +254,13 @@ class Trainer:
             source = self._batches.select(loader, steps)
             while self.steps < steps:
                 if (stamped := self._batches.next(source)) is not None:
-                    yield stamped.batch
                     self._end_iteration()
+                    self._last_of_body = self.steps + 1
+                    try:
+                        yield stamped.batch
+                        self._end_iteration()
+                    finally:
+                        self._last_of_body = math.inf
             return
         for batch in self.job.batches(loader, steps):
             yield batch
@@ -355,7 +364,7 @@ class Trainer:
         self._replicas.expect_new_gradients()
         self._stepped.clear()
         self._unscaled.clear()
-        self.steps += 1
+        self.steps = int(min(self.steps + 1, self._last_of_body))
 
     def reduce(self, value: Any, op: str = "mean") -> Any:
         """Combines a number or tensor, or a list, tuple or dict of them, over the ranks.
@@ -400,11 +409,12 @@ class Trainer:
         self.communicator.synchronize()
 
     def state_dict(self) -> dict[str, Any]:
-        """The prepared models and optimizers, the loss scale and the count of steps."""
+        """The prepared models and optimizers, the loss scale, `steps` and the place in the data."""
         self._end_iteration()
         return {
             "version": _STATE_VERSION,
             "steps": self.steps,
+            "batches": (self.job or self)._batches.place(),
             "scaler": self.scaler.state_dict(),
             "models": [model.state_dict() for model in self._models],
             "optimizers": [optimizer.state_dict() for optimizer in self._rate_factors],
@@ -435,6 +445,7 @@ class Trainer:
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         self.steps = state["steps"]
+        self._batches.seek(state["batches"])
 
 
 def _listed(optimizers: Any) -> list[Optimizer]:

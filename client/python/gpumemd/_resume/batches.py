@@ -42,6 +42,7 @@ class Batches:
         self._iterator: Iterator[Stamped] | None = None
         self._round: dict[int, bytes] = {}
         self._workers_lost = False
+        self._sought: dict[str, Any] | None = None
         # Whether a loop was left with a batch in hand.
         self.abandoned = False
 
@@ -57,6 +58,16 @@ class Batches:
     def restore(self, state: dict[str, Any]) -> None:
         self._position = _Position(**state)
 
+    def place(self) -> dict[str, Any]:
+        """The position without the generators' states, in plain values."""
+        names = ("epoch", "consumed", "loader", "order")
+        return self._sought or {name: getattr(self._position, name) for name in names}
+
+    def seek(self, place: dict[str, Any]) -> None:
+        """The next loader goes on there if it is like that one, and else starts an epoch."""
+        self.stop_workers()
+        self._position, self._sought = _Position(place["epoch"]), dict(place)
+
     def stop_workers(self) -> None:
         self._source = self._iterator = None
 
@@ -69,7 +80,12 @@ class Batches:
         """The same loader goes on where it was; another starts an epoch of its own."""
         if self._source is None or self._source.loader is not loader:
             source = open_source(loader)
-            if self._source is None and self._position.loader is not None:
+            sought, self._sought = self._sought, None
+            if sought is not None:
+                self._position = _Position(**sought)
+                if sought["loader"] != source.describe():
+                    self._position = _Position(self.epoch + (sought["consumed"] > 0))
+            elif self._source is None and self._position.loader is not None:
                 self._take_over(source)
             else:
                 self._position = _Position(self.epoch + (self._position.consumed > 0))
@@ -156,6 +172,7 @@ class Batches:
             rewind(now)
         if position.consumed == 0 or position.start is None:
             position.start = now
+        if position.consumed == 0:
             return source.start(0, position.worker_states)
         rewind(position.start)
         try:

@@ -19,6 +19,7 @@ from gpumemd.optimizers._zero.ranks import Grid
 from gpumemd.optimizers._zero.shards import Members, Placement, Shards
 from gpumemd.optimizers._zero.step import Scaling, zero_dropped
 from gpumemd.optimizers.base import CheckingOptimizer, check_group, checked_max_norm
+from gpumemd.optimizers.rules import take_decay_kind, with_decay_kind
 from gpumemd.pool import Pool
 
 if TYPE_CHECKING:
@@ -375,7 +376,7 @@ class DistributedFusedAdam(CheckingOptimizer):
             if state := whole.get(p, {}) | ({"mask": self._masks[p]} if p in self._masks else {}):
                 self.state[p] = state
         try:
-            saved = super().state_dict()
+            saved = with_decay_kind(self, super().state_dict())
         finally:
             self.state.clear()
         numbers = {p: i for i, p in enumerate(self.parameters())}
@@ -392,7 +393,9 @@ class DistributedFusedAdam(CheckingOptimizer):
         order = [parameters[i] for i in checkpoint.saved_order(state_dict, len(parameters))]
         groups = [{**self.defaults, **group} for group in state_dict["param_groups"]]
         for group in groups:
-            check_group(_NAME, group)
+            # A schedule's last step may have left any learning rate.
+            check_group(_NAME, {**group, "lr": 0})
+            take_decay_kind(self, group)
             group.pop("step", None)
         masks = {p: state.pop("mask") for p, state in states.items() if "mask" in state}
         for p, mask in masks.items():
@@ -423,6 +426,14 @@ class DistributedFusedAdam(CheckingOptimizer):
     def _lends(self) -> bool:
         """Whether the step reads each `grad` where it lies, as FusedAdam does."""
         return self.process_group_size == 1 and not self._options.contiguous_gradients
+
+    def _unscales_in_place(self) -> bool:
+        gradients = (p.grad for p in self.parameters() if p.grad is not None)
+        return (
+            self._lends()
+            and self._scaling.squared_norm is None
+            and all(gradient.dtype != torch.float16 for gradient in gradients)
+        )
 
     def _squared_norm(self, parameters: _Parameters | None, norm_type: float) -> torch.Tensor:
         if norm_type != 2:

@@ -127,7 +127,7 @@ class LossScaler:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self._place_beside(optimizer)
         found = self._state.new_zeros(())
-        if hasattr(optimizer, "unscale_grads"):
+        if hasattr(optimizer, "unscale_grads") and not _shows_gradients(optimizer):
             optimizer.unscale_grads(inv_scale=self._state[0].reciprocal())
         elif gradients := [p.grad for p in parameters if p.grad is not None]:
             if any(gradient.dtype == torch.float16 for gradient in gradients):
@@ -241,6 +241,11 @@ class LossScaler:
         self._change_options(state_dict)
         counts = [0, state_dict.get("_growth_tracker", 0), state_dict.get("_overflows", 0)]
         self._state.view(torch.int32)[1:] = torch.tensor(counts, dtype=torch.int32)
+
+
+def _shows_gradients(optimizer: Any) -> bool:
+    """Whether a sharded optimizer's gradients can be unscaled in `grad`, for a caller to read."""
+    return hasattr(optimizer, "_unscales_in_place") and optimizer._unscales_in_place()
 
 
 def _divide(gradients: list[torch.Tensor], divisor: torch.Tensor) -> torch.Tensor:

@@ -28,6 +28,23 @@ def moment_options(group: Group, **switches: object) -> Options:
     return Options(beta1, beta2, epsilon, decay, flags=flags)
 
 
+def with_decay_kind(adam: Any, saved: dict[str, Any]) -> dict[str, Any]:
+    """Notes an Adam's kind of weight decay in its saved groups, as PyTorch does."""
+    for group in saved["param_groups"]:
+        group["decoupled_weight_decay"] = bool(adam.adam_w_mode)
+    return saved
+
+
+def take_decay_kind(adam: Any, group: Group) -> None:
+    """Removes that note from a saved group, and refuses the other kind."""
+    decoupled = bool(group.pop("decoupled_weight_decay", adam.adam_w_mode))
+    if group["weight_decay"] and decoupled != bool(adam.adam_w_mode):
+        raise InvalidArgumentError(
+            f"this is the state of {'AdamW' if decoupled else 'Adam with an L2 term'}; load "
+            f"it into {type(adam).__name__}(adam_w_mode={decoupled})"
+        )
+
+
 class FusedAdam(FusedOptimizer):
     """AdamW, or Adam with an L2 term if `adam_w_mode` is False, with PyTorch's numbers."""
 
@@ -70,12 +87,10 @@ class FusedAdam(FusedOptimizer):
     def _translate_group(
         self, group: Group, parameters: list[torch.Tensor], states: dict[Any, dict[str, Any]]
     ) -> None:
-        decoupled = bool(group.pop("decoupled_weight_decay", self.adam_w_mode))
-        if group["weight_decay"] and decoupled != bool(self.adam_w_mode):
-            raise InvalidArgumentError(
-                f"this is the state of {'AdamW' if decoupled else 'Adam with an L2 term'}; load "
-                f"it into FusedAdam(adam_w_mode={decoupled})"
-            )
+        take_decay_kind(self, group)
+
+    def state_dict(self) -> dict[str, Any]:
+        return with_decay_kind(self, super().state_dict())
 
 
 class FusedSGD(FusedOptimizer):
@@ -97,7 +112,7 @@ class FusedSGD(FusedOptimizer):
         nesterov: bool = False,
         wd_after_momentum: bool = False,
         materialize_master_grads: bool = True,
-        set_grad_none: bool = False,
+        set_grad_none: bool = True,
         **shared: Any,
     ) -> None:
         if nesterov and (momentum <= 0 or dampening != 0):

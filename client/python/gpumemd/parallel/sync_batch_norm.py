@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from gpumemd.errors import InvalidArgumentError
+from gpumemd.errors import Error, InvalidArgumentError
 from gpumemd.parallel._function import batch_norm
 
 _STOCK = ("torch.nn.modules.", "builtins")
@@ -70,8 +70,11 @@ class SyncBatchNorm(_BatchNorm):
         if self.channel_last:
             input, z = input.movedim(-1, 1), None if z is None else z.movedim(-1, 1)
         compiling = torch.compiler.is_compiling()
-        if not self.training and (compiling or (z is None and not self.fuse_relu)):
+        tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
+        if not self.training and (compiling or tracing or (z is None and not self.fuse_relu)):
             output = self._evaluate(input, z)
+        elif tracing:
+            raise Error("a SyncBatchNorm cannot be traced while it trains; call eval() first")
         elif compiling:
             output = torch.compiler.disable(batch_norm)(self, input, z)  # type: ignore[no-untyped-call, unused-ignore]
         else:
