@@ -1,13 +1,18 @@
 """What a snapshot costs training, and how fast it comes back, beside the usual checkpoints."""
 
 import gc
+import io
+import logging
+import os
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from harness import Bench, private_daemon
@@ -32,11 +37,16 @@ def _initialize(model: torch.nn.Module) -> None:
 class _Trainer:
     """Does nothing but update, so that no forward pass hides a delay."""
 
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, bench: Bench, group: object = None) -> None:
         self._bench = bench
         self.model, self.optimizer = _build(bench)
         self.run = gpumemd.resume(
-            "bench", self.model, self.optimizer, device=bench.device, initialize=_initialize
+            "bench",
+            self.model,
+            self.optimizer,
+            device=bench.device,
+            initialize=_initialize,
+            group=group,
         )
         self._gradients = [(p, torch.randn_like(p)) for p in self.model.parameters()]
         self._usual = bench.time(self._step)
@@ -49,15 +59,24 @@ class _Trainer:
         self.run.commit()
 
     def report_delay(self, name: str, busy: Callable[[], bool]) -> None:
-        delays = [self._bench.once(self._step) - self._usual]
-        while busy():
-            delays.append(self._bench.once(self._step) - self._usual)
+        """`busy` is timed too, since the call that finds a snapshot done frees its GPU memory."""
+        delays: list[float] = []
+        going = True
+
+        def step() -> None:
+            nonlocal going
+            self._step()
+            going = busy()
+
+        while going:
+            delays.append(self._bench.once(step) - self._usual)
         note = f"median {statistics.median(delays):+.2f} ms, of {len(delays)} steps"
         self._bench.report(name, max(delays), "ms", note)
 
     def report_snapshot(self, path: Path, staging: str, note: str = "") -> None:
         """The pause lasts until the training stream is free; the write has streams of its own."""
         bench = self._bench
+        self._step()  # So that ranks start together.
         bench.synchronize()
         start = time.perf_counter()
         snapshot = self.run.snapshot(path, staging=staging)
@@ -69,7 +88,9 @@ class _Trainer:
         bench.report(
             f"pause of run.snapshot, through {snapshot.staging} memory", paused, "ms", note
         )
-        self.report_delay("  longest delay of a step meanwhile", lambda: not snapshot.done())
+        self.report_delay(
+            "  longest delay of a step, with the freeing", lambda: not snapshot.done()
+        )
         snapshot.wait()
         bench.report("  until the file is on disk", time.perf_counter() - start, "s")
 
@@ -141,4 +162,30 @@ def measure(bench: Bench) -> None:
         trainer.run.finish()
 
 
-SECTIONS = {"snapshot": measure}
+def _replica(rank: int, device: str, folder: str, rows: Any) -> None:
+    logging.getLogger("gpumemd").setLevel(logging.WARNING)
+    if rank != 0:
+        sys.stdout = io.StringIO()
+    if device == "cuda" and torch.cuda.device_count() > 1:
+        torch.cuda.set_device(rank)
+    else:  # NCCL lets ranks share a GPU only if it takes them for two nodes.
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    bench = Bench(device, "snapshot-ranks")
+    with gpumemd.create_communicator(rank=rank, size=2, rendezvous=folder) as group:
+        trainer = _Trainer(bench, group)
+        for note in ", the first", "":
+            trainer.report_snapshot(Path(folder, "job.safetensors"), "auto", note)
+        trainer.run.finish()
+    if rank == 0:
+        rows.put(bench.rows)
+
+
+def measure_ranks(bench: Bench) -> None:
+    """Two replicas, which compare their tensors and then copy half each."""
+    rows = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    with private_daemon(), tempfile.TemporaryDirectory(prefix="gpumemd-bench-") as folder:
+        torch.multiprocessing.spawn(_replica, (bench.device, folder, rows), nprocs=2)
+    bench.rows += rows.get()
+
+
+SECTIONS = {"snapshot": measure, "snapshot-ranks": measure_ranks}

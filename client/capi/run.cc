@@ -88,6 +88,9 @@ absl::StatusOr<gpumemd::RunOptions> ToOptions(
     return absl::InvalidArgumentError(
         "this library does not know one of the run's flags; upgrade it");
   }
+  REQUIRE_ARRAY(options.fallbacks, options.fallback_count);
+  const std::span fallbacks(options.fallbacks, options.fallback_count);
+  for (const char* fallback : fallbacks) REQUIRE(fallback);
   return gpumemd::RunOptions{
       .fresh = (options.flags & GPUMEMD_RUN_FRESH) != 0,
       .standby = (options.flags & GPUMEMD_RUN_STANDBY) != 0,
@@ -97,7 +100,16 @@ absl::StatusOr<gpumemd::RunOptions> ToOptions(
           options.group != nullptr ? &options.group->communicator : nullptr,
       .stream = AsStream(options.stream),
       .first_step = options.first_step,
-      .fallback = options.fallback != nullptr ? options.fallback : "",
+      .fallbacks = {fallbacks.begin(), fallbacks.end()},
+      .check_snapshot =
+          [options](std::string_view state, int ranks) {
+            if (options.check_snapshot == nullptr) return absl::OkStatus();
+            const char* refusal =
+                options.check_snapshot(state.data(), state.size(), ranks,
+                                       options.check_snapshot_context);
+            return refusal == nullptr ? absl::OkStatus()
+                                      : absl::FailedPreconditionError(refusal);
+          },
   };
 }
 

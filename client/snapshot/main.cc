@@ -133,7 +133,8 @@ std::string Summary(const Request& request, const Info& info) {
   return absl::StrCat(
       "Restored ", what,
       info.step ? " to the host pool " + Quote(request.pool + ".restored") +
-                      ". Start the job, with any number of ranks."
+                      ". Start the job, with any number of ranks; it loads "
+                      "this unless its pools give a whole step."
                 : " on " + info.device->ToString() + ".");
 }
 

@@ -10,6 +10,7 @@ import time
 
 import kill_job
 import pytest
+import torch
 from processes import Process
 from snapshot_jobs import Counter, assert_whole_step, control, count_for_ever, pool_names
 
@@ -135,13 +136,20 @@ def test_a_job_moves_between_daemons_in_separate_network_namespaces(device, tmp_
     assert fingerprint == unbroken.fingerprint()
 
 
-def test_restore_leaves_a_job_that_has_pools_alone(daemon, tmp_path):
-    path = tmp_path / "job.safetensors"
-    with Counter().resume() as run:
+def test_a_jobs_pools_win_over_what_is_restored_beside_them(daemon, tmp_path):
+    path, job = tmp_path / "job.safetensors", Counter()
+    with job.resume() as run:
         run.snapshot(path)
-    assert "has tensors" in control("restore", "counter", path, status=1)
+        job.train(run, 2)
+    assert "unless its pools" in control("restore", "counter", path)
+    with Counter().resume() as run:
+        assert (run.step, run.restored_from, pool_names()) == (2, None, ["counter"])
+    with gpumemd.open_pool("plain", "cpu") as pool:
+        pool.tensor("kept", (1,), torch.int8)
+        assert "has tensors" in control("restore", "plain", path, status=1)
+        pool.delete()
     control("delete", "counter")
-    assert "any number of ranks" in control("restore", "counter", path)
+    control("restore", "counter", path)
     with pytest.raises(gpumemd.Error, match="build the model"):
         Counter(size=8).resume()
     assert pool_names() == ["counter.restored"]

@@ -9,6 +9,7 @@ import random
 import resource
 import struct
 import subprocess
+import time
 import zlib
 
 import kill_job
@@ -138,6 +139,28 @@ def test_a_period_replaces_the_file_which_is_the_fallback(path):
         assert (run.step, run.resumed) == (0, False)
 
 
+def test_the_latest_of_all_sources_is_taken(path, tmp_path):
+    def start(**options):
+        run = Counter().resume(**options)
+        run.finish()
+        assert pool_names() == []
+        return run.step, run.restored_from
+
+    older, period = tmp_path / "older", {"snapshot": path, "snapshot_every": 100}
+    saved_counter(older, 2)[1].finish()
+    assert start(fallback=older, **period) == (2, str(older))
+    saved_counter(path, 5)[1].finish()
+    assert start(fallback=older, **period) == (5, str(path))
+    assert start(fallback=path, snapshot=older, snapshot_every=100) == (5, str(path))
+    control("restore", "counter", older)
+    assert start(**period) == (5, str(path))
+    control("restore", "counter", path)
+    assert start(fallback=older) == (5, "counter.restored")
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(gpumemd.Error, match=f"{path.name}.*truncated"):
+        start(fallback=older, **period)
+
+
 @pytest.mark.parametrize(
     "options", [{"snapshot": "a"}, {"snapshot_every": 2}, {"snapshot": "a", "snapshot_every": 0}]
 )
@@ -159,6 +182,62 @@ def test_paths(tmp_path):
         run.snapshot(link).wait()
     assert link.is_symlink() and target.stat().st_mode & 0o777 == 0o640
     assert assert_whole_step(target) == 0
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to make files of other users")
+def test_a_replaced_file_keeps_its_protection(path):
+    def replace(user, group, mode, *prefix):
+        os.chown(path, user, group)
+        path.chmod(mode)
+        before = path.stat().st_ino
+        command = [*prefix, "gpumemctl", "snapshot", "counter", path]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        now = path.stat()
+        if done.returncode != 0:
+            assert now.st_ino == before and os.listdir(path.parent) == [path.name]
+            return done.stderr
+        assert now.st_ino != before
+        return now.st_uid, now.st_gid, now.st_mode & 0o777
+
+    saved_counter(path)[1].close()
+    ordinary = "setpriv", "--bounding-set=-all", "--inh-caps=-all", "--groups=4343"
+    assert "may not be written" in replace(0, 0, 0o444, *ordinary)
+    assert "may not be written" in replace(4242, 4343, 0o644, *ordinary)
+    assert replace(0, 4343, 0o640, *ordinary) == (0, 4343, 0o640)
+    assert replace(0, 4444, 0o640, *ordinary) == (0, 0, 0o600)
+    assert replace(4242, 4444, 0o440) == (4242, 4444, 0o440)
+    # user::rw-, user:4242:r--, group::---, mask::r--, other::---
+    entries = (1, 6, -1), (2, 4, 4242), (4, 0, -1), (16, 4, -1), (32, 0, -1)
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    try:
+        os.setxattr(path, "system.posix_acl_access", acl)
+    except OSError:
+        pytest.skip("the file system has no ACLs; the rest has passed")
+    assert replace(0, 0, 0o640, *ordinary) == (0, 0, 0o640)
+    assert os.getxattr(path, "system.posix_acl_access") == acl
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("staging", ["auto", "host"])
+def test_a_graph_can_be_captured_while_a_snapshot_is_written(tmp_path, staging):
+    job, total = Counter("cuda", 1 << 26), torch.zeros(1, device="cuda")
+    total += 1
+    with job.resume() as run:
+        for attempt in range(10):
+            path, graph = tmp_path / str(attempt), torch.cuda.CUDAGraph()
+            snapshot = run.snapshot(path, staging=staging)
+            with torch.cuda.stream(torch.cuda.Stream()):
+                graph.capture_begin()
+                overlapped, deadline = not path.exists(), time.monotonic() + 60
+                while not path.exists() and time.monotonic() < deadline:
+                    time.sleep(0.01)
+                total += 1
+                graph.capture_end()
+            snapshot.wait()
+            if overlapped:
+                break
+    graph.replay()
+    assert overlapped and total.item() == 2 and assert_whole_step(path) == 0
 
 
 def test_a_link_is_followed_before_its_target_exists(tmp_path, path):
@@ -254,7 +333,11 @@ def test_other_files_and_other_jobs_are_named_as_such(path):
 
 
 def test_a_damaged_pool_is_discarded_only_for_a_sound_snapshot(path):
-    job, run = saved_counter(path)
+    def resume(width=2):
+        extra = {"head": nn.Linear(width, 1), "state": {}}
+        return Counter().resume(extra=extra, fallback=path)
+
+    job, run = saved_counter(path, extra={"head": nn.Linear(2, 1), "state": {"note": Note()}})
     job.train(run, 5)
     run.close()
     with gpumemd.open_pool("counter", "cpu", durable=True) as pool:
@@ -262,12 +345,18 @@ def test_a_damaged_pool_is_discarded_only_for_a_sound_snapshot(path):
             pool.tensor(f"run/record/{slot}")[:64] = 7
     whole = path.read_bytes()
     path.write_bytes(whole[: 2 * MIB] + b"\xff" + whole[2 * MIB + 1 :])
-    with pytest.raises(gpumemd.Error, match=r"overwritten.*corrupt"):
-        Counter().resume(fallback=path)
+    with torch.serialization.safe_globals([Note]):
+        with pytest.raises(gpumemd.Error, match=r"overwritten.*corrupt"):
+            resume()
+        path.write_bytes(whole)
+        with pytest.raises(gpumemd.Error, match=r"overwritten.*extra..head.. refuses"):
+            resume(3)
+    with pytest.raises(gpumemd.Error, match=r"overwritten.*add_safe_globals") as raised:
+        resume()
+    assert raised.value.code == "PERMISSION_DENIED"
     with gpumemd.open_pool("counter", "cpu", read_only=True) as pool:
         assert pool.tensor("weights/weight")[0] == 5
-    path.write_bytes(whole)
-    with Counter().resume(fallback=path) as run:
+    with torch.serialization.safe_globals([Note]), resume() as run:
         assert run.step == 2
 
 
@@ -281,9 +370,11 @@ class Note:
         return Note, ()
 
 
-def test_pickled_objects_need_permission(path):
+def test_pickled_objects_need_permission(path, caplog):
     state = {"note": Note(), "tensor": torch.arange(3), "set": {1}, "dtype": torch.int8}
-    saved_counter(path, extra={"state": state})[1].finish()
+    with caplog.at_level(logging.WARNING, "gpumemd"):
+        saved_counter(path, extra={"state": state})[1].finish()
+    assert "will refuse this job's snapshots" in caplog.text
     made, found = Note.made, {}
     with pytest.raises(gpumemd.Error, match=r"test_snapshots\.Note.*add_safe_globals"):
         Counter().resume(extra={"state": found}, fallback=path)

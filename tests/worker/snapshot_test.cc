@@ -4,7 +4,9 @@
 #include <fstream>
 #include <future>
 #include <numeric>
+#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -33,7 +35,9 @@ class Rank {
         start_(kSize * group.rank() / group.size()),
         size_(kSize * (group.rank() + 1) / group.size() - start_) {}
 
-  absl::StatusOr<Run> Resume(Client& client, const std::string& fallback = "") {
+  absl::StatusOr<Run> Resume(
+      Client& client, const std::string& fallback = "",
+      decltype(RunOptions::check_snapshot) check = nullptr) {
     const RunSpec spec = {.weights = {{"w", DType::kFloat32, {size_}},
                                       {"frozen", DType::kInt32, {5}}},
                           .buffers = {{"rank", DType::kInt32, {}}},
@@ -42,9 +46,11 @@ class Rank {
                                             .state_dtype = DType::kFloat16,
                                             .scaled_state = true}}}},
                           .shards = {{0, {kSize}, start_}}};
-    return Run::Resume(
-        client, "job", Device::Host(), spec,
-        {.group = &group_, .first_step = 40, .fallback = fallback});
+    return Run::Resume(client, "job", Device::Host(), spec,
+                       {.group = &group_,
+                        .first_step = 40,
+                        .fallbacks = {fallback},
+                        .check_snapshot = std::move(check)});
   }
 
   Run Begin(Client& client) {
@@ -176,6 +182,43 @@ TEST_P(SnapshotTest, IsTheSameFromOutsideAndRestoresWithNoFile) {
   Delete("job");
   Must(RestorePool(client(), "job", other));
   RestoreOnRanks(2, 3, folder_ + "/absent");
+}
+
+TEST_P(SnapshotTest, OneRanksRefusalOfTheStateKeepsEveryPool) {
+  WriteOnRanks(3);
+  OnRanks(2, [&](Communicator& group) {
+    const auto check = [&](std::string_view state, int ranks) {
+      EXPECT_EQ(std::string(state), absl::StrCat("of rank ", group.rank()));
+      EXPECT_EQ(ranks, 3);
+      return group.rank() == 1 ? absl::AbortedError("not mine")
+                               : absl::OkStatus();
+    };
+    EXPECT_THAT(Rank(group).Resume(client(), path_, check).status().ToString(),
+                HasSubstr("not mine"));
+  });
+  EXPECT_EQ(Must(SavePool(client(), "job", path_)).step, 40);
+}
+
+TEST_P(SnapshotTest, ADigestSeesEveryByteAndItsPlaceButNotItsAddress) {
+  const auto copier = Must(Copier::Create(Device::Host()));
+  const auto digest = [&](std::string_view bytes) {
+    return Must(copier->Digests({{{bytes.data(), bytes.size()}}}))[0];
+  };
+  const std::string text =
+      "one word"
+      "and more"
+      "end";
+  std::set<uint64_t> seen = {digest(text), digest("and more"
+                                                  "one word"
+                                                  "end")};
+  for (size_t i = 0; i < text.size(); ++i) {
+    std::string changed = text;
+    changed[i] ^= 1;
+    seen.insert(digest(changed));
+    const std::string shifted = std::string(i, ' ') + text;
+    EXPECT_EQ(digest(std::string_view(shifted).substr(i)), digest(text));
+  }
+  EXPECT_EQ(seen.size(), text.size() + 2);
 }
 
 TEST_P(SnapshotTest, RanksThatShareNoFolderAllFail) {

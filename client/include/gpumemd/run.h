@@ -93,9 +93,13 @@ struct RunOptions {
   Stream stream = nullptr;
   // The step of a new job.
   uint64_t first_step = 0;
-  // A snapshot to start from if the job has no whole step: see snapshot.h. A
-  // job with neither pools nor that file is new.
-  std::string fallback;
+  // Snapshots to start from if the job has no whole step: see snapshot.h. Of
+  // those that exist, the one with the highest step is taken. A job with
+  // neither pools nor any of them is new.
+  std::vector<std::string> fallbacks;
+  // Given that snapshot's Recovery::state and snapshot_ranks, before any pool
+  // is discarded for it. An error makes Resume fail on all ranks.
+  std::function<absl::Status(std::string_view state, int ranks)> check_snapshot;
 };
 
 // What Resume found.

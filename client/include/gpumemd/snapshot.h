@@ -1,6 +1,6 @@
 // Snapshots: one whole step of a job, or a plain pool, as a safetensors file.
 // A path changes only once its new file is whole and on disk. A job comes back
-// through RunOptions::fallback, or RestorePool.
+// through RunOptions::fallbacks, or RestorePool.
 
 #ifndef GPUMEMD_SNAPSHOT_H_
 #define GPUMEMD_SNAPSHOT_H_
@@ -54,7 +54,8 @@ class Writer {
 
   // Queues a copy of the run's last commit on `stream`, and starts writing it.
   // Collective: all ranks give one path, on a file system that they share. It
-  // first waits for the previous snapshot, whose outcome is then lost.
+  // first waits for the previous snapshot, whose outcome is then lost. Several
+  // ranks also wait for `stream`, to learn in which tensors they differ.
   absl::Status Start(Run& run, const std::string& path,
                      Staging staging = Staging::kAuto, Stream stream = nullptr);
 
@@ -91,9 +92,9 @@ absl::StatusOr<Info> SavePool(Client& client, std::string_view name,
 // Makes the durable, published pool `name` from a plain pool's snapshot: on
 // `device`, or else on a GPU if it came from one and there is one. A job's
 // snapshot goes to the host pool NAME.restored, which the job's next Resume
-// takes as its fallback, with any number of ranks, and then deletes.
+// counts among its fallbacks, with any number of ranks, and then deletes.
 //
-//   ALREADY_EXISTS  The pool has tensors.
+//   ALREADY_EXISTS  The pool has tensors, and is not the job's own.
 //   DATA_LOSS       The file is truncated or corrupt. Nothing was made.
 absl::StatusOr<Info> RestorePool(Client& client, std::string_view name,
                                  const std::string& path,
@@ -108,8 +109,8 @@ struct Destination {
 
 // Copies one whole step of a job, as SavePool does, into memory on `device`,
 // after the work on `stream`. Returns that step once the copy has ended.
-// Buffers are rank 0's. After a failure the destinations may hold a mix of
-// steps.
+// Where ranks differ in a tensor, it is the lowest rank's. After a failure the
+// destinations may hold a mix of steps.
 absl::StatusOr<uint64_t> CopyWeights(Client& client, std::string_view job,
                                      std::span<const Destination> destinations,
                                      Device device,

@@ -31,6 +31,7 @@ GROUP_FLAGS = {
 }
 
 WaitCallback = CFUNCTYPE(c_int, c_char_p, c_void_p)
+SnapshotCheck = CFUNCTYPE(c_void_p, c_void_p, c_uint64, c_int32, c_void_p)
 
 
 def _all(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -167,7 +168,10 @@ class RunOptions(Structure):
         ("on_wait", WaitCallback),
         *_all(c_void_p, "on_wait_context group stream"),
         ("first_step", c_uint64),
-        ("fallback", c_char_p),
+        ("fallbacks", c_void_p),
+        ("fallback_count", c_uint64),
+        ("check_snapshot", SnapshotCheck),
+        ("check_snapshot_context", c_void_p),
     )
 
 

@@ -3,16 +3,63 @@
 #include <algorithm>
 #include <utility>
 
+#include "client/worker/optimizer/describe.h"
+
 namespace gpumemd {
 namespace {
 
 using Kind = Slice::Kind;
 
-Slice Whole(const TensorSpec& spec, const Tensor& tensor, Kind kind) {
-  return {.whole = spec,
-          .count = tensor.bytes() / DTypeSize(spec.dtype),
-          .data = tensor.data(),
-          .kind = kind};
+// Where a job's tensors lie.
+struct Memory {
+  std::vector<void*> weights;
+  std::vector<void*> buffers;
+  std::vector<std::vector<Parameter>> parameters;  // Of each optimizer.
+};
+
+std::vector<void*> DataOf(const std::vector<Tensor>& tensors) {
+  std::vector<void*> data(tensors.size());
+  std::ranges::transform(tensors, data.begin(), &Tensor::data);
+  return data;
+}
+
+// From the first element in memory to the last.
+uint64_t SpanOf(const TensorSpec& spec) {
+  uint64_t elements = 1;
+  for (const int64_t size : spec.shape) elements *= size;
+  if (elements == 0 || spec.strides.size() != spec.shape.size())
+    return elements;
+  uint64_t span = 1;
+  for (size_t i = 0; i < spec.shape.size(); ++i) {
+    span += (spec.shape[i] - 1) * spec.strides[i];
+  }
+  return span;
+}
+
+Slice Whole(const TensorSpec& spec, void* data, Kind kind) {
+  return {.whole = spec, .count = SpanOf(spec), .data = data, .kind = kind};
+}
+
+// As MapRun would lay it out, with `somewhere` for each array that it has.
+Parameter Outline(Rule rule, const RunSpec::Trained& trained,
+                  float* somewhere) {
+  const auto array = [&](bool wanted, DType dtype) {
+    return StateArray{wanted ? somewhere : nullptr, dtype,
+                      trained.scaled_state ? somewhere : nullptr};
+  };
+  const DType dtype = trained.state_dtype;
+  const bool remainder = trained.master == MasterKind::kRemainder;
+  return {
+      .weight = somewhere,
+      .master =
+          array(trained.master.has_value(), remainder ? DType::kInt16 : dtype),
+      .first_moment = array(
+          rule == Rule::kSgd ? trained.momentum : HasFirstMoment(rule), dtype),
+      .second_moment = array(HasSecondMoment(rule), dtype),
+      .gradient_norm = somewhere,
+      .step_count = reinterpret_cast<int64_t*>(somewhere),
+      .mask = reinterpret_cast<uint8_t*>(somewhere),
+  };
 }
 
 void Add(std::vector<Slice>& slices, const char* prefix, Slice slice) {
@@ -51,15 +98,12 @@ void AddState(std::vector<Slice>& slices, const Slice& weight, Rule rule,
       scalar(parameter.gradient_norm, DType::kFloat32));
 }
 
-}  // namespace
-
-std::vector<Slice> SlicesOf(const RunSpec& spec, const RunLayout& layout,
-                            std::optional<size_t> slot) {
+std::vector<Slice> SlicesIn(const RunSpec& spec, const Memory& memory) {
   std::vector<Slice> weights;
   weights.reserve(spec.weights.size());
   for (size_t i = 0; i < spec.weights.size(); ++i) {
     weights.push_back(
-        Whole(spec.weights[i], layout.weights[i], Kind::kReplicated));
+        Whole(spec.weights[i], memory.weights[i], Kind::kReplicated));
   }
   std::vector<bool> in_fragments(weights.size());
   for (const RunSpec::Shard& shard : spec.shards) {
@@ -85,7 +129,7 @@ std::vector<Slice> SlicesOf(const RunSpec& spec, const RunLayout& layout,
     const RunSpec::Optimizer& optimizer = spec.optimizers[i];
     for (size_t j = 0; j < optimizer.parameters.size(); ++j) {
       const RunSpec::Trained& trained = optimizer.parameters[j];
-      const Parameter& parameter = layout.optimizers[i].parameters[j];
+      const Parameter& parameter = memory.parameters[i][j];
       Slice range = weights[trained.weight];
       range.optimizer = i;
       range.parameter = j;
@@ -99,12 +143,36 @@ std::vector<Slice> SlicesOf(const RunSpec& spec, const RunLayout& layout,
       AddState(slices, range, optimizer.rule, parameter);
     }
   }
-  const std::vector<Tensor>& buffers =
-      slot ? layout.shadows[*slot] : layout.buffers;
-  for (size_t i = 0; i < buffers.size(); ++i) {
-    Add(slices, "buffers/", Whole(spec.buffers[i], buffers[i], Kind::kPerRank));
+  for (size_t i = 0; i < spec.buffers.size(); ++i) {
+    Add(slices, "buffers/",
+        Whole(spec.buffers[i], memory.buffers[i], Kind::kPerRank));
   }
   return slices;
+}
+
+}  // namespace
+
+std::vector<Slice> SlicesOf(const RunSpec& spec, const RunLayout& layout,
+                            std::optional<size_t> slot) {
+  Memory memory = {DataOf(layout.weights),
+                   DataOf(slot ? layout.shadows[*slot] : layout.buffers)};
+  for (const RunLayout::Optimizer& optimizer : layout.optimizers) {
+    memory.parameters.push_back(optimizer.parameters);
+  }
+  return SlicesIn(spec, memory);
+}
+
+std::vector<Slice> SlicesOf(const RunSpec& spec) {
+  alignas(int64_t) static float somewhere[2];
+  Memory memory = {std::vector<void*>(spec.weights.size(), somewhere),
+                   std::vector<void*>(spec.buffers.size(), somewhere)};
+  for (const RunSpec::Optimizer& optimizer : spec.optimizers) {
+    std::vector<Parameter>& parameters = memory.parameters.emplace_back();
+    for (const RunSpec::Trained& trained : optimizer.parameters) {
+      parameters.push_back(Outline(optimizer.rule, trained, somewhere));
+    }
+  }
+  return SlicesIn(spec, memory);
 }
 
 }  // namespace gpumemd

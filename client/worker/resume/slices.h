@@ -41,6 +41,8 @@ struct Slice {
 // slot's shadows.
 std::vector<Slice> SlicesOf(const RunSpec& spec, const RunLayout& layout,
                             std::optional<size_t> slot = std::nullopt);
+// The same for a job that has no pool yet. Its pointers lead nowhere.
+std::vector<Slice> SlicesOf(const RunSpec& spec);
 
 }  // namespace gpumemd
 

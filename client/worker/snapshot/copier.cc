@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <string>
@@ -67,6 +68,18 @@ class HostCopier final : public Copier {
   absl::Status Follow(Stream) override { return absl::OkStatus(); }
   absl::Status Precede(Stream) override { return absl::OkStatus(); }
   absl::Status Wait() override { return absl::OkStatus(); }
+  absl::StatusOr<std::vector<uint64_t>> Digests(
+      std::span<const kernels::Extent> extents) override {
+    std::vector<uint64_t> digests;
+    for (const kernels::Extent& extent : extents) {
+      std::atomic<uint64_t> sum = 0;
+      RETURN_IF_ERROR(InPieces(extent.bytes, [&](uint64_t at, uint64_t size) {
+        sum += kernels::DigestShare(extent.data, at / 8, at + size, 1);
+      }));
+      digests.push_back(sum);
+    }
+    return digests;
+  }
 };
 
 }  // namespace

@@ -3,10 +3,13 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "client/worker/backend/backend.h"
 #include "gpumemd/device.h"
+#include "kernels/digest/digest.h"
 
 namespace gpumemd::snapshot {
 
@@ -30,6 +33,12 @@ class Copier {
   virtual absl::Status Precede(Stream stream) = 0;
   // Waits for the copies.
   virtual absl::Status Wait() = 0;
+  // Of memory of the device, after the copies so far. Waits.
+  virtual absl::StatusOr<std::vector<uint64_t>> Digests(
+      std::span<const kernels::Extent> extents) = 0;
+  // Until the result is destroyed, nothing that this thread asks of the device
+  // can end another thread's capture of a graph.
+  virtual std::shared_ptr<void> SpareCaptures() { return nullptr; }
 };
 
 // Anonymous memory with its pages present. RESOURCE_EXHAUSTED where taking it

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -47,6 +48,7 @@ absl::StatusOr<std::vector<Transfer>> Plan(
     }
   }
   std::vector<std::vector<Piece>> pieces;
+  std::set<std::string> fitting;
   for (const JobView::Rank& rank : job.ranks()) {
     std::vector<Piece>& own = pieces.emplace_back();
     for (Slice slice : SlicesOf(rank.manifest.spec, rank.layout, slot)) {
@@ -60,7 +62,11 @@ absl::StatusOr<std::vector<Transfer>> Plan(
       const auto found = wanted.find(name.erase(0, name.find('/') + 1));
       if (found == wanted.end()) continue;
       const TensorSpec& spec = found->second->spec;
-      if (StoredAs(spec) != StoredAs(slice.whole)) {
+      if (StoredAs(spec) == StoredAs(slice.whole)) {
+        fitting.insert(name);
+      } else if (fitting.contains(name)) {
+        continue;  // Another tensor, under the name that a lower rank has too.
+      } else {
         return absl::FailedPreconditionError(
             absl::StrCat("it has ", Form(slice.whole), ", not ", Form(spec),
                          "; build the model as the trainer does"));
@@ -71,7 +77,7 @@ absl::StatusOr<std::vector<Transfer>> Plan(
       piece.bytes = slice.count * DTypeSize(spec.dtype);
     }
   }
-  ASSIGN_OR_RETURN(const Catalog found, ShareOut(pieces));
+  ASSIGN_OR_RETURN(const Catalog found, ShareOut(pieces, Prefer::kLowestRank));
   for (const auto& [name, destination] : wanted) {
     if (found.contains(name)) continue;
     return absl::NotFoundError("it has no whole weight or buffer " +

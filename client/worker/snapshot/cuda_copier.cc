@@ -8,10 +8,28 @@
 namespace gpumemd::snapshot {
 namespace {
 
-using kernels::cuda::Releaser;
-
 // What a device copy leaves free, for the allocations of the next steps.
 constexpr uint64_t kHeadroomBytes = uint64_t{1} << 30;
+
+// In any other mode, a call could end another thread's capture of a graph.
+class RelaxedMode {
+ public:
+  RelaxedMode() { cudaThreadExchangeStreamCaptureMode(&other_); }
+  ~RelaxedMode() { cudaThreadExchangeStreamCaptureMode(&other_); }
+  RelaxedMode(const RelaxedMode&) = delete;
+  RelaxedMode& operator=(const RelaxedMode&) = delete;
+
+ private:
+  cudaStreamCaptureMode other_ = cudaStreamCaptureModeRelaxed;
+};
+
+template <auto kRelease, typename Handle = void*>
+auto Releaser(int ordinal) {
+  return kernels::cuda::Releaser<Handle>(ordinal, [](Handle handle) {
+    const RelaxedMode relaxed;
+    return kRelease(handle);
+  });
+}
 
 class CudaCopier final : public Copier {
  public:
@@ -23,7 +41,7 @@ class CudaCopier final : public Copier {
     RETURN_IF_ERROR(Call("create a stream", [&] {
       return cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
     }));
-    stream_ = {stream, Releaser(ordinal_, cudaStreamDestroy)};
+    stream_ = {stream, Releaser<cudaStreamDestroy, cudaStream_t>(ordinal_)};
     return absl::OkStatus();
   }
 
@@ -39,7 +57,7 @@ class CudaCopier final : public Copier {
       }
       return cudaGetLastError();
     }).IgnoreError();
-    return {static_cast<char*>(memory), Releaser(ordinal_, cudaFree)};
+    return {static_cast<char*>(memory), Releaser<cudaFree>(ordinal_)};
   }
 
   // Faulting the pages in on all cores is faster than cudaMallocHost.
@@ -49,7 +67,7 @@ class CudaCopier final : public Copier {
     RETURN_IF_ERROR(Call("pin host memory", [&] {
       return cudaHostRegister(pages.get(), bytes, cudaHostRegisterPortable);
     }));
-    auto release = [unpin = Releaser(ordinal_, cudaHostUnregister),
+    auto release = [unpin = Releaser<cudaHostUnregister>(ordinal_),
                     unmap = pages.get_deleter()](char* start) {
       unpin(start);
       unmap(start);
@@ -75,16 +93,45 @@ class CudaCopier final : public Copier {
                 [&] { return cudaStreamSynchronize(stream_.get()); });
   }
 
+  absl::StatusOr<std::vector<uint64_t>> Digests(
+      std::span<const kernels::Extent> extents) override {
+    std::vector<uint64_t> digests(extents.size());
+    const uint64_t bytes = 8 * digests.size();
+    if (bytes == 0) return digests;
+    if (bytes > sums_bytes_) {
+      void* memory = nullptr;
+      RETURN_IF_ERROR(
+          Call("allocate digests", [&] { return cudaMalloc(&memory, bytes); }));
+      sums_ = {static_cast<char*>(memory), Releaser<cudaFree>(ordinal_)};
+      sums_bytes_ = bytes;
+    }
+    RETURN_IF_ERROR(Call("compare the ranks' tensors", [&] {
+      cudaMemsetAsync(sums_.get(), 0, bytes, stream_.get());
+      kernels::cuda::LaunchDigests(
+          extents, reinterpret_cast<uint64_t*>(sums_.get()), stream_.get());
+      return cudaGetLastError();
+    }));
+    RETURN_IF_ERROR(Copy(digests.data(), sums_.get(), bytes));
+    RETURN_IF_ERROR(Wait());
+    return digests;
+  }
+
+  std::shared_ptr<void> SpareCaptures() override {
+    // The runtime would otherwise give a new thread a context on GPU 0.
+    struct Scope {
+      kernels::cuda::DeviceScope device;
+      RelaxedMode relaxed;
+      explicit Scope(int ordinal) : device(ordinal) {}
+    };
+    return std::make_shared<Scope>(ordinal_);
+  }
+
  private:
-  // In any other mode, a call could end another thread's capture of a graph.
   template <typename Body>
   absl::Status Call(std::string_view action, Body body) {
     return kernels::cuda::OnDevice(ordinal_, action, [&] {
-      cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-      cudaThreadExchangeStreamCaptureMode(&mode);
-      const cudaError_t error = body();
-      cudaThreadExchangeStreamCaptureMode(&mode);
-      return error;
+      const RelaxedMode relaxed;
+      return body();
     });
   }
 
@@ -99,6 +146,8 @@ class CudaCopier final : public Copier {
   int ordinal_;
   kernels::cuda::Event event_;
   std::unique_ptr<CUstream_st, std::function<void(cudaStream_t)>> stream_;
+  Scratch sums_;
+  uint64_t sums_bytes_ = 0;
 };
 
 }  // namespace

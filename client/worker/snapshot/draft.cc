@@ -9,11 +9,12 @@
 #include <cerrno>
 #include <cstring>
 #include <filesystem>
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "client/worker/snapshot/parallel.h"
+#include "client/worker/snapshot/protection.h"
 #include "client/worker/snapshot/reader.h"
 #include "platform/errors.h"
 #include "platform/files.h"
@@ -30,6 +31,8 @@ namespace fs = std::filesystem;
 constexpr size_t kWriteThreads = 4;
 constexpr absl::Duration kRankPatience = absl::Minutes(30);
 constexpr char kData[] = "/data";
+// Ends the name of an empty note, which a full disk can still hold.
+constexpr char kNoRoom[] = ".no-room";
 
 // Of the drafts' folders for `path`, which end in their ids.
 std::string FolderPrefix(const fs::path& path) {
@@ -44,6 +47,10 @@ absl::Status WriteError() {
       "there is no room for it (", std::strerror(errno),
       "); free some, or choose another path. An earlier snapshot is replaced "
       "only once the new one is whole, so both must fit"));
+}
+
+absl::Status GivenUp() {
+  return absl::AbortedError("another rank gave it up; see that rank's log");
 }
 
 absl::Status WriteAt(int file, uint64_t position, std::string_view bytes) {
@@ -137,6 +144,7 @@ absl::StatusOr<Draft> Draft::Open(const std::string& path, std::string id,
         std::strerror(errno),
         "); give all ranks one path, on a file system that they share"));
   }
+  RETURN_IF_ERROR(CheckReplaceable(whole));
   fs::create_directories(whole.parent_path(), error);
   RemoveAbandoned(whole);
   if (mkdir(draft.folder_.c_str(), 0700) == 0) {
@@ -151,7 +159,6 @@ absl::StatusOr<Draft> Draft::Open(const std::string& path, std::string id,
     return status;
   }
   flock(draft.file_.get(), LOCK_EX | LOCK_NB);
-  if (replaces) fchmod(draft.file_.get(), (earlier.st_mode & 0777) | S_IWUSR);
   return draft;
 }
 
@@ -164,18 +171,34 @@ absl::StatusOr<Draft> Draft::Join(const std::string& path,
   return Open(path, id, rank);
 }
 
-absl::Status Draft::Reserve(const Layout& layout) {
+absl::Status Draft::Reserve(const Layout& layout, int ranks,
+                            const Progress& waiting) {
   checksums_.resize(layout.blocks());
+  if (rank_ != 0) return AwaitNote(0, waiting).status();
   const auto bytes = static_cast<off_t>(layout.file_bytes());
-  if (rank_ != 0 || fallocate(file_.get(), 0, 0, bytes) == 0 ||
-      (errno != ENOSPC && errno != EDQUOT && errno != EFBIG)) {
-    return absl::OkStatus();
+  absl::Status status;
+  if (fallocate(file_.get(), 0, 0, bytes) != 0 &&
+      (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)) {
+    status = WriteError();
+    status = WithContext(status, "it takes " + FormatBytes(bytes));
+    // Some file systems keep what they could reserve.
+    std::ignore = ftruncate(file_.get(), 0);
   }
-  return WithContext(WriteError(), "it takes " + FormatBytes(bytes));
+  if (ranks == 1) return status;
+  RETURN_IF_ERROR(LeaveNote(status, ""));
+  // The note goes with the folder, so the others must have read it first.
+  for (int rank = 1; rank < ranks && !status.ok(); ++rank) {
+    AwaitNote(rank, waiting).IgnoreError();
+  }
+  return status;
+}
+
+Lanes Draft::LanesFor(Device device) {
+  return {device, std::min(kWriteThreads, MaxThreads())};
 }
 
 absl::Status Draft::Write(const Layout& layout, std::span<const Piece> pieces,
-                          Device device, const Progress& progress) {
+                          Lanes& lanes, const Progress& progress) {
   // Each within one block.
   struct Part {
     uint64_t position;
@@ -196,9 +219,9 @@ absl::Status Draft::Write(const Layout& layout, std::span<const Piece> pieces,
     }
   }
   std::ranges::sort(parts, {}, &Part::position);
-  return OnLanes(
-      device, std::min(kWriteThreads, MaxThreads()), parts.size(), total,
-      progress, [&](Lane& lane, uint64_t item) -> absl::StatusOr<uint64_t> {
+  return lanes.Run(
+      parts.size(), total, progress,
+      [&](Lane& lane, uint64_t item) -> absl::StatusOr<uint64_t> {
         const auto [position, piece, at, size] = parts[item];
         // A copy even on the host, so that the checksum is of what is written.
         const std::string_view bytes(lane.block, size);
@@ -219,7 +242,7 @@ absl::Status Draft::Finish(const Layout& layout, std::string_view header,
   }
   if (written.ok() && fsync(file_.get()) != 0) written = WriteError();
   file_.Reset();
-  const absl::Status left = LeaveNote(written);
+  const absl::Status left = LeaveNote(written, AsBytes<uint32_t>(checksums_));
   // With no room even for that, rank 0 learns of it by the folder's end.
   if (!left.ok()) RemoveFolder(folder_);
   RETURN_IF_ERROR(written);
@@ -231,20 +254,21 @@ std::string Draft::NoteOf(int rank) const {
 }
 
 // A note is a status code in one byte; then the checksums' shares, or why not.
-absl::Status Draft::LeaveNote(const absl::Status& status) {
+// Rank 0's says whether it has made room, and has no shares.
+absl::Status Draft::LeaveNote(const absl::Status& status,
+                              std::string_view shares) {
   const std::string note = NoteOf(rank_);
   const std::string unfinished = note + ".new";
   std::string text(1, static_cast<char>(status.raw_code()));
-  text += status.ok() ? std::string(AsBytes<uint32_t>(checksums_))
-                      : MessageOf(status);
+  text += status.ok() ? std::string(shares) : MessageOf(status);
   UniqueFd file(
       open(unfinished.c_str(), O_WRONLY | O_CLOEXEC | O_CREAT | O_EXCL, 0600));
   if (!file.valid()) return WriteError();
-  RETURN_IF_ERROR(WriteAt(file.get(), 0, text));
-  if (close(file.Release()) != 0 ||
-      rename(unfinished.c_str(), note.c_str()) != 0) {
-    return WriteError();
-  }
+  absl::Status left = WriteAt(file.get(), 0, text);
+  if (left.ok() && close(file.Release()) != 0) left = WriteError();
+  if (!left.ok() && !absl::IsResourceExhausted(left)) return left;
+  const std::string name = left.ok() ? note : note + kNoRoom;
+  if (rename(unfinished.c_str(), name.c_str()) != 0) return WriteError();
   return absl::OkStatus();
 }
 
@@ -252,16 +276,19 @@ absl::StatusOr<std::string> Draft::AwaitNote(int rank,
                                              const Progress& waiting) {
   const std::string who = absl::StrCat("rank ", rank);
   const std::string name = fs::path(NoteOf(rank)).filename();
+  bool no_room = false;
   // Listing, unlike a look-up, is not answered from NFS's cache.
   RETURN_IF_ERROR(Await(who, waiting, [&] {
     const std::vector<std::string> names = ListDirectory(folder_);
-    return names.empty() || std::ranges::count(names, name) != 0;
+    no_room = std::ranges::count(names, name + kNoRoom) != 0;
+    return names.empty() || no_room || std::ranges::count(names, name) != 0;
   }));
-  const std::string note = ReadFile(NoteOf(rank)).value_or("");
-  if (note.empty() ||
-      (note[0] == 0 && note.size() != 1 + 4 * checksums_.size())) {
-    return absl::AbortedError("another rank gave it up; see that rank's log");
+  if (no_room) {
+    errno = ENOSPC;
+    return WriteError();
   }
+  const std::string note = ReadFile(NoteOf(rank)).value_or("");
+  if (note.empty()) return GivenUp();
   RETURN_IF_ERROR(absl::Status(static_cast<absl::StatusCode>(note[0]),
                                "on " + who + ", " + note.substr(1)));
   return note.substr(1);
@@ -276,6 +303,7 @@ absl::Status Draft::Publish(const Layout& layout, std::string_view header,
   }
   for (int rank = 1; rank < ranks; ++rank) {
     ASSIGN_OR_RETURN(const std::string shares, AwaitNote(rank, waiting));
+    if (shares.size() != 4 * checksums_.size()) return GivenUp();
     for (size_t i = 0; i < checksums_.size(); ++i) {
       uint32_t share = 0;
       std::memcpy(&share, shares.data() + 4 * i, 4);
@@ -284,6 +312,7 @@ absl::Status Draft::Publish(const Layout& layout, std::string_view header,
   }
   RETURN_IF_ERROR(
       WriteAt(file_.get(), layout.data_end, AsBytes<uint32_t>(checksums_)));
+  RETURN_IF_ERROR(InheritProtection(file_.get(), path_));
   if (fsync(file_.get()) != 0 ||
       rename((folder_ + kData).c_str(), path_.c_str()) != 0) {
     return WriteError();

@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/worker/snapshot/format.h"
+#include "client/worker/snapshot/parallel.h"
 #include "client/worker/snapshot/piece.h"
 #include "gpumemd/snapshot.h"
 #include "platform/unique_fd.h"
@@ -33,13 +34,15 @@ class Draft {
   // Absolute, with symbolic links followed.
   const std::string& path() const { return path_; }
 
-  // Fails at once where the file system can tell that the file will not fit.
-  absl::Status Reserve(const Layout& layout);
-  // The pieces lie on `device`.
+  // Fails on every rank where the file system can tell that the file will not
+  // fit. `waiting` is called with zeros while others are awaited.
+  absl::Status Reserve(const Layout& layout, int ranks,
+                       const Progress& waiting);
+  // For pieces that lie on `device` or on the host.
+  static Lanes LanesFor(Device device);
   absl::Status Write(const Layout& layout, std::span<const Piece> pieces,
-                     Device device, const Progress& progress);
+                     Lanes& lanes, const Progress& progress);
   // Every rank calls it with how its writing went, and all get one outcome.
-  // `waiting` is called with zeros while others are awaited.
   absl::Status Finish(const Layout& layout, std::string_view header, int ranks,
                       absl::Status written, const Progress& waiting);
 
@@ -52,7 +55,7 @@ class Draft {
   std::string NoteOf(int rank) const;
   absl::Status Publish(const Layout& layout, std::string_view header, int ranks,
                        const Progress& waiting);
-  absl::Status LeaveNote(const absl::Status& status);
+  absl::Status LeaveNote(const absl::Status& status, std::string_view shares);
   absl::StatusOr<std::string> AwaitNote(int rank, const Progress& waiting);
   absl::Status AwaitOutcome(const Progress& waiting);
 

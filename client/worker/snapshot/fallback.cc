@@ -24,29 +24,6 @@ absl::StatusOr<std::vector<std::string>> Gather(Ranks& ranks, std::string own) {
   return ranks.group()->AllGatherBytes(own);
 }
 
-// The job's tensors with no memory behind them, so that a snapshot can be
-// checked before anything is discarded for it.
-std::vector<Piece> WeightsOf(const RunSpec& spec, int rank) {
-  std::vector<Slice> slices;
-  slices.reserve(spec.weights.size());
-  for (const TensorSpec& weight : spec.weights) slices.push_back({weight});
-  for (const RunSpec::Shard& shard : spec.shards) {
-    Slice& slice = slices[shard.weight];
-    if (shard.start) {
-      slice.whole = {slice.whole.name, slice.whole.dtype, shard.whole_shape};
-    } else {
-      slice.kind = Slice::Kind::kPerRank;
-    }
-  }
-  std::vector<Piece> pieces;
-  for (Slice& slice : slices) {
-    if (std::ranges::count(slice.whole.shape, 0) != 0) continue;
-    slice.whole.name.insert(0, "weights/");
-    pieces.push_back(PieceOf(spec, slice, rank));
-  }
-  return pieces;
-}
-
 // An empty shard has no slices, and still counts the steps of its whole.
 std::vector<Piece> ScalarsOfEmptyShards(const RunSpec& spec,
                                         const RunLayout& layout) {
@@ -84,53 +61,113 @@ absl::Status Fallback::Agree(const absl::Status& own) const {
 }
 
 absl::Status Fallback::OpenOwn() {
-  source_ = ImagePool(job_);
+  const auto consider = [this](const std::string& name,
+                               absl::StatusOr<Reader> found) -> absl::Status {
+    if (absl::IsNotFound(found.status())) return absl::OkStatus();
+    std::string best = std::exchange(source_, name);
+    ASSIGN_OR_RETURN(Reader reader, std::move(found));
+    uint64_t step = 0;
+    int ranks = 0;
+    if (!absl::SimpleAtoi(reader.Find(kStepKey), &step) ||
+        !absl::SimpleAtoi(reader.Find(kRanksKey), &ranks) || ranks < 1) {
+      return absl::FailedPreconditionError(
+          "it is of a plain pool; bring it back with `gpumemctl restore`");
+    }
+    if (reader_ && step <= step_) {
+      source_ = std::move(best);
+    } else {
+      reader_ = std::move(reader);
+      step_ = step;
+      ranks_ = ranks;
+    }
+    return absl::OkStatus();
+  };
   absl::StatusOr<Pool> pool =
-      client_.OpenPool(source_, Device::Host(), {.read_only = true});
+      client_.OpenPool(ImagePool(job_), Device::Host(), {.read_only = true});
   const absl::StatusOr<Tensor> image =
       pool.ok() ? pool->FindTensor(kImageTensor) : pool.status();
-  if (image.ok()) {
-    ASSIGN_OR_RETURN(reader_, Reader::Open(*image));
-  } else {
-    source_ = options_.fallback;
-    if (source_.empty()) return absl::OkStatus();
-    absl::StatusOr<Reader> file = Reader::Open(source_);
-    if (absl::IsNotFound(file.status())) return absl::OkStatus();
-    ASSIGN_OR_RETURN(reader_, std::move(file));
+  if (image.ok()) RETURN_IF_ERROR(consider(pool->name(), Reader::Open(*image)));
+  for (const std::string& path : options_.fallbacks) {
+    RETURN_IF_ERROR(consider(path, Reader::Open(path)));
   }
-  if (!absl::SimpleAtoi(reader_->Find(kStepKey), &step_) ||
-      !absl::SimpleAtoi(reader_->Find(kRanksKey), &ranks_) || ranks_ < 1) {
-    return absl::FailedPreconditionError(
-        "it is of a plain pool; bring it back with `gpumemctl restore`");
-  }
-  return CheckFits();
+  return absl::OkStatus();
 }
 
-absl::Status Fallback::CheckFits() const {
+std::optional<Piece> Fallback::PieceFor(const Slice& slice) const {
+  const Manifest& manifest = run_.manifest;
+  const Catalog& stored = reader_->layout().tensors;
+  // With another number of ranks, all get rank 0's buffers.
+  const int rank = ranks_ == manifest.ranks ? manifest.rank : 0;
+  Piece piece = PieceOf(manifest.spec, slice, rank);
+  if (stored.contains(piece.name)) return piece;
+  if (Piece own = AsOwn(piece, rank); stored.contains(own.name)) return own;
+  return slice.bits ? std::nullopt : std::optional(std::move(piece));
+}
+
+absl::Status Fallback::CheckFits(std::span<const Piece> pieces) const {
   const Manifest& manifest = run_.manifest;
   if (reader_->Find(kRulesKey) != RulesOf(manifest.spec)) {
     return absl::FailedPreconditionError(
         "it was trained with other optimizers; use the same kinds");
   }
-  const std::vector<Piece> weights = WeightsOf(manifest.spec, manifest.rank);
-  for (const Piece& weight : weights) {
-    if (ranks_ == manifest.ranks || !IsOfOneRank(weight.name)) continue;
-    return absl::FailedPreconditionError(absl::StrCat(
-        "the shard ", Quote(weight.name),
-        " is no range of its whole, so it needs its ", ranks_, " ranks"));
+  for (const auto& [name, tensor] : reader_->layout().tensors) {
+    if (ranks_ == manifest.ranks || !IsOfOneRank(name) || IsDispensable(name)) {
+      continue;
+    }
+    return absl::FailedPreconditionError(
+        absl::StrCat(Quote(name),
+                     " differs between ranks, and is no range of one whole, "
+                     "so the job needs its ",
+                     ranks_, " ranks"));
   }
-  return reader_->Check(weights);
+  return reader_->Check(pieces);
 }
 
+absl::Status Fallback::CheckAllUsed(std::span<const Piece> pieces) {
+  ASSIGN_OR_RETURN(const auto lists,
+                   Gather(run_.ranks(), EncodePieces(pieces)));
+  std::set<std::string> used;
+  for (const std::string& list : lists) {
+    ASSIGN_OR_RETURN(const std::vector<Piece> theirs, DecodePieces(list));
+    for (const Piece& piece : theirs) used.insert(piece.name);
+  }
+  for (const auto& [name, tensor] : reader_->layout().tensors) {
+    if (used.contains(name) || IsDispensable(name)) continue;
+    return absl::FailedPreconditionError(
+        "the job has no place for its " + Quote(name) +
+        "; build the model and the optimizers as they were");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Fallback::ReadState() {
+  ASSIGN_OR_RETURN(state_,
+                   reader_->ReadTensor(
+                       StatePiece(run_.manifest.rank % ranks_, state_).name));
+  if (!options_.check_snapshot) return absl::OkStatus();
+  return options_.check_snapshot(state_, ranks_);
+}
+
+// Checks all that needs no pool, but for the tensors' checksums.
 absl::Status Fallback::Find() {
   RETURN_IF_ERROR(Agree(OpenOwn()));
   ASSIGN_OR_RETURN(const auto ids,
                    Gather(run_.ranks(), reader_ ? reader_->Find(kIdKey) : ""));
   const auto odd = std::ranges::adjacent_find(ids, std::not_equal_to());
-  if (odd == ids.end()) return absl::OkStatus();
-  return absl::FailedPreconditionError(absl::StrCat(
-      "ranks ", odd - ids.begin(), " and ", odd - ids.begin() + 1,
-      " do not find the same snapshot; give every node the same file"));
+  if (odd != ids.end()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "ranks ", odd - ids.begin(), " and ", odd - ids.begin() + 1,
+        " do not find the same snapshot; give every node the same file, or "
+        "run `gpumemctl restore` on each"));
+  }
+  if (!reader_) return absl::OkStatus();
+  std::vector<Piece> pieces;
+  for (const Slice& slice : SlicesOf(run_.manifest.spec)) {
+    if (auto piece = PieceFor(slice)) pieces.push_back(*std::move(piece));
+  }
+  RETURN_IF_ERROR(Agree(CheckFits(pieces)));
+  RETURN_IF_ERROR(Agree(CheckAllUsed(pieces)));
+  return Agree(ReadState());
 }
 
 Progress Fallback::Reporting(const char* action) const {
@@ -147,8 +184,9 @@ Progress Fallback::Reporting(const char* action) const {
 absl::Status Fallback::Approve(const absl::Status& loss) {
   absl::Status status = Find();
   if (status.ok() && !reader_) {
-    if (options_.fallback.empty()) return loss;
-    status = absl::DataLossError("there is no snapshot at " + Quote(source_));
+    if (options_.fallbacks.empty()) return loss;
+    status = absl::DataLossError("there is no snapshot at " +
+                                 Quote(options_.fallbacks[0]));
   } else if (status.ok()) {
     status = Agree(reader_->Verify(run_.manifest.rank, run_.manifest.ranks,
                                    Reporting("checking")));
@@ -160,44 +198,22 @@ absl::Status Fallback::Fill() {
   const Manifest& manifest = run_.manifest;
   Transactor& transactor = *run_.transactor;
   const Catalog& stored = reader_->layout().tensors;
-  // With another number of ranks, all get rank 0's buffers.
-  const int as_rank = ranks_ == manifest.ranks ? manifest.rank : 0;
   std::vector<Piece> pieces;
   for (const Slice& slice : SlicesOf(manifest.spec, transactor.layout())) {
-    Piece piece = PieceOf(manifest.spec, slice, as_rank);
+    std::optional<Piece> piece = PieceFor(slice);
     if (slice.bits) {
-      const bool masked = stored.contains(piece.name);
       transactor.optimizer(slice.optimizer)
-          ->plan.set_masked(slice.parameter, masked);
-      if (!masked) continue;
+          ->plan.set_masked(slice.parameter, piece.has_value());
     }
-    pieces.push_back(std::move(piece));
+    if (piece) pieces.push_back(*std::move(piece));
   }
   for (Piece& piece :
        ScalarsOfEmptyShards(manifest.spec, transactor.layout())) {
     if (stored.contains(piece.name)) pieces.push_back(std::move(piece));
   }
-
-  ASSIGN_OR_RETURN(const auto lists,
-                   Gather(run_.ranks(), EncodePieces(pieces)));
-  RETURN_IF_ERROR(reader_->Check(pieces));
-  std::set<std::string> used;
-  for (const std::string& list : lists) {
-    ASSIGN_OR_RETURN(const std::vector<Piece> theirs, DecodePieces(list));
-    for (const Piece& piece : theirs) used.insert(piece.name);
-  }
-  for (const auto& [name, tensor] : stored) {
-    if (used.contains(name) || IsOfOneRank(name)) continue;
-    return absl::FailedPreconditionError(
-        "the job has no place for its " + Quote(name) +
-        "; build the model and the optimizers as they were");
-  }
-
   RETURN_IF_ERROR(
       reader_->Load(pieces, transactor.pool().device(), Reporting("loading")));
-  std::string& state = run_.recovery.state;
-  ASSIGN_OR_RETURN(state, reader_->ReadTensor(
-                              StatePiece(manifest.rank % ranks_, state).name));
+  run_.recovery.state = std::move(state_);
   // Or a sharded optimizer would start its masters from the weights.
   for (size_t i = 0; i < manifest.spec.optimizers.size(); ++i) {
     transactor.optimizer(i)->begun = true;
@@ -209,13 +225,16 @@ absl::Status Fallback::Fill() {
 }
 
 absl::Status Fallback::Load() {
-  if (run_.recovery.resumed) return absl::OkStatus();
+  if (run_.recovery.resumed) {
+    DiscardImage(client_, job_);
+    return absl::OkStatus();
+  }
   absl::Status status;
   if (!options_.fresh && !reader_) status = Find();
   if (status.ok() && reader_) status = Agree(Fill());
   if (!status.ok()) {
     run_.transactor->pool().Delete().IgnoreError();
-  } else if (options_.fresh || source_ == ImagePool(job_)) {
+  } else if (options_.fresh || reader_) {
     run_.after_begin = [client = client_, job = job_]() mutable {
       DiscardImage(client, job);
     };

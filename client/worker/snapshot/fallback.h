@@ -2,17 +2,19 @@
 #define GPUMEMD_CLIENT_WORKER_SNAPSHOT_FALLBACK_H_
 
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
 #include "absl/status/status.h"
+#include "client/worker/resume/slices.h"
 #include "client/worker/snapshot/reader.h"
 #include "gpumemd/run.h"
 
 namespace gpumemd::snapshot {
 
-// The snapshot that a job without a whole step comes back from: the one that
-// RestorePool left for it, or else RunOptions::fallback. Its calls are
+// The snapshot that a job without a whole step comes back from: the latest of
+// RunOptions::fallbacks and the one that RestorePool left for it. Its calls are
 // collective, and fail on all ranks or on none.
 class Fallback {
  public:
@@ -29,7 +31,11 @@ class Fallback {
  private:
   absl::Status Find();
   absl::Status OpenOwn();
-  absl::Status CheckFits() const;
+  // Nothing where the slice is a mask that is not in force.
+  std::optional<Piece> PieceFor(const Slice& slice) const;
+  absl::Status CheckFits(std::span<const Piece> pieces) const;
+  absl::Status CheckAllUsed(std::span<const Piece> pieces);
+  absl::Status ReadState();
   absl::Status Fill();
   Progress Reporting(const char* action) const;
   absl::Status Agree(const absl::Status& own) const;
@@ -39,7 +45,8 @@ class Fallback {
   const RunOptions& options_;
   Run::Impl& run_;
   std::optional<Reader> reader_;
-  std::string source_;
+  std::string source_;  // Its name, or that of one that cannot be read.
+  std::string state_;
   uint64_t step_ = 0;
   int ranks_ = 0;
 };

@@ -27,7 +27,8 @@ class Frozen {
 
   Copier& copier() { return *copier_; }
   std::span<const Piece> pieces() const { return pieces_; }
-  // Where those lie.
+  uint64_t capacity() const { return on_gpu_ ? gpu_bytes_ : host_bytes_; }
+  // Where the pieces lie.
   Device place() const { return on_gpu_ ? device_ : Device::Host(); }
 
  private:

@@ -66,11 +66,10 @@ std::vector<Piece> PiecesOf(const Manifest& manifest, const RunLayout& layout,
   std::vector<Piece> pieces;
   const size_t slot = record != nullptr ? record->sequence % 2 : 0;
   for (const Slice& slice : SlicesOf(manifest.spec, layout, slot)) {
-    if (!slice.bits || record == nullptr ||
-        record->optimizers[slice.optimizer].masks[slice.parameter] !=
-            OptimizerRecord::Mask::kNone) {
-      pieces.push_back(PieceOf(manifest.spec, slice, manifest.rank));
-    }
+    pieces.emplace_back(PieceOf(manifest.spec, slice, manifest.rank)).absent =
+        slice.bits && record != nullptr &&
+        record->optimizers[slice.optimizer].masks[slice.parameter] ==
+            OptimizerRecord::Mask::kNone;
   }
   return pieces;
 }
@@ -80,6 +79,26 @@ Piece StatePiece(int rank, std::string& state) {
                     DType::kUInt8,
                     {static_cast<int64_t>(state.size())}},
                    state.data());
+}
+
+Piece AsOwn(Piece piece, int rank) {
+  const bool bare = piece.name.find('/') == std::string::npos;
+  piece.name =
+      absl::StrCat(kRankFolder, rank, bare ? "/weights/" : "/", piece.name);
+  if (piece.bytes != piece.whole.bytes) {
+    const uint64_t size = DTypeSize(piece.whole.dtype);
+    absl::StrAppend(&piece.name, "@", piece.offset / size);
+    piece.whole.shape = {static_cast<int64_t>(piece.bytes / size)};
+    piece.whole.bytes = piece.bytes;
+    piece.offset = 0;
+  }
+  return piece;
+}
+
+bool IsDispensable(std::string_view name) {
+  if (!IsOfOneRank(name)) return false;
+  name.remove_prefix(name.find('/', std::size(kRankFolder) - 1) + 1);
+  return name == "state" || name.starts_with("buffers/");
 }
 
 bool IsOfOneRank(std::string_view name) {

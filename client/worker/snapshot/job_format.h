@@ -37,8 +37,11 @@ std::vector<Piece> PiecesOf(const Manifest& manifest, const RunLayout& layout,
                             const Record* record);
 // Of host memory: what the rank gave to its commit.
 Piece StatePiece(int rank, std::string& state);
-// Whether it is a rank's own, and so no loss if a job has no use for it.
+// As the file has it where the ranks differ in its tensor.
+Piece AsOwn(Piece piece, int rank);
 bool IsOfOneRank(std::string_view name);
+// Whether it is a rank's buffer or `state`, which a job can do without.
+bool IsDispensable(std::string_view name);
 
 }  // namespace gpumemd::snapshot
 

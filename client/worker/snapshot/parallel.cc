@@ -6,6 +6,7 @@
 #include <atomic>
 #include <system_error>
 #include <thread>
+#include <utility>
 
 #include "absl/time/clock.h"
 #include "client/worker/snapshot/format.h"
@@ -49,25 +50,29 @@ absl::Status Report(const Progress& progress, uint64_t done, uint64_t total) {
   return absl::CancelledError("it was cancelled");
 }
 
-absl::Status OnLanes(
-    Device device, size_t threads, uint64_t items, uint64_t total_bytes,
-    const Progress& progress,
+absl::Status Lanes::Prepare() {
+  while (lanes_.size() < threads_) {
+    ASSIGN_OR_RETURN(auto copier, Copier::Create(device_));
+    lanes_.push_back({std::move(copier)});
+  }
+  ASSIGN_OR_RETURN(blocks_,
+                   lanes_[0].copier->AllocateOnHost(threads_ * kBlockBytes));
+  for (size_t i = 0; i < threads_; ++i) {
+    lanes_[i].block = blocks_.get() + i * kBlockBytes;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Lanes::Run(
+    uint64_t items, uint64_t total_bytes, const Progress& progress,
     absl::FunctionRef<absl::StatusOr<uint64_t>(Lane&, uint64_t)> work) {
-  std::vector<Lane> lanes(std::clamp<uint64_t>(items, 1, threads));
-  for (Lane& lane : lanes) {
-    ASSIGN_OR_RETURN(lane.copier, Copier::Create(device));
-  }
-  ASSIGN_OR_RETURN(const Scratch blocks,
-                   lanes[0].copier->AllocateOnHost(lanes.size() * kBlockBytes));
-  for (size_t i = 0; i < lanes.size(); ++i) {
-    lanes[i].block = blocks.get() + i * kBlockBytes;
-  }
+  if (!blocks_) RETURN_IF_ERROR(Prepare());
   RETURN_IF_ERROR(Report(progress, 0, total_bytes));
   std::atomic<uint64_t> done = 0;
   absl::Time reported = absl::Now();
   RETURN_IF_ERROR(InParallel(
-      items, lanes.size(), [&](size_t thread, uint64_t item) -> absl::Status {
-        ASSIGN_OR_RETURN(const uint64_t moved, work(lanes[thread], item));
+      items, threads_, [&](size_t thread, uint64_t item) -> absl::Status {
+        ASSIGN_OR_RETURN(const uint64_t moved, work(lanes_[thread], item));
         done += moved;
         if (thread != 0 || absl::Now() - reported < absl::Milliseconds(100)) {
           return absl::OkStatus();

@@ -30,12 +30,28 @@ struct Lane {
   char* block = nullptr;
 };
 
-// InParallel with a lane for each thread. `work` returns how many of the
-// `total_bytes` it has moved; `progress` hears of them on the caller's thread.
-absl::Status OnLanes(
-    Device device, size_t threads, uint64_t items, uint64_t total_bytes,
-    const Progress& progress,
-    absl::FunctionRef<absl::StatusOr<uint64_t>(Lane&, uint64_t)> work);
+// Keeps its lanes between runs, since unpinning them can wait for the GPU.
+class Lanes {
+ public:
+  Lanes(Device device, size_t threads) : device_(device), threads_(threads) {}
+
+  Device device() const { return device_; }
+
+  // InParallel with a lane for each thread. `work` returns how many of the
+  // `total_bytes` it has moved; `progress` hears of them on the caller's
+  // thread.
+  absl::Status Run(
+      uint64_t items, uint64_t total_bytes, const Progress& progress,
+      absl::FunctionRef<absl::StatusOr<uint64_t>(Lane&, uint64_t)> work);
+
+ private:
+  absl::Status Prepare();
+
+  Device device_;
+  size_t threads_;
+  std::vector<Lane> lanes_;
+  Scratch blocks_;
+};
 
 }  // namespace gpumemd::snapshot
 

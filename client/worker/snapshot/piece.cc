@@ -99,6 +99,25 @@ uint64_t Piece::scale_bytes() const {
   return (elements + kScaleBlock - 1) / kScaleBlock * 4;
 }
 
+absl::Status TakeDigests(std::span<Piece> pieces, Copier& copier) {
+  std::vector<kernels::Extent> extents;
+  for (const Piece& piece : pieces) {
+    if (piece.absent) continue;
+    extents.push_back({piece.data, piece.data_bytes()});
+    if (IsScaled(piece.form)) {
+      extents.push_back({piece.scales, piece.scale_bytes()});
+    }
+  }
+  ASSIGN_OR_RETURN(const auto digests, copier.Digests(extents));
+  auto next = digests.begin();
+  for (Piece& piece : pieces) {
+    if (piece.absent) continue;
+    piece.digest = *next++;
+    if (IsScaled(piece.form)) piece.digest += 3 * *next++;
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Unpack(const Piece& piece, uint64_t at, std::span<char> into,
                     Copier& copier) {
   at += piece.skipped;

@@ -38,7 +38,13 @@ struct Piece {
   char* data = nullptr;
   char* scales = nullptr;
   Form form = Form::kPlain;
+  // A mask that is not in force. It is compared, and never written.
+  bool absent = false;
+  uint64_t digest = 0;  // Of `data` and `scales`; see TakeDigests.
 };
+
+// Sets each piece's digest, as of the end of `copier`'s work so far.
+absl::Status TakeDigests(std::span<Piece> pieces, Copier& copier);
 
 // Both wait for `copier`. The first fetches the file's bytes from `at` in the
 // piece; the second stores all of them, in a piece that is packed.

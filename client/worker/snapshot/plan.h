@@ -18,9 +18,17 @@ namespace gpumemd::snapshot {
 std::string EncodePieces(std::span<const Piece> pieces);
 absl::StatusOr<std::vector<Piece>> DecodePieces(std::string_view encoded);
 
+// Makes a tensor each rank's own unless all who hold some of it agree on it, by
+// their digests. Then drops the absent pieces.
+void SeparateDiffering(std::span<std::vector<Piece>> ranks);
+
+// Which of several ranks is given bytes that they all hold.
+enum class Prefer { kLeastBusy, kLowestRank };
+
 // Leaves each rank the pieces that it is to write, so that every byte is
-// written once and replicas share the work. Returns the file's tensors.
-absl::StatusOr<Catalog> ShareOut(std::span<std::vector<Piece>> ranks);
+// written once. Returns the file's tensors.
+absl::StatusOr<Catalog> ShareOut(std::span<std::vector<Piece>> ranks,
+                                 Prefer prefer = Prefer::kLeastBusy);
 
 }  // namespace gpumemd::snapshot
 

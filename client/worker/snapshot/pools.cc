@@ -34,16 +34,17 @@ absl::StatusOr<Info> WriteFile(Draft& draft, Layout layout,
                                std::span<const Source> sources,
                                const Progress& progress) {
   ASSIGN_OR_RETURN(const std::string header, Arrange(layout));
-  RETURN_IF_ERROR(draft.Reserve(layout));
+  RETURN_IF_ERROR(draft.Reserve(layout, 1, nullptr));
   const uint64_t total = layout.file_bytes();
   uint64_t before = 0;
   for (const Source& source : sources) {
     uint64_t now = before;
-    RETURN_IF_ERROR(draft.Write(layout, source.pieces, source.device,
-                                [&](uint64_t done, uint64_t) {
-                                  now = before + done;
-                                  return !progress || progress(now, total);
-                                }));
+    Lanes lanes = Draft::LanesFor(source.device);
+    RETURN_IF_ERROR(
+        draft.Write(layout, source.pieces, lanes, [&](uint64_t done, uint64_t) {
+          now = before + done;
+          return !progress || progress(now, total);
+        }));
     before = now;
   }
   RETURN_IF_ERROR(draft.Finish(layout, header, 1, absl::OkStatus(), nullptr));
@@ -128,7 +129,7 @@ class JobCopy {
 
  private:
   // Masks stay out of the sharing, so that it is the same whichever are in
-  // force, and the room that was made is enough.
+  // force, and the room that was made is enough unless the ranks differ.
   absl::StatusOr<std::vector<std::vector<Piece>>> Plan() {
     std::vector<std::vector<Piece>> pieces;
     std::vector<std::vector<Piece>> masks;
@@ -136,8 +137,13 @@ class JobCopy {
       const JobView::Rank& rank = job_.ranks()[i];
       pieces.emplace_back();
       masks.emplace_back();
-      for (Piece& piece : PiecesOf(rank.manifest, rank.layout,
-                                   records_.empty() ? nullptr : &records_[i])) {
+      std::vector<Piece> own =
+          PiecesOf(rank.manifest, rank.layout,
+                   records_.empty() ? nullptr : &records_[i]);
+      if (records_.size() > 1) {
+        RETURN_IF_ERROR(TakeDigests(own, frozen_[i].copier()));
+      }
+      for (Piece& piece : own) {
         (piece.form == Piece::Form::kBits ? masks : pieces)[i].push_back(
             std::move(piece));
       }
@@ -145,13 +151,15 @@ class JobCopy {
     std::vector<uint64_t> mask_bytes;
     mask_bytes.reserve(masks.size());
     for (const auto& own : masks) mask_bytes.push_back(FrozenBytes(own));
+    SeparateDiffering(pieces);
+    SeparateDiffering(masks);
     ASSIGN_OR_RETURN(catalog_, ShareOut(pieces));
     ASSIGN_OR_RETURN(Catalog of_masks, ShareOut(masks));
     catalog_.merge(of_masks);
     for (size_t i = 0; i < frozen_.size(); ++i) {
-      if (records_.empty()) {
-        RETURN_IF_ERROR(frozen_[i].Reserve(
-            FrozenBytes(pieces[i]) + mask_bytes[i], staging_));
+      const uint64_t bytes = FrozenBytes(pieces[i]) + mask_bytes[i];
+      if (bytes > frozen_[i].capacity()) {
+        RETURN_IF_ERROR(frozen_[i].Reserve(bytes, staging_));
       }
       pieces[i].insert(pieces[i].end(), masks[i].begin(), masks[i].end());
     }
@@ -240,7 +248,11 @@ absl::StatusOr<Info> Restore(Client& client, std::string name,
       return absl::InvalidArgumentError(
           "a job chooses its devices when it resumes; give none");
     }
-    RETURN_IF_ERROR(CheckVacant(client, name).status());
+    // A job's own pools may stay: they win if they give a whole step.
+    absl::StatusOr<Pool> first = OpenToRead(client, name);
+    if (!first.ok() || !first->FindTensor(kControlTensor).ok()) {
+      RETURN_IF_ERROR(CheckVacant(client, name).status());
+    }
     info.step = step;
     name = ImagePool(name);
     device = Device::Host();

@@ -118,8 +118,9 @@ absl::Status Reader::Fetch(std::span<const Range> ranges, Device device,
   }
   const std::vector<std::pair<uint64_t, std::vector<Range>>> blocks(
       by_block.begin(), by_block.end());
-  return OnLanes(
-      device, MaxThreads(), blocks.size(), total, progress,
+  Lanes lanes(device, std::clamp<size_t>(blocks.size(), 1, MaxThreads()));
+  return lanes.Run(
+      blocks.size(), total, progress,
       [&](Lane& lane, uint64_t item) -> absl::StatusOr<uint64_t> {
         const auto& [block, wanted] = blocks[item];
         const uint64_t begin = block * kBlockBytes;

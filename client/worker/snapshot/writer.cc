@@ -57,6 +57,7 @@ absl::Status Agree(Ranks& ranks, const std::string& path, Task& task) {
     RETURN_IF_ERROR(ranks.Agree(status));
   }
   all[task.rank] = std::move(task.pieces);
+  SeparateDiffering(all);
   ASSIGN_OR_RETURN(task.layout.tensors, ShareOut(all));
   task.pieces = std::move(all[task.rank]);
   std::erase_if(task.pieces, [&](const Piece& piece) {
@@ -113,6 +114,7 @@ class Writer::Impl {
              .sequence = job.sequence,
              .rank = job.manifest.rank,
              .ranks = job.manifest.ranks});
+    RETURN_IF_ERROR(job.ranks().Agree(Prepare(*task, transactor, stream)));
     RETURN_IF_ERROR(Agree(job.ranks(), path, *task));
     step_ = run.step();
     task->layout.metadata = JobMetadata(job.manifest, step_, task->draft->id());
@@ -122,24 +124,40 @@ class Writer::Impl {
     RETURN_IF_ERROR(job.ranks().Agree(Freeze(*task, staging, stream)));
     written_ = 0;
     total_ = FrozenBytes(frozen_->pieces());
-    writing_ = std::async(std::launch::async,
-                          [this, task = std::move(task)]() mutable {
-                            const std::unique_ptr<Task> own = std::move(task);
-                            return Finish(*own);
-                          });
+    writing_ = std::async(
+        std::launch::async, [this, task = std::move(task)]() mutable {
+          const auto scope = frozen_->copier().SpareCaptures();
+          const std::unique_ptr<Task> own = std::move(task);
+          return Finish(*own);
+        });
     return absl::OkStatus();
   }
 
-  absl::Status Freeze(Task& task, Staging staging, Stream stream) {
+  absl::Status Prepare(Task& task, Transactor& transactor, Stream stream) {
     if (!frozen_ || device_ != task.pool->device()) {
+      frozen_.reset();
       device_ = task.pool->device();
       ASSIGN_OR_RETURN(frozen_, Frozen::Create(device_));
     }
+    if (task.ranks == 1) return absl::OkStatus();
+    // What each rank is to copy depends on how the last commit left them.
+    RETURN_IF_ERROR(transactor.Synchronize(stream));
+    return TakeDigests(task.pieces, frozen_->copier());
+  }
+
+  absl::Status Freeze(Task& task, Staging staging, Stream stream) {
     RETURN_IF_ERROR(frozen_->Reserve(FrozenBytes(task.pieces), staging));
     staged_on_gpu_ = !frozen_->place().is_host();
+    if (!lanes_ || lanes_->device() != frozen_->place()) {
+      lanes_ = Draft::LanesFor(frozen_->place());
+    }
     RETURN_IF_ERROR(frozen_->copier().Follow(stream));
     RETURN_IF_ERROR(frozen_->Take(std::move(task.pieces)));
     return frozen_->copier().Precede(stream);
+  }
+
+  Progress Waiting() {
+    return [this](uint64_t, uint64_t) { return !cancelled_; };
   }
 
   // These two run in the background.
@@ -149,9 +167,8 @@ class Writer::Impl {
     task.pool.reset();
     RETURN_IF_ERROR(header.status());
     if (status.ok()) status = Write(task);
-    RETURN_IF_ERROR(
-        task.draft->Finish(task.layout, *header, task.ranks, status,
-                           [this](uint64_t, uint64_t) { return !cancelled_; }));
+    RETURN_IF_ERROR(task.draft->Finish(task.layout, *header, task.ranks, status,
+                                       Waiting()));
     written_ = total_ = task.layout.file_bytes();
     return absl::OkStatus();
   }
@@ -165,13 +182,11 @@ class Writer::Impl {
     if (committed != task.sequence) {
       return absl::AbortedError("a rank was lost before that step was whole");
     }
-    RETURN_IF_ERROR(task.draft->Reserve(task.layout));
-    RETURN_IF_ERROR(task.draft->Write(task.layout,
-                                      {{StatePiece(task.rank, task.state)}},
-                                      Device::Host(), nullptr));
+    RETURN_IF_ERROR(task.draft->Reserve(task.layout, task.ranks, Waiting()));
+    RETURN_IF_ERROR(task.draft->Write(
+        task.layout, {{StatePiece(task.rank, task.state)}}, *lanes_, nullptr));
     return task.draft->Write(task.layout, pieces.first(pieces.size() - 1),
-                             frozen_->place(),
-                             [this](uint64_t done, uint64_t total) {
+                             *lanes_, [this](uint64_t done, uint64_t total) {
                                written_ = done;
                                total_ = total;
                                return !cancelled_;
@@ -180,6 +195,7 @@ class Writer::Impl {
 
   Device device_ = Device::Host();
   std::optional<Frozen> frozen_;
+  std::optional<Lanes> lanes_;
   std::string context_ = "there is nothing to wait for";
   absl::Status outcome_ = absl::FailedPreconditionError("start a snapshot");
   uint64_t step_ = 0;

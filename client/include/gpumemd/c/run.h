@@ -67,6 +67,11 @@ enum {
   GPUMEMD_RUN_STANDBY = 2,
 };
 
+// Returns null to accept the snapshot, or why not, in text that stays valid
+// until gpumemd_run_resume returns FAILED_PRECONDITION.
+typedef const char* (*gpumemd_snapshot_check)(const char* state, uint64_t bytes,
+                                              int32_t ranks, void* context);
+
 typedef struct {
   uint32_t flags;
   gpumemd_wait_callback on_wait;  // Optional.
@@ -74,7 +79,10 @@ typedef struct {
   gpumemd_communicator* group;  // Optional.
   void* stream;
   uint64_t first_step;
-  const char* fallback;  // Optional.
+  const char* const* fallbacks;
+  uint64_t fallback_count;
+  gpumemd_snapshot_check check_snapshot;  // Optional.
+  void* check_snapshot_context;
 } gpumemd_run_options;
 
 typedef struct {

@@ -11,6 +11,7 @@ import torch
 from gpumemd import _abi, _log, _native, _shards, _torch
 from gpumemd._native import Handle, library
 from gpumemd._resume.extras import Extras
+from gpumemd._resume.fallback import Fallback
 from gpumemd._resume.sharded_stage import ShardedStage, renumbered
 from gpumemd._resume.stage import Stage, Staging
 from gpumemd._resume.tensors import JobTensors
@@ -36,7 +37,7 @@ class Job:
         group: object,
     ) -> None:
         self.optimizers = optimizers
-        self.fallback: bytes | None = None
+        self.fallback = Fallback()
         self.tensors = JobTensors(model)
         # For each optimizer, the parameters that get state.
         self._members: list[list[Member]] = []
@@ -104,10 +105,11 @@ class Job:
 
         def call(on_wait: Any) -> Handle:
             options = _abi.RunOptions(
-                flags, on_wait, None, self.group._as_parameter_, stream, first_step, self.fallback
+                flags, on_wait, None, self.group._as_parameter_, stream, first_step
             )
             arguments = *target, ctypes.byref(spec), ctypes.byref(options)
-            return Handle("run", library.gpumemd_run_resume, _native.connect(), *arguments)
+            with self.fallback.offered(self, options):
+                return Handle("run", library.gpumemd_run_resume, _native.connect(), *arguments)
 
         return _native.waiting(call)
 

@@ -28,11 +28,13 @@ from gpumemd.snapshots import Snapshot, StrPath, _encode_path
 
 _Batch = TypeVar("_Batch")
 
-# Starts the pickled state that each commit records.
-_STATE_FORMAT = b"gpumemd-python 1\n"
 _PICKLE_PROTOCOL = 5
 
 _open_runs: weakref.WeakSet["Run"] = weakref.WeakSet()
+
+
+class NoStateError(Exception):
+    """A job that had to exist is new. The model and the optimizers are as they were."""
 
 
 def resume(
@@ -50,6 +52,7 @@ def resume(
     snapshot: StrPath | None = None,
     snapshot_every: int | None = None,
     fallback: StrPath | None = None,
+    _must_exist: bool = False,
 ) -> "Run":
     """Keeps a job's state in the durable pool `name`, and goes on from its last whole step.
 
@@ -74,7 +77,8 @@ def resume(
             model needs it.
         first_step: The `step` of a new job, for one that starts from a checkpoint.
         snapshot: A file that is replaced by a snapshot every `snapshot_every` steps.
-        fallback: A snapshot to go on from if the job's pools are gone; by default `snapshot`.
+        fallback: A snapshot to go on from if the job's pools are gone, unless `snapshot` holds a
+            later step.
     """
     if not isinstance(model, torch.nn.Module):
         raise InvalidArgumentError("the model must be a Module; wrap several in a ModuleDict")
@@ -87,8 +91,7 @@ def resume(
     optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
     snapshotter = Snapshotter(snapshot, snapshot_every)
     job = Job(model, list(map(_unwrapped, optimizers)), extra or {}, device, group)
-    if (fallback := snapshot if fallback is None else fallback) is not None:
-        job.fallback = _encode_path(fallback)
+    job.fallback.paths = [_encode_path(path) for path in (snapshot, fallback) if path is not None]
     _pickle(job.extras.capture())  # Fails before a pool exists.
     flags = _abi.RUN_FRESH * bool(fresh) | _abi.RUN_STANDBY * bool(standby)
     try:
@@ -98,7 +101,7 @@ def resume(
             raise RunFinishedError(str(error)) from None
         raise
     fill = functools.partial(initialize, model) if initialize else None
-    return Run(name, job, handle, fill, snapshotter)
+    return Run(name, job, handle, fill, snapshotter, _must_exist)
 
 
 class Run:
@@ -120,6 +123,7 @@ class Run:
         handle: Handle,
         initialize: Callable[[], object] | None,
         snapshotter: Snapshotter,
+        must_exist: bool,
     ) -> None:
         self.name = name
         self._job = job
@@ -143,6 +147,8 @@ class Run:
         try:
             if self.resumed:
                 self._take_over(found)
+            elif must_exist:
+                raise NoStateError
             else:
                 self._begin(initialize)
         except BaseException:
@@ -169,22 +175,16 @@ class Run:
         self._record(library.gpumemd_run_begin)
         if job.device.type == "cuda":
             torch.cuda.empty_cache()  # The memory that the model has left.
-        unused = f", not from {os.fsdecode(job.fallback)!r}" if job.fallback else ""
+        unused = "".join(f", not from {os.fsdecode(path)!r}" for path in job.fallback.paths)
         _log.info(f"started {self.name!r} at step {self.step} on {self.pool.device}{unused}")
 
     def _take_over(self, found: _abi.RunInfo) -> None:
         job = self._job
-        stored = ctypes.string_at(found.state, found.state_bytes)
-        if not stored.startswith(_STATE_FORMAT):
-            raise Error(
-                f"job {self.name!r} was not written by this version of the Python package; "
-                "upgrade gpumemd, or pass fresh=True to start over"
-            )
-        stored = stored.removeprefix(_STATE_FORMAT)
         if self.restored_from is None:
-            state = pickle.loads(stored)
+            stored = ctypes.string_at(found.state, found.state_bytes)
+            state = pickle.loads(stored_state.pickle_in(stored, f"job {self.name!r}"))
         else:
-            state = stored_state.load(stored, job, found.snapshot_ranks)
+            state = job.fallback.take_state()
         self._stages = job.attach(self._handle, self.pool, False, self._on_step)
         job.extras.restore(state["extra"])
         job.restore_optimizers(state["optimizers"])
@@ -300,7 +300,7 @@ class Run:
             "batches": self._batches.capture(),
             "generators": (generator_states := generators.capture(job.device)),
         }
-        state = _STATE_FORMAT + _pickle(parts)
+        self._snapshotter.state = state = stored_state.FORMAT + _pickle(parts)
         self._voted = True
         try:
             commit(self._handle, state, len(state), _torch.current_stream(job.device))

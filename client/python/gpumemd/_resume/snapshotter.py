@@ -4,8 +4,11 @@ import contextlib
 import operator
 import os
 
+import torch
+
 from gpumemd import _log
 from gpumemd._native import Handle, library
+from gpumemd._resume import stored_state
 from gpumemd.errors import Error, InvalidArgumentError
 from gpumemd.snapshots import Snapshot, StrPath, _encode_path
 
@@ -21,6 +24,8 @@ class Snapshotter:
         self._every = every
         self._writer: Handle | None = None
         self._last: Snapshot | None = None
+        self.state: bytes | None = None  # Of this process's last commit.
+        self._state_tried = False
 
     def start(
         self, run: Handle, step: int, stream: int | None, path: StrPath, staging: str
@@ -35,7 +40,18 @@ class Snapshotter:
             self._writer = Handle("snapshot_writer", library.gpumemd_snapshot_writer_create)
         library.gpumemd_snapshot_writer_start(self._writer, run, encoded, staging == "host", stream)
         self._last = Snapshot(self._writer, os.fsdecode(encoded), step)
+        self._try_state()
         return self._last
+
+    def _try_state(self) -> None:
+        """Once, so that the user does not first learn of a refusal when the node is lost."""
+        if self.state is None or self._state_tried:
+            return
+        self._state_tried = True
+        try:
+            stored_state.load(self.state, torch.device("cpu"))
+        except Error as error:
+            _log.warning(f"resume will refuse this job's snapshots as things stand: {error}")
 
     def after_commit(self, run: Handle, step: int, stream: int | None) -> None:
         """A failure is logged, since stopping the job would not make its state any safer."""

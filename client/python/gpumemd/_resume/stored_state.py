@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from gpumemd import _log
-from gpumemd._resume import generators
-from gpumemd._resume.job import Job
 from gpumemd.errors import Error
+
+# Starts the pickled state that each commit records.
+FORMAT = b"gpumemd-python 1\n"
 
 # None of these runs code that the file chooses.
 _PLAIN_DATA = {
@@ -43,6 +43,7 @@ class Pickled:
 
     def __init__(self, value: object) -> None:
         self._stored = pickle.dumps(value)
+        self.size = len(self._stored)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickle.loads, (self._stored,)
@@ -83,16 +84,19 @@ def loads(stored: bytes, device: torch.device) -> Any:
     return _Unpickler(stored, device).load()
 
 
-def _groups(optimizers: list[dict[str, Any]]) -> list[int]:
-    return [len(optimizer["groups"]) for optimizer in optimizers]
+def pickle_in(stored: bytes, whose: str) -> bytes:
+    if not stored.startswith(FORMAT):
+        raise Error(
+            f"{whose} was not written by this version of the Python package; "
+            "upgrade gpumemd, or pass fresh=True to start over"
+        )
+    return stored.removeprefix(FORMAT)
 
 
-def load(stored: bytes, job: Job, ranks_then: int) -> Any:
-    """A commit's state, made to fit this process."""
-    device = job.device
-    rank, ranks = job.group.rank, job.group.size
+def load(stored: bytes, device: torch.device) -> Any:
+    """A commit's state, with the pickles inside it made safe too."""
     try:
-        state = loads(stored, device)
+        state = loads(pickle_in(stored, "the snapshot's state"), device)
         workers = state["batches"]["worker_states"]
         for worker, nested in workers.items():  # A loader's worker unpickles these.
             workers[worker] = pickle.dumps(loads(nested, device))
@@ -100,23 +104,4 @@ def load(stored: bytes, job: Job, ranks_then: int) -> Any:
         raise
     except Exception as error:
         raise Error(f"the snapshot's state cannot be read ({error!r})", "DATA_LOSS") from error
-    for what, then, now in (
-        ("`extra`", sorted(state["extra"]), sorted(job.extras.capture())),
-        ("groups of parameters", _groups(state["optimizers"]), _groups(job.capture_optimizers())),
-    ):
-        if then != now:
-            raise Error(f"the snapshot has {then} as its {what}, not {now}; pass the same")
-    if device.type != "cuda":
-        state["generators"].pop("cuda", None)
-    if rank >= ranks_then:
-        # Or two ranks would draw the same numbers.
-        state["generators"] = generators.capture(device)
-    if ranks != ranks_then:
-        position = state["batches"]
-        state["batches"] = {"epoch": position["epoch"]}
-        if position["consumed"]:
-            _log.warning(
-                f"the snapshot is of {ranks_then} rank(s) and the job has {ranks}, so their "
-                f"batches differ: epoch {position['epoch']} starts again"
-            )
     return state
