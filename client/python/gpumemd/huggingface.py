@@ -5,18 +5,30 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import get_last_checkpoint, has_length
 
+from gpumemd import _log
 from gpumemd._resume import generators, stored_state
-from gpumemd._resume.run import Run, resume
+from gpumemd._resume.run import NoStateError, Run, resume
 from gpumemd.errors import Error, InvalidArgumentError
 from gpumemd.optimizers import FusedAdam
 
 __all__ = ["Attachment", "attach"]
 
 # No callback can move the Trainer to a position in its data, so these are wrapped.
-_WRAPPED = ("_run_epoch", "_maybe_log_save_evaluate", "_load_rng_state", "_load_best_model")
+_WRAPPED = (
+    *("train", "_run_epoch", "_maybe_log_save_evaluate"),
+    *("_load_rng_state", "_load_best_model"),
+)
 _ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_apex_fused")
-_COUNTERS = ("_total_loss_scalar", "_globalstep_last_logged", "current_flos")
+_COUNTERS = (
+    "_total_loss_scalar",
+    "_globalstep_last_logged",
+    "_initial_global_step",
+    "current_flos",
+)
+# Every commit carries the log, so it has only the end of it.
+_LOG_ENTRIES, _LOG_BYTES = 1000, 1 << 20
 _PROGRESS = (
     *("epoch", "global_step", "num_input_tokens_seen", "total_flos"),
     *("best_metric", "best_global_step", "best_model_checkpoint"),
@@ -55,14 +67,36 @@ def attach(trainer: Any, name: str, **options: Any) -> "Attachment":
     return Attachment(trainer, name, options)
 
 
+def _log_tail(history: list[Any]) -> stored_state.Pickled:
+    tail = history[-_LOG_ENTRIES:]
+    while (pickled := stored_state.Pickled(tail)).size > _LOG_BYTES:
+        tail = tail[(len(tail) + 1) // 2 :]
+    return pickled
+
+
 class _Progress:
     """The Trainer's own state, as a step ends and before it logs, evaluates or saves."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, loader: Any) -> None:
         self._trainer = trainer
+        args = trainer.args
+        _, per_epoch, examples, _, batch, _, self._max_steps = trainer.set_initial_training_values(
+            args, loader
+        )
+        # What a position depends on. Without a length, the last two follow from max_steps.
+        self._order = {
+            "samples in a step": batch,
+            "data seed": args.seed if args.data_seed is None else args.data_seed,
+            "samples in an epoch": examples if has_length(loader) else None,
+            "steps in an epoch": per_epoch if has_length(loader) else None,
+        }
+        self._per_epoch = per_epoch
         # The epoch, the steps done in it, and the step's gradient norm and learning rate.
         self.position: tuple[int, int, float | None, float | None] | None = None
+        if trainer.state.global_step:  # From a checkpoint.
+            self.position = *divmod(trainer.state.global_step, per_epoch), None, None
         self.found: dict[str, Any] | None = None
+        self.moved = False  # Whether the position is only the nearest to the job's.
         self._history = (0, stored_state.Pickled([]))
 
     def _stateful(self) -> list[Any]:
@@ -73,9 +107,12 @@ class _Progress:
         trainer = self._trainer
         history = trainer.state.log_history
         if len(history) != self._history[0]:
-            self._history = len(history), stored_state.Pickled(history)
+            self._history = len(history), _log_tail(history)
         return {
             "position": self.position,
+            "order": self._order,
+            "ranks": trainer.args.world_size,
+            "max_steps": self._max_steps,
             "state": {key: getattr(trainer.state, key) for key in _PROGRESS},
             "history": self._history[1],
             "counters": {key: getattr(trainer, key) for key in _COUNTERS},
@@ -84,29 +121,55 @@ class _Progress:
             "callbacks": {type(c).__name__: c.state()["attributes"] for c in self._stateful()},
         }
 
+    def _position_in(self, state: dict[str, Any]) -> Any:
+        position = state["position"]
+        changed = [what for what, now in self._order.items() if state["order"][what] != now]
+        self.moved = position is not None and bool(changed)
+        if not self.moved:
+            return position
+        if state["ranks"] == self._trainer.args.world_size:
+            what = changed[0]
+            raise Error(
+                f"the job has {state['order'][what]} as its {what}, not {self._order[what]}, so "
+                "data would be skipped or repeated; use the same, or pass fresh=True to start over"
+            )
+        return *divmod(state["state"]["global_step"], self._per_epoch), *position[2:]
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         trainer = self._trainer
-        self.found, self.position = state, state["position"]
+        self.found, self.position = state, self._position_in(state)
         vars(trainer.state).update(state["state"], log_history=list(state["history"]))
         vars(trainer).update(state["counters"])
         trainer._tr_loss.fill_(state["loss"])
         for callback in self._stateful():
             vars(callback).update(state["callbacks"].get(type(callback).__name__, {}))
 
+    def rewind(self) -> None:
+        """Back to what was found, with what was due then."""
+        assert self.found is not None
+        self.load_state_dict(self.found)
+        step, control = self._trainer.state.global_step, self._trainer.control
+        vars(control).update(self.found["control"])
+        if step >= min(self.found["max_steps"], self._max_steps):
+            control.should_training_stop = step >= self._max_steps
+
 
 class Attachment(TrainerCallback):
     """Ties a Trainer to a job. `run` is its gpumemd.Run, once training has begun."""
 
+    _progress: _Progress
+
     def __init__(self, trainer: Any, name: str, options: dict[str, Any]) -> None:
         self.run: Run | None = None
         self._trainer, self._name, self._options = trainer, name, options
-        self._progress = _Progress(trainer)
         self._stock = {method: getattr(trainer, method) for method in _WRAPPED}
         self._steps_in_epoch = 0
+        self._checkpoint: Any = None  # What this train() has loaded.
+        self._must_exist = self._trained = False
         # The generators' states, while a successor is getting to where the job was.
         self._generators: dict[str, Any] | None = None
         for method in _WRAPPED:
-            setattr(trainer, method, getattr(self, method))
+            setattr(trainer, method, getattr(self, "_" + method.lstrip("_")))
         # First, so that the other callbacks begin at the step that was found.
         trainer.callback_handler.callbacks.insert(0, self)
 
@@ -120,22 +183,55 @@ class Attachment(TrainerCallback):
         if self in self._trainer.callback_handler.callbacks:
             self._trainer.remove_callback(self)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def _train(self, resume_from_checkpoint: Any = None, *rest: Any, **named: Any) -> Any:
         trainer = self._trainer
-        if self.run is not None:
+        if self._trained and self.run is not None:
             raise Error(
-                f"job {self._name!r} is open from an earlier train(); to go on with it, attach a "
-                "Trainer in a new process, and to delete it, call finish()"
+                f"job {self._name!r} has been trained to its end; save the model and call "
+                "finish(), which deletes the job, before training again"
             )
-        options = dict(self._options)
+        if self.run is not None:  # The last train() was interrupted.
+            self.run.abort()
+            self.run = None
+            if trainer.accelerator.scaler is not None:
+                trainer.accelerator.scaler._per_optimizer_states.clear()
+        # The checkpoint may be half written, and is opened only once the job is known to be new.
+        self._checkpoint = None
+        self._must_exist = bool(resume_from_checkpoint)
+        try:
+            result = self._stock["train"](None, *rest, **named)
+        except NoStateError:
+            self._checkpoint, self._must_exist = resume_from_checkpoint, False
+        if self._checkpoint is not None:
+            if trainer.neftune_noise_alpha is not None:
+                trainer.neftune_hook_handle.remove()
+            if self._checkpoint is True:
+                self._checkpoint = get_last_checkpoint(trainer.args.output_dir) or True
+            result = self._stock["train"](self._checkpoint, *rest, **named)
+        self._trained = True
+        return result
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        trainer = self._trainer
+        self._progress = _Progress(trainer, given["train_dataloader"])
+        self._generators = None
+        if self._checkpoint is not None:
+            self._load_rng_state(self._checkpoint)  # For a successor to the very first step.
+        options = dict(self._options, _must_exist=self._must_exist)
         extra = {"trainer": self._progress, "scheduler": trainer.lr_scheduler}
         if trainer.accelerator.scaler is not None:
             extra["scaler"] = trainer.accelerator.scaler
         extra |= options.pop("extra", None) or {}
         options.setdefault("first_step", state.global_step)
         self.run = resume(self._name, trainer.model, trainer.optimizer, extra, **options)
-        if self._progress.position is not None:
+        self._options.pop("fresh", None)  # Another train() goes on with this job.
+        if self.run.resumed and self._progress.position is not None:
             self._generators = generators.capture(args.device)
+        if self._progress.moved:
+            _log.warning(
+                "the job had another number of ranks and other batches, so some data is skipped "
+                "or repeated, as after a checkpoint; keep the samples in a step to avoid that"
+            )
 
     def _run_epoch(self, **given: Any) -> None:
         trainer, position = self._trainer, self._progress.position
@@ -158,11 +254,10 @@ class Attachment(TrainerCallback):
 
     def _end_last_step(self, given: dict[str, Any]) -> bool:
         """Repeats what followed the last commit. Returns whether that ends the epoch."""
-        trainer, found = self._trainer, self._progress.found
-        assert found is not None
-        epoch, _, norm, rate = found["position"]
-        self._progress.load_state_dict(found)
-        vars(trainer.control).update(found["control"])
+        trainer = self._trainer
+        self._progress.rewind()
+        assert self._progress.position is not None
+        epoch, _, norm, rate = self._progress.position
         self._load_rng_state(None)
         self._stock["_maybe_log_save_evaluate"](
             *(trainer._tr_loss, norm, given["model"], given["trial"], epoch),
@@ -190,6 +285,7 @@ class Attachment(TrainerCallback):
         self._stock["_maybe_log_save_evaluate"](loss, norm, model, trial, epoch, *rest, **named)
 
     def _load_best_model(self) -> None:
-        """No commit would cover that, and the result is on disk by now."""
-        self.finish()
+        """No commit would cover that, so the model first leaves the pool. The job stays."""
+        if self.run is not None:
+            self.run._job.tensors.move_out()
         self._stock["_load_best_model"]()
