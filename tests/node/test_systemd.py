@@ -224,3 +224,14 @@ def test_unit_without_a_store_gets_a_keeper_and_a_warning(host_node, systemd):
     systemd.start()
     assert host_node.keeper_pid() > 0
     assert "FileDescriptorStoreMax=" in checks(host_node)["store"]["remedy"]
+
+
+def test_names_of_a_full_store_fit_in_one_environment_variable(host_node, systemd):
+    systemd.capacity = 1 << 20
+    systemd.start()
+    host_node.opener("p", "durable").write("w", 7)
+    # The limit on segments is three quarters of the descriptors that the daemon will store.
+    descriptors = int(host_node.status()["node"]["segmentLimit"]) * 4 // 3
+    names = ":".join([max(systemd.store, key=len)] * descriptors)
+    # Linux refuses to start a program with a variable above 128 KiB.
+    subprocess.run([sys.executable, "-c", ""], env={"LISTEN_FDNAMES": names}, check=True)
