@@ -15,10 +15,12 @@ struct Arguments {
   bool json = false;
 
   std::vector<std::string> pools;
+  std::vector<std::string> devices;
   std::string pool;
   std::string tenant;
   std::string device;
   std::string size;
+  std::string kind;
   std::vector<std::string> labels;
   std::vector<std::string> shared_with;
   std::string ttl = "never";
@@ -47,6 +49,10 @@ absl::Status Sleep(const Arguments& arguments);
 absl::Status Wake(const Arguments& arguments);
 absl::Status Drain(const Arguments& arguments);
 
+// Fails if a pool that no process holds is left on one of the GPUs.
+absl::Status Vacate(const Arguments& arguments);
+// Lists the names of one kind, a line each, for shell completion.
+absl::Status Names(const Arguments& arguments);
 absl::Status Quota(const Arguments& arguments);
 absl::Status Events(const Arguments& arguments);
 // Fails if a check does; a warning is no failure.

@@ -155,6 +155,11 @@ class CommandLine {
     Add("events", "List the latest events", Events)
         .add_flag("-f,--follow", arguments_.follow, "Then wait for more");
     Add("doctor", "Check the driver, NCCL, limits and permissions", Doctor);
+    Add("names", "For shell completion", Names)
+        .group("")
+        ->add_option("KIND", arguments_.kind)
+        ->required()
+        ->check(CLI::IsMember({"devices", "pools", "tenants"}));
   }
 
   void AddPoolChanges() {
@@ -196,6 +201,10 @@ class CommandLine {
     drain.add_option("DEVICE", arguments_.device, kDeviceHelp)->required();
     drain.add_flag("--undo", arguments_.undo, "Put it back in service");
     AddTimeout(drain);
+
+    Add("vacate", "Move the pools that no process holds off GPUs", Vacate)
+        .add_option("DEVICE", arguments_.devices,
+                    "A GPU's UUID or nvidia-smi's index; by default all");
   }
 
   void AddSnapshots() {

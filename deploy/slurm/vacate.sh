@@ -1,0 +1,61 @@
+#!/bin/sh
+# Slurm's prolog and epilog: moves the pools that no process holds off the job's GPUs.
+#
+# Slurm drains the node if either fails, so this succeeds whatever happens, unless the settings
+# ask otherwise. They are explained in their file.
+PATH=${PATH:-/usr/bin:/bin}:/usr/local/bin:/usr/bin:/bin
+settings=${GPUMEMD_SLURM_SETTINGS:-/etc/gpumemd/slurm.conf}
+
+say() {
+  printf '%s\n' "$1" | while IFS= read -r line; do
+    printf 'job %s: %s\n' "${SLURM_JOB_ID:-?}" "$line" >&2
+    logger -t gpumemd-slurm -- "job ${SLURM_JOB_ID:-?}: $line" 2>/dev/null
+  done
+}
+
+# Prints the name by which gpumemctl knows Slurm's GPU number $1.
+gpu_of() {
+  number=$1
+  case $number in *[!0-9]*) return 1 ;; esac
+  [ -n "$GPUS" ] || { echo "$number" && return; }
+  for gpu in $GPUS; do
+    [ "$number" -gt 0 ] || { echo "$gpu" && return; }
+    number=$((number - 1))
+  done
+  return 1
+}
+
+# In a subshell, so that no mistake in the settings can end the script. 42 asks for a drain.
+(
+  set -f
+  GPUS='' TIMEOUT=120 DRAIN=no
+  if [ -e "$settings" ]; then
+    # As an editor on Windows may have saved it.
+    text=$(LC_ALL=C sed 's/^\xef\xbb\xbf//; s/\r$//' "$settings")
+    if ! (set -e && eval "$text") 2>/dev/null; then
+      say "nothing moved, since $settings has a mistake"
+      exit
+    fi
+    eval "$text"
+  fi
+  export GPUMEMD_DIR="${GPUMEMD_DIR:-/run/gpumemd}"
+  [ -n "${SLURM_JOB_GPUS:-}" ] && [ -S "$GPUMEMD_DIR/admin.sock" ] || exit
+
+  # One command for each, so that a GPU which the daemon does not know holds up no other.
+  report=$(
+    for number in $(echo "$SLURM_JOB_GPUS" | tr , ' '); do
+      if gpu=$(gpu_of "$number"); then
+        timeout "$TIMEOUT" gpumemctl vacate -- "$gpu" 2>&1 ||
+          [ $? -ne 124 ] || echo "stopped waiting for GPU $gpu after $TIMEOUT s" &
+      else
+        echo "Slurm's GPU $number is unknown; see GPUS in $settings"
+      fi
+    done
+  )
+  say "$report"
+  if [ "$DRAIN" = yes ] && [ "${SLURM_SCRIPT_CONTEXT:-}" = prolog_slurmd ] &&
+    printf '%s\n' "$report" | grep -q '^stuck '; then
+    exit 42
+  fi
+)
+[ $? -ne 42 ]
