@@ -168,7 +168,7 @@ absl::Status Down(const std::string& directory, bool force, bool json) {
     return absl::DeadlineExceededError("the daemon has not ended; see " +
                                        Quote(directory + kLogFile));
   }
-  if (!status.ok() && access((directory + kKeeperSocket).c_str(), F_OK) == 0) {
+  if (!status.ok() && access((directory + kControlSocket).c_str(), F_OK) == 0) {
     return WithContext(status, "the daemon ended another way; try again");
   }
   Report(json, google::protobuf::Empty(),
