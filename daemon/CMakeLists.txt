@@ -6,8 +6,6 @@ find_package(CLI11 CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED)
 find_package(SQLite3 REQUIRED)
 find_package(spdlog CONFIG REQUIRED)
-find_library(GPUMEMD_GRPC_REFLECTION grpc++_reflection REQUIRED
-  HINTS ${GRPC_LIBRARY_DIRS})
 
 add_compile_definitions(GPUMEMD_VERSION="${PROJECT_VERSION}")
 
@@ -19,7 +17,7 @@ gpumemd_proto_library(gpumemd_service_proto ROOT ${PROJECT_SOURCE_DIR}/proto
   MESSAGES grpc/health/v1/health
   SERVICES gpumemd/v1/admin_service gpumemd/v1/memory_service)
 target_link_libraries(gpumemd_service_proto
-  PUBLIC gpumemd_admin_proto PkgConfig::GRPC)
+  PUBLIC gpumemd_admin_proto gRPC::grpc++)
 
 # What gpumemctl shares with the daemon.
 add_library(gpumemd_words STATIC ledger/names.cc quantities.cc)
@@ -52,7 +50,7 @@ add_executable(gpumemd
   service/outbox.cc service/snapshot_call.cc
   service/tcp_listeners.cc service/tls_files.cc)
 target_link_libraries(gpumemd PRIVATE gpumemd_node gpumemd_service_proto
-  ${GPUMEMD_GRPC_REFLECTION} CLI11::CLI11 OpenSSL::SSL PkgConfig::PROMETHEUS
+  gRPC::grpc++_reflection CLI11::CLI11 OpenSSL::SSL PkgConfig::PROMETHEUS
   PkgConfig::SYSTEMD)
 
 add_subdirectory(ctl)

@@ -19,7 +19,7 @@ def _become(name: str) -> NoReturn:
     # Python ignores these, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    program = Path(__file__).with_name("bin") / name
+    program = str(Path(__file__).with_name("bin") / name)
     try:
         os.execv(program, [program, *sys.argv[1:]])
     except OSError as error:
