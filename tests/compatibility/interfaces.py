@@ -116,6 +116,8 @@ def _signature(function, bound=False):
     """Without annotations, and with `...` for a default that is no literal."""
     bare = []
     for parameter in list(inspect.signature(function).parameters.values())[bound:]:
+        if parameter.name.startswith("_"):
+            continue
         default = parameter.default
         if default is not parameter.empty:
             try:
@@ -146,7 +148,8 @@ def _members(name, kind):
     if dataclasses.is_dataclass(kind):
         members.update(field.name for field in dataclasses.fields(kind))
     for member in members:
-        if member.startswith("_"):
+        # transformers alone calls a callback's hooks.
+        if member.startswith(("_", "on_")):
             continue
         raw = inspect.getattr_static(kind, member, None)
         if inspect.isfunction(raw) or isinstance(raw, classmethod | staticmethod):

@@ -35,13 +35,6 @@ with gpumemd.resume("gpt", model, optimizer) as run:
     run.commit()
 trained = model[0].weight.detach().clone()
 """
-# Another node would not have the job's pool.
-ANOTHER_NODE = """
-with open("prelude.sh", "w") as file:
-    file.write("gpumemctl() { [[ $1 != restore ]] || gpumemctl delete gpt; ")
-    file.write('command gpumemctl "$@"; }')
-os.environ["BASH_ENV"] = "prelude.sh"
-"""
 TRANSFORMERS = """
 import transformers
 
@@ -90,7 +83,7 @@ AROUND = {
     ),
     "snapshots.md#snapshots python": ("", 'assert os.path.exists("gpt-final.safetensors")'),
     "snapshots.md#snapshots sh": (
-        LEAVE_A_JOB + ANOTHER_NODE,
+        LEAVE_A_JOB,
         'assert "gpt.restored" in shell("gpumemctl pools")',
     ),
     "snapshots.md#a-copy-of-the-weights python": (

@@ -4,6 +4,7 @@ import contextlib
 import os
 import select
 import socket
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -235,3 +236,19 @@ def test_names_of_a_full_store_fit_in_one_environment_variable(host_node, system
     names = ":".join([max(systemd.store, key=len)] * descriptors)
     # Linux refuses to start a program with a variable above 128 KiB.
     subprocess.run([sys.executable, "-c", ""], env={"LISTEN_FDNAMES": names}, check=True)
+
+
+def test_names_keep_the_first_releases_format(host_node, systemd):
+    """An upgraded daemon must understand the names that its predecessor left."""
+    digits = [chr(code) for code in range(33, 127) if chr(code) not in "\"':\\"]
+    systemd.start()
+    for pool in range(8):
+        host_node.opener(f"p{pool}")
+    keys = {
+        sum(digits.index(digit) * 90**place for place, digit in enumerate(reversed(name)))
+        for name in systemd.store
+    }
+    # Each process's pidfd is parked under the id of its record.
+    with contextlib.closing(sqlite3.connect(host_node.directory / "ledger.db")) as ledger:
+        ids = {number for (number,) in ledger.execute("SELECT id FROM records")}
+    assert len(keys & ids) == 8
