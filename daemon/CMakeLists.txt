@@ -5,6 +5,10 @@ pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET prometheus-cpp-pull)
 find_package(CLI11 CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED)
 find_package(SQLite3 REQUIRED)
+# Its name in a current CMake.
+if(NOT TARGET SQLite3::SQLite3)
+  add_library(SQLite3::SQLite3 ALIAS SQLite::SQLite3)
+endif()
 find_package(spdlog CONFIG REQUIRED)
 
 add_compile_definitions(GPUMEMD_VERSION="${PROJECT_VERSION}")
@@ -41,7 +45,7 @@ add_library(gpumemd_node STATIC
   store/keeper.cc store/keeper_store.cc store/sqlite_store.cc
   store/systemd_store.cc)
 target_link_libraries(gpumemd_node PUBLIC gpumemd_daemon_proto gpumemd_config
-  PRIVATE PkgConfig::SYSTEMD SQLite::SQLite3 spdlog::spdlog)
+  PRIVATE PkgConfig::SYSTEMD SQLite3::SQLite3 spdlog::spdlog)
 
 add_executable(gpumemd
   directory_lock.cc main.cc serve.cc

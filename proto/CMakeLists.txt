@@ -2,22 +2,7 @@ find_package(Protobuf CONFIG QUIET)
 if(NOT Protobuf_FOUND)
   find_package(Protobuf REQUIRED)
 endif()
-# Debian's gRPC 1.51 has a CMake package that needs plugins for languages we do
-# not use. On a current one, pkg-config takes minutes to walk abseil's graph.
-find_package(gRPC 1.52 CONFIG QUIET GLOBAL)
-if(gRPC_FOUND)
-  gpumemd_report(gRPC ${gRPC_VERSION} ${gRPC_DIR})
-else()
-  find_package(PkgConfig REQUIRED)
-  pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET GLOBAL grpc++)
-  find_library(GPUMEMD_GRPC_REFLECTION grpc++_reflection REQUIRED
-    HINTS ${GRPC_LIBRARY_DIRS})
-  add_library(gRPC::grpc++ ALIAS PkgConfig::GRPC)
-  add_library(gRPC::grpc++_reflection INTERFACE IMPORTED GLOBAL)
-  target_link_libraries(gRPC::grpc++_reflection
-    INTERFACE ${GPUMEMD_GRPC_REFLECTION})
-  gpumemd_report(gRPC ${GRPC_VERSION} pkg-config)
-endif()
+include(Grpc)
 find_program(GPUMEMD_PROTOC protoc REQUIRED)
 find_program(GPUMEMD_GRPC_PLUGIN grpc_cpp_plugin REQUIRED)
 

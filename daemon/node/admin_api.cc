@@ -35,7 +35,8 @@ absl::Status AdminApi::Once(Node::Lock& lock, const std::string& request_id,
   node_.vault().FreeAbandoned();
   if (request_id.empty()) return handle();
   // As text, since the bytes of a map come in any order.
-  const std::string text = request.GetTypeName() + request.ShortDebugString();
+  const std::string text =
+      std::string(request.GetTypeName()) + request.ShortDebugString();
   while (!remembered_.try_emplace(request_id, Remembered{text}).second) {
     const Remembered& earlier = remembered_.at(request_id);
     if (earlier.request != text) {
