@@ -68,8 +68,8 @@ install_linters() {
 
 # The programs that the tests check gpumemd against. A test whose program is missing skips.
 install_test_tools() {
-  install_packages bash-completion debhelper dpkg-dev fish iproute2 lintian man-db patchelf \
-    promtool systemd zsh
+  install_packages bash-completion debhelper dpkg-dev fish iproute2 jq lintian man-db \
+    patchelf promtool systemd zsh
   PATH=$PATH:$cache/tools/bin
   local program missing=()
   for program in etcd grpcurl helm kube-apiserver kubectl; do
