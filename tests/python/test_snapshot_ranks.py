@@ -184,7 +184,7 @@ def test_pools_outlive_a_wrong_start_with_a_snapshot_that_does_not_fit(daemon, t
     assert (assert_whole_step(path), assert_whole_step(tmp_path / "kept")) == (4, 5)
 
 
-def start_limited(state, path, limits):
+def start_limited(state, path, limits, size=1000):
     """A rank with a limit either fails at its first write to the file, or is killed there."""
     sys.stderr = io.StringIO()  # It may be a file too.
     if (action := limits.get(state["rank"])) is not None:
@@ -192,7 +192,7 @@ def start_limited(state, path, limits):
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     state["limit"] = resource.getrlimit(resource.RLIMIT_FSIZE)
     if action is not None:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, state["limit"][1]))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, state["limit"][1]))
     state["snapshot"] = state["run"].snapshot(path)
 
 
@@ -216,6 +216,8 @@ def test_one_ranks_writer_fails_or_is_killed(daemon, tmp_path):
         crew.run(start_limited, path, {0: signal.SIG_IGN, 1: signal.SIG_DFL})
         for code, message in crew.run(failure):
             assert code == "RESOURCE_EXHAUSTED" and "it takes" in message
+        crew.run(start_limited, path, dict.fromkeys(range(2), signal.SIG_IGN), 0)  # Not even notes.
+        assert [code for code, _ in crew.run(failure)] == ["RESOURCE_EXHAUSTED"] * 2
         crew.run(start_limited, path, {1: signal.SIG_IGN})
         (code, message), (own_code, _) = crew.run(failure)
         assert code == own_code == "RESOURCE_EXHAUSTED" and "on rank 1" in message

@@ -1,5 +1,6 @@
 """gpumemd.resume for a transformers.Trainer."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -94,7 +95,8 @@ class _Progress:
         # The epoch, the steps done in it, and the step's gradient norm and learning rate.
         self.position: tuple[int, int, float | None, float | None] | None = None
         if trainer.state.global_step:  # From a checkpoint.
-            self.position = *divmod(trainer.state.global_step, per_epoch), None, None
+            epoch, steps = divmod(trainer.state.global_step, per_epoch)
+            self.position = epoch, steps, None, None
         self.found: dict[str, Any] | None = None
         self.moved = False  # Whether the position is only the nearest to the job's.
         self._history = (0, stored_state.Pickled([]))
@@ -206,7 +208,8 @@ class Attachment(TrainerCallback):
             if trainer.neftune_noise_alpha is not None:
                 trainer.neftune_hook_handle.remove()
             if self._checkpoint is True:
-                self._checkpoint = get_last_checkpoint(trainer.args.output_dir) or True
+                last: Callable[[str], str | None] = get_last_checkpoint
+                self._checkpoint = last(trainer.args.output_dir) or True  # True is then refused.
             result = self._stock["train"](self._checkpoint, *rest, **named)
         self._trained = True
         return result
@@ -217,7 +220,7 @@ class Attachment(TrainerCallback):
         self._generators = None
         if self._checkpoint is not None:
             self._load_rng_state(self._checkpoint)  # For a successor to the very first step.
-        options = dict(self._options, _must_exist=self._must_exist)
+        options: dict[str, Any] = {**self._options, "_must_exist": self._must_exist}
         extra = {"trainer": self._progress, "scheduler": trainer.lr_scheduler}
         if trainer.accelerator.scaler is not None:
             extra["scaler"] = trainer.accelerator.scaler
