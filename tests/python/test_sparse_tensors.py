@@ -154,6 +154,57 @@ def test_outlier_columns_do_not_hide_the_others(outliers):
     assert own - kept(matrix) > 0.95 * (mild - kept(matrix)) > 0
 
 
+def swapped_greedily(matrix):
+    """What 2:4 keeps after making the best swap of two columns, until none gains."""
+    matrix = np.abs(matrix)
+    group = np.arange(matrix.shape[1]) // 4
+    while True:
+        groups = matrix.reshape(len(matrix), -1, 4)
+        medians = np.stack([np.median(np.delete(groups, k, 2), 2) for k in range(4)], 2)
+        placed = np.maximum(medians.reshape(len(matrix), -1, 1), matrix[:, None]).sum(0)
+        gains = placed + placed.T - placed.diagonal() - placed.diagonal()[:, None]
+        gains[group == group[:, None]] = 0
+        i, j = np.unravel_index(gains.argmax(), gains.shape)
+        if gains[i, j] < 1e-7:
+            return kept(matrix)
+        matrix[:, [i, j]] = matrix[:, [j, i]]
+
+
+def spikes(random, shape, share, rest=1e-4):
+    return np.where(random.rand(*shape) < share, 1, rest)
+
+
+# Each multiplies a normal matrix.
+KINDS = {
+    "normal": lambda r: 1,
+    "5% large": lambda r: spikes(r, (128, 64), 0.05),
+    "15% large": lambda r: spikes(r, (128, 64), 0.15),
+    "20% large": lambda r: spikes(r, (128, 64), 0.2),
+    "20% nonzero": lambda r: spikes(r, (128, 64), 0.2, 0),
+    "10% thirty times larger": lambda r: spikes(r, (128, 64), 0.1, 1 / 30),
+    "cauchy": lambda r: 1 / r.randn(128, 64),
+    "lognormal": lambda r: r.lognormal(0, 3, (128, 64)),
+    "outlier rows": lambda r: spikes(r, (128, 1), 0.05, 1e-2),
+    "outlier columns": lambda r: spikes(r, (64,), 0.2),
+    "outlier rows and columns": lambda r: spikes(r, (128, 1), 0.05, 1e-2) * spikes(r, (64,), 0.2),
+    "outlier columns, 15% large": lambda r: spikes(r, (64,), 0.2) * spikes(r, (128, 64), 0.15),
+    "uneven rows and columns": lambda r: r.lognormal(0, 2, (128, 1)) * r.lognormal(0, 2, 64),
+}
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "rank 1", "rank 4"])
+def test_the_search_does_as_well_as_greedy_swaps(kind):
+    random = np.random.RandomState(0)
+    if kind in KINDS:
+        matrix = random.randn(128, 64) * KINDS[kind](random)
+    else:
+        matrix = random.randn(128, int(kind[-1])) @ random.randn(int(kind[-1]), 64)
+    gain = kept(matrix, search_channel_order(matrix).order) - kept(matrix)
+    # Beside large values, 8 bits cannot rank those that are 10,000 times smaller.
+    unseen = 1e-4 * kept(matrix) if kind == "5% large" else 0
+    assert gain >= 0.99 * (swapped_greedily(matrix) - kept(matrix)) - unseen > 0
+
+
 def partitions(columns):
     if not columns:
         yield []

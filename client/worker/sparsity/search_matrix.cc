@@ -22,6 +22,8 @@ struct Row {
   bool finite = true;
   double low = 0;
   double range = 0;
+  // Far above all that a simple order drops.
+  double ceiling = 0;
   double variance = 0;
   double larger_half = 0;
 
@@ -77,19 +79,54 @@ Row Describe(std::span<const float> values, std::span<const uint64_t> dealt,
   std::ranges::partial_sort(scratch, scratch.begin() + 3, std::greater());
   row.low = std::ranges::min(scratch);
   row.range = scratch[2] - row.low;
-  // No good order drops a value far above all that a simple order drops. Such
-  // outliers are cut too, or they would leave the rest few of the 8 bits.
   const double usual =
       std::max(LargestDropped(values, dealt), median) - row.low;
-  if (usual > 0) row.range = std::min(row.range, 4 * usual);
+  row.ceiling = usual > 0 ? std::min(row.range, 4 * usual) : row.range;
+  return row;
+}
+
+// For each column, 1 unless it is above the ceiling of most rows.
+std::vector<float> Ordinary(std::span<const float> matrix, uint64_t columns,
+                            std::span<const Row> rows) {
+  std::vector<uint32_t> above(columns);
+  uint64_t used = 0;
+  for (uint64_t row = 0; row < rows.size(); ++row) {
+    used += rows[row].range > 0 ? 1 : 0;
+    if (rows[row].ceiling == rows[row].range) continue;
+    const auto limit = static_cast<float>(rows[row].low + rows[row].ceiling);
+    for (uint64_t i = 0; i < columns; ++i) {
+      above[i] += std::abs(matrix[row * columns + i]) > limit ? 1 : 0;
+    }
+  }
+  std::vector<float> ordinary(columns);
+  for (uint64_t i = 0; i < columns; ++i) {
+    ordinary[i] = above[i] > used / 2 ? 0 : 1;
+  }
+  return ordinary;
+}
+
+// Outlier columns are cut too, or they would leave the rest few of the 8 bits.
+// Dropping one still costs in most rows, so no good order does. A value that is
+// large in its own row alone has no such guard, and keeps its size.
+void CutOutliers(Row& row, std::span<const float> values,
+                 std::span<const float> ordinary) {
+  if (row.ceiling < row.range) {
+    float largest = 0;
+    for (size_t i = 0; i < values.size(); ++i) {
+      largest = std::max(largest, std::abs(values[i]) * ordinary[i]);
+    }
+    row.range = std::clamp(largest - row.low, row.ceiling, row.range);
+  }
+}
+
+double Variance(const Row& row, std::span<const float> values) {
   double sum = 0, squares = 0;
   for (const float value : values) {
     sum += row.Clip(value);
     squares += row.Clip(value) * row.Clip(value);
   }
   const auto count = static_cast<double>(values.size());
-  row.variance = std::max(0.0, squares / count - sum / count * sum / count);
-  return row;
+  return std::max(0.0, squares / count - sum / count * sum / count);
 }
 
 // One row of bytes: a row of the matrix, times a scale.
@@ -141,6 +178,13 @@ absl::StatusOr<SearchMatrix> PrepareSearch(std::span<const float> matrix,
     if (rows[i].finite) continue;
     return absl::InvalidArgumentError(absl::StrFormat(
         "row %d holds an infinity or a NaN; repair the weights first", i));
+  }
+  const std::vector<float> ordinary = Ordinary(matrix, columns, rows);
+#pragma omp parallel for if (matrix.size() >= kWorthThreads)
+  for (uint64_t i = 0; i < rows.size(); ++i) {
+    const std::span<const float> values = matrix.subspan(i * columns, columns);
+    CutOutliers(rows[i], values, ordinary);
+    rows[i].variance = Variance(rows[i], values);
   }
   const std::vector<Line> lines = Split(rows);
   if (lines.size() > kMaxPitch) {
