@@ -174,9 +174,42 @@ def measure_linear(bench: Bench) -> None:
         bench.report("  SparseLinear", ms * 1e3, "µs", note)
 
 
+@torch.no_grad()
+def measure_lengths(bench: Bench) -> None:
+    if bench.device != "cuda":
+        print("  needs a GPU")
+        return
+    dense = nn.Linear(4096, 14336, bias=False, device="cuda", dtype=torch.bfloat16)
+    dense.weight.normal_()
+    dense.weight.mul_(create_mask(dense.weight))
+    sparse, x = SparseLinear(dense), dense.weight.new_empty(8192, 4096).normal_()
+    random, paths = np.random.RandomState(0), []
+
+    def serve(layer: nn.Module, lengths: list[int]) -> None:
+        for length in lengths:
+            layer(x[:length])
+            paths.append(getattr(layer, "path", ""))
+
+    # Every turn draws new lengths, so whatever a new number of rows costs is counted.
+    first, *turns = random.randint(1024, 8193, (6, 200)).tolist()
+    tuning = bench.once(partial(serve, sparse, first))
+    serve(dense, first)
+    paths.clear()
+    times = [[bench.once(partial(serve, f, turn)) for f in (dense, sparse)] for turn in turns]
+    theirs, ours = np.sum(times, 0) / np.size(turns)
+    for length in turns[0][:10]:
+        expected = dense(x[:length]).float()
+        assert (sparse(x[:length]) - expected).norm() < 1e-2 * expected.norm()
+    bench.report("dense Linear, pruned, 1024 to 8192 rows, 4096 to 14336", theirs * 1e3, "µs")
+    share = paths.count("sparse") / np.size(turns)
+    note = f"{theirs / ours:.2f}x; {share:.0%} sparse; the first 200 calls took {tuning:.0f} ms"
+    bench.report("  SparseLinear", ours * 1e3, "µs", note)
+
+
 SECTIONS = {
     "mask": measure_masks,
     "masked-step": measure_step,
     "permutation": measure_search,
     "sparse-linear": measure_linear,
+    "sparse-lengths": measure_lengths,
 }

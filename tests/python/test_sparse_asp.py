@@ -14,7 +14,14 @@ from torch import nn
 
 import gpumemd
 from gpumemd import Error, InvalidArgumentError, optimizers
-from gpumemd.sparsity import ASP, SparseLinear, accelerate, load_compressed, save_compressed
+from gpumemd.sparsity import (
+    ASP,
+    SparseLinear,
+    _linear,
+    accelerate,
+    load_compressed,
+    save_compressed,
+)
 
 MASK = "__weight_mma_mask"
 OPTIMIZERS = {
@@ -415,6 +422,61 @@ def test_a_graph_replays_the_sparse_product():
     x.normal_()
     graph.replay()
     torch.testing.assert_close(y, dense(x), atol=5e-3, rtol=5e-3)
+
+
+def test_few_sizes_serve_every_number_of_rows():
+    sizes = {rows: _linear._padded(rows) for rows in range(1, 2**16 + 1)}
+    assert all(n % 8 == 0 and 0 <= n - rows < max(8, rows / 8) for rows, n in sizes.items())
+    assert len(set(sizes.values())) == 88
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    """A SparseLinear whose shape has not been timed, and its Linear."""
+    monkeypatch.setattr(_linear, "_algorithms", {})
+    monkeypatch.setattr(_linear, "_timings", {})
+    dense = nn.Linear(1024, 128, device="cuda", dtype=torch.bfloat16)
+    ASP.prune_trained_model(dense)
+    with torch.no_grad():
+        yield SparseLinear(dense, always_sparse=True), dense
+
+
+@pytest.mark.gpu
+def test_any_number_of_rows_runs_even_if_the_tuned_algorithm_refuses_it(untimed):
+    layer, dense = untimed
+    x = dense.weight.new_empty(512, 1024).normal_()
+    layer(x)
+    _linear._algorithms.update(dict.fromkeys(_linear._algorithms, 10**6))
+    for rows in (257, 288, 401, 511):
+        torch.testing.assert_close(layer(x[:rows]), dense(x[:rows]), atol=2e-2, rtol=2e-2)
+
+
+@pytest.mark.gpu
+def test_a_refused_product_runs_dense_and_says_why(untimed, caplog):
+    layer, dense = untimed
+    x = dense.weight.new_empty(64, 1024).normal_()
+    layer(x)
+    _linear._timings.update(dict.fromkeys(_linear._timings, (10**6, 0.5)))
+    layer.always_sparse = False
+    assert torch.equal(layer(x), dense(x))
+    assert layer.path.startswith("dense: there is no algorithm")
+    assert "runs dense: there is no algorithm" in caplog.text
+
+
+@pytest.mark.gpu
+def test_a_graph_outlives_other_plans_and_a_new_weight(untimed, monkeypatch):
+    layer, dense = untimed
+    x, graph = dense.weight.new_empty(2048, 1024).normal_(), torch.cuda.CUDAGraph()
+    expected = layer(x[:64])
+    with torch.cuda.graph(graph):
+        y = layer(x[:64])
+    monkeypatch.setattr(_linear, "_padded", lambda rows: rows)
+    for rows in range(72, 1200, 8):
+        layer._kernel(x[:rows], 0)
+    dense.weight.neg_()
+    layer(x[:64])
+    graph.replay()
+    assert torch.equal(y, expected)
 
 
 @pytest.mark.parametrize("allow", [False, True])

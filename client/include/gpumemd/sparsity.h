@@ -180,6 +180,10 @@ class Linear {
   // Times every algorithm on this batch, and waits for the stream.
   virtual absl::StatusOr<Choice> Tune(const Batch& batch, Stream stream) = 0;
   // The first call with a number of rows makes a plan; later ones only launch.
+  // The last 128 plans are kept, and all that a CUDA graph has captured. An
+  // algorithm may refuse other rows than it was tuned for: then Tune again.
+  //
+  //   FAILED_PRECONDITION  `stream` is capturing, and there is no plan yet.
   virtual absl::Status Forward(const Batch& batch, int32_t algorithm,
                                Stream stream) = 0;
 };

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <list>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -75,8 +76,11 @@ struct Plan {
   uint64_t rows = 0;
   int32_t algorithm = 0;
   int32_t algorithm_count = 0;
+  // A CUDA graph may replay it at any time.
+  bool captured = false;
   Owned input, output, product, selection, plan;
-  Scratch workspace;
+  size_t workspace_bytes = 0;
+  std::shared_ptr<Scratch> workspace;
 };
 
 // Private methods expect the GPU to be current.
@@ -150,17 +154,37 @@ class CudaLinear final : public Linear {
     auto found = std::ranges::find_if(plans_, [&](const auto& plan) {
       return plan->rows == batch.rows && plan->algorithm == algorithm;
     });
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    RETURN_IF_ERROR(ToStatus(cudaStreamIsCapturing(stream, &capture),
+                             "run a sparse product"));
+    const bool capturing = capture != cudaStreamCaptureStatusNone;
     if (found == plans_.end()) {
+      if (capturing) {
+        return absl::FailedPreconditionError(
+            "a graph is being captured; run this shape once before");
+      }
       ASSIGN_OR_RETURN(auto plan, MakePlan(batch.rows, algorithm));
-      if (plans_.size() == kMaxPlans) plans_.pop_back();
+      if (plans_.size() >= kMaxPlans) Evict();
+      if (plan->workspace_bytes > workspace_bytes_) {
+        workspace_ = plan->workspace;
+        workspace_bytes_ = plan->workspace_bytes;
+      }
       found = plans_.insert(plans_.begin(), std::move(plan));
     }
     plans_.splice(plans_.begin(), plans_, found);
+    (*found)->captured |= capturing;
     return Launch(**found, batch, stream);
   }
 
  private:
-  static constexpr size_t kMaxPlans = 32;
+  static constexpr size_t kMaxPlans = 128;
+
+  void Evict() {
+    const auto oldest =
+        std::find_if(plans_.rbegin(), plans_.rend(),
+                     [](const auto& plan) { return !plan->captured; });
+    if (oldest != plans_.rend()) plans_.erase(std::next(oldest).base());
+  }
 
   static absl::Status CheckBatch(const Batch& batch) {
     const auto usable = [](const void* data) {
@@ -258,11 +282,14 @@ class CudaLinear final : public Linear {
     RETURN_IF_ERROR(made->plan.Adopt(
         api_.plan_init(handle, made->plan.get(), product, selection),
         api_.plan_destroy, "plan the product"));
-    size_t bytes = 0;
-    RETURN_IF_ERROR(
-        Cusparselt::Check(api_.workspace_size(handle, made->plan.get(), &bytes),
-                          "size its workspace"));
-    ASSIGN_OR_RETURN(made->workspace, Allocate(bytes));
+    RETURN_IF_ERROR(Cusparselt::Check(
+        api_.workspace_size(handle, made->plan.get(), &made->workspace_bytes),
+        "size its workspace"));
+    made->workspace = workspace_;
+    if (made->workspace_bytes > workspace_bytes_) {
+      ASSIGN_OR_RETURN(Scratch larger, Allocate(made->workspace_bytes));
+      made->workspace = std::make_shared<Scratch>(std::move(larger));
+    }
     return made;
   }
 
@@ -271,7 +298,7 @@ class CudaLinear final : public Linear {
     return Cusparselt::Check(
         api_.multiply(handle_, plan.plan.get(), &one, compressed_.get(),
                       batch.input, &zero, batch.output, batch.output,
-                      plan.workspace.get(), &stream, 1),
+                      plan.workspace->get(), &stream, 1),
         "multiply");
   }
 
@@ -308,6 +335,9 @@ class CudaLinear final : public Linear {
   const Opaque* handle_ = nullptr;
   Owned weight_;
   Scratch compressed_;
+  // The largest so far, which later plans share.
+  std::shared_ptr<Scratch> workspace_ = std::make_shared<Scratch>();
+  size_t workspace_bytes_ = 0;
   std::list<std::unique_ptr<Plan>> plans_;  // The last one used comes first.
 };
 

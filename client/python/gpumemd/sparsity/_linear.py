@@ -18,11 +18,28 @@ _ROW_MULTIPLE = 8
 # Sparse must win by more than the noise of a timing.
 _MARGIN = 0.97
 _NO_GAIN = "it is as fast at this size"
+_CAPTURING = "a graph is being captured; run this shape once before"
 _library = _native.library
 
-# By device, dtype, shape, bias and the rows' power of two: the best algorithm, and its time over
-# the dense product's. Layers of one shape are timed once.
-_timings: dict[tuple[Any, ...], tuple[int, float]] = {}
+# What cuSPARSELt answers when it lacks a GPU, a shape or an algorithm.
+_REFUSALS = ("INVALID_ARGUMENT", "FAILED_PRECONDITION", "INTERNAL")
+
+# Layers of one device, dtype, shape and bias share these. By the rows' power of two, the best
+# algorithm. By padded rows, the algorithm and its time over the dense product's, or why none runs.
+_algorithms: dict[tuple[Any, ...], int] = {}
+_timings: dict[tuple[Any, ...], tuple[int, float] | str] = {}
+
+
+def _padded(rows: int) -> int:
+    """Eight sizes serve each power of two, since a plan costs more than a product saves."""
+    return rows + -rows % max(_ROW_MULTIPLE, 1 << (rows - 1).bit_length() >> 4)
+
+
+def _refusal(error: Error) -> str:
+    if error.code not in _REFUSALS:
+        raise error
+    _warn_once(f"a SparseLinear runs dense: {error}")
+    return str(error)
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
@@ -66,8 +83,13 @@ class _Kernel:
 
     def _run(self, function: Any, x: torch.Tensor, *arguments: Any) -> torch.Tensor:
         rows = x.numel() // x.shape[-1]
-        padding = -rows % _ROW_MULTIPLE
-        batch = _aligned(functional.pad(x.reshape(rows, -1), (0, 0, 0, padding)) if padding else x)
+        padding = _padded(rows) - rows
+        batch = x
+        if padding:
+            batch = x.new_empty(rows + padding, x.shape[-1])
+            batch[:rows].view(x.shape).copy_(x)
+            batch[rows:].zero_()
+        batch = _aligned(batch)
         y = x.new_empty(rows + padding, self._outputs)
         stream = _torch.current_stream(x.device)
         function(self._handle, batch.data_ptr(), y.data_ptr(), len(y), *arguments, stream)
@@ -86,9 +108,9 @@ class _Kernel:
 class SparseLinear(nn.Module):
     """Stands in for a pruned Linear or Hugging Face Conv1D, with the same parameters and buffers.
 
-    The first call in each power of two of rows times cuSPARSELt's algorithms against the dense
-    product, and the faster runs from then on. `path` says which ran last, and why if dense. With
-    `always_sparse`, a call that cannot run sparse is an error.
+    The first call of each size times cuSPARSELt against the dense product, and the faster runs from
+    then on. `path` says which ran last, and why if dense. With `always_sparse`, a call that cannot
+    run sparse is an error.
     """
 
     weight: torch.Tensor
@@ -110,11 +132,13 @@ class SparseLinear(nn.Module):
         self._stamps: tuple[Any, ...] = ()
         # The kernel, or why there is none.
         self._kernel: _Kernel | str = ""
+        # CUDA graphs may replay these, even after the weight has changed.
+        self._captured: set[_Kernel] = set()
         if not _is_two_of_four(self._matrix()):
             raise InvalidArgumentError("the layer is not 2:4 along its inputs; prune it first")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_stamps": (), "_kernel": "", "_small": None}
+        return {**vars(self), "_stamps": (), "_kernel": "", "_captured": set(), "_small": None}
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, {self.path}"
@@ -125,21 +149,32 @@ class SparseLinear(nn.Module):
     def _dense(self, x: torch.Tensor) -> torch.Tensor:
         return functional.linear(x, self._matrix(), self.bias)
 
-    def _current_kernel(self) -> "_Kernel | str":
+    def _current_kernel(self, capturing: bool) -> "_Kernel | str":
         stamps = _stamp(self.weight), _stamp(self.bias)
         if stamps != self._stamps:
+            if capturing:
+                return _CAPTURING
             try:
                 self._kernel = _Kernel(self._matrix(), self.bias)
             except Error as error:
-                if error.code not in ("INVALID_ARGUMENT", "FAILED_PRECONDITION"):
-                    raise
-                self._kernel = str(error)
-                _warn_once(f"a SparseLinear runs dense: {error}")
+                self._kernel = _refusal(error)
             self._stamps = stamps
         return self._kernel
 
-    def _time(self, kernel: _Kernel, x: torch.Tensor) -> tuple[int, float]:
-        algorithm = kernel.tune(x)
+    def _time(
+        self, kernel: _Kernel, x: torch.Tensor, octave: tuple[Any, ...]
+    ) -> tuple[int, float] | str:
+        try:
+            if octave not in _algorithms:
+                _algorithms[octave] = kernel.tune(x)
+            algorithm = _algorithms[octave]
+            try:
+                kernel(x, algorithm)
+            except Error:
+                # Not every algorithm takes every number of rows.
+                algorithm = kernel.tune(x)
+        except Error as error:
+            return _refusal(error)
         works = lambda: kernel(x, algorithm), lambda: self._dense(x)
         rounds = [[_seconds(work, x.device) for work in works] for _ in range(4)]
         sparse, dense = (sorted(times[1:])[1] for times in zip(*rounds, strict=True))
@@ -159,25 +194,34 @@ class SparseLinear(nn.Module):
             return "the input does not fit the weight"
         if not x.numel():
             return "the input is empty"
-        size = (x.numel() // self.in_features - 1).bit_length()
-        key = (x.device, dtype, weight.shape, self._transposed, self.bias is None, size)
+        rows = x.numel() // self.in_features
+        kind = x.device, dtype, weight.shape, self._transposed, self.bias is None
+        padded = _padded(rows)
+        key = *kind, padded, padded == rows
         timing = _timings.get(key)
-        if timing is None or timing[1] < _MARGIN or self.always_sparse:
-            if torch.cuda.is_current_stream_capturing() and not (timing and self._stamps):
-                return "a graph is being captured; run this shape once before"
-            kernel, x = self._current_kernel(), x.to(dtype)
-            if isinstance(kernel, str):
-                return kernel
-            try:
-                timing = _timings[key] = timing or self._time(kernel, x)
-            except Error as error:
-                if error.code != "FAILED_PRECONDITION":
-                    raise
-                _warn_once(f"a SparseLinear runs dense: {error}")
-                return str(error)
-            if timing[1] < _MARGIN or self.always_sparse:
-                return kernel(x, timing[0])
-        return _NO_GAIN
+        if reason := self._against(timing):
+            return reason
+        capturing = torch.cuda.is_current_stream_capturing()
+        kernel, x = self._current_kernel(capturing), x.to(dtype)
+        if isinstance(kernel, str):
+            return kernel
+        if timing is None:
+            if capturing:
+                return _CAPTURING
+            timing = _timings[key] = self._time(kernel, x, (*kind, (rows - 1).bit_length()))
+        if isinstance(timing, str) or self._against(timing):
+            return self._against(timing)
+        if capturing:
+            self._captured.add(kernel)
+        try:
+            return kernel(x, timing[0])
+        except Error as error:
+            return _refusal(error)
+
+    def _against(self, timing: tuple[int, float] | str | None) -> str:
+        if isinstance(timing, str):
+            return timing
+        return _NO_GAIN if timing and timing[1] >= _MARGIN and not self.always_sparse else ""
 
     def _choose(self, x: torch.Tensor) -> torch.Tensor:
         result = self._sparse(x)
