@@ -42,13 +42,13 @@ add_library(gpumemd_node STATIC
   node/doctor_gpus.cc node/doctor_host.cc node/fault_marker.cc
   node/event_log.cc node/janitor.cc node/leftovers.cc node/memory_api.cc
   node/memory_api_pause.cc node/node.cc node/paging.cc node/sleeper.cc node/vault.cc
-  store/keeper.cc store/keeper_store.cc store/sqlite_store.cc
-  store/systemd_store.cc)
+  store/keeper.cc store/keeper_link.cc store/keeper_store.cc
+  store/sqlite_store.cc store/systemd_store.cc)
 target_link_libraries(gpumemd_node PUBLIC gpumemd_daemon_proto gpumemd_config
   PRIVATE PkgConfig::SYSTEMD SQLite3::SQLite3 spdlog::spdlog)
 
 add_executable(gpumemd
-  directory_lock.cc main.cc serve.cc
+  directory_lock.cc main.cc serve.cc standalone_keeper.cc
   service/control_session.cc service/error_queue_guard.cc
   service/front_door.cc service/grpc_server.cc service/metrics_server.cc
   service/outbox.cc service/snapshot_call.cc

@@ -9,11 +9,11 @@
 #include "daemon/config_file.h"
 #include "daemon/devices/agent.h"
 #include "daemon/devices/fault_watch.h"
-#include "daemon/directory_lock.h"
 #include "daemon/helper_process.h"
 #include "daemon/node/doctor.h"
 #include "daemon/serve.h"
 #include "daemon/service/tls_files.h"
+#include "daemon/standalone_keeper.h"
 #include "daemon/store/keeper.h"
 #include "platform/directory.h"
 #include "platform/errors.h"
@@ -30,28 +30,18 @@ struct Flags {
   std::string config;
   bool check_config = false;
   bool take_over = false;
+  bool linger = false;
   bool keeper = false;
+  bool check_keeper = false;
   int ready_fd = -1;
   std::string role;
 };
 
-// A keeper that something else supervises, such as a container of its own.
-absl::Status RunLoneKeeper(const std::string& directory) {
-  RETURN_IF_ERROR(PrepareDirectory(directory));
-  const std::string path = directory + kKeeperSocket;
-  if (ConnectTo(path, SOCK_SEQPACKET).ok()) {
-    return absl::AlreadyExistsError(
-        "a keeper runs in that directory already; leave it be");
-  }
-  ASSIGN_OR_RETURN(UniqueFd listener, Listen(path, SOCK_SEQPACKET, 0600));
-  return RunKeeper(std::move(listener), path, /*transient=*/false);
-}
-
 absl::Status RunHelper(const Flags& flags) {
   prctl(PR_SET_NAME, ("gpumemd-" + flags.role).c_str());
   if (flags.role == "keeper") {
-    return RunKeeper(UniqueFd(kHelperSocket), flags.directory + kKeeperSocket,
-                     /*transient=*/true);
+    return RunKeeper(UniqueFd(kHelperSocket), flags.directory,
+                     /*standalone=*/false, {});
   }
   if (flags.role == "doctor") {
     const bool written = DiagnoseWithoutDaemon(flags.directory)
@@ -89,7 +79,10 @@ absl::Status Run(const Flags& flags) {
   if (!flags.role.empty()) return RunHelper(flags);
   if (flags.check_config) return CheckConfig(flags);
   const std::string directory = DirectoryToServe(flags.directory);
-  if (flags.keeper) return RunLoneKeeper(directory);
+  if (flags.check_keeper) return CheckStandaloneKeeper(directory);
+  if (flags.keeper) {
+    return RunStandaloneKeeper(directory, flags.take_over, flags.linger);
+  }
   UniqueFd ready(flags.ready_fd);
   bool loaded = false;
   return Serve(
@@ -98,6 +91,7 @@ absl::Status Run(const Flags& flags) {
            [&] { return ConfigOf(flags, std::exchange(loaded, true)); },
        .config_path = flags.config,
        .take_over = flags.take_over,
+       .linger = flags.linger,
        .on_ready =
            [&] {
              if (ready.valid()) SendPacket(ready.get(), "ready").IgnoreError();
@@ -117,9 +111,13 @@ int Main(int argc, char** argv) {
   app.add_flag("--check-config", flags.check_config,
                "Check --config, print the settings that it comes to, and exit");
   app.add_flag("--takeover", flags.take_over,
-               "Take the pools over from the daemon that runs there");
+               "Take the pools over from the daemon, or keeper, that runs");
+  app.add_flag("--linger", flags.linger,
+               "Once taken over from, wait for SIGTERM instead of exiting");
   app.add_flag("--keeper", flags.keeper,
                "Run only the keeper, which holds the pools between daemons");
+  app.add_flag("--check-keeper", flags.check_keeper,
+               "Exit with 0 if a --keeper in this container holds the pools");
   // For gpumemctl and for the daemon's own children.
   app.add_option("--ready-fd", flags.ready_fd)->group("");
   app.add_option("--role", flags.role)

@@ -104,8 +104,10 @@ class Daemon {
     janitor_.reset();
     if (deaths_ != nullptr) deaths_->Stop();
     // With no pool to come back to, nothing is left behind.
+    // Whoever supervises a keeper will bring a daemon back, too.
     const bool clear =
-        shut_down_ || (!handed_over_ && node_->ledger().pools().empty());
+        shut_down_ || (!handed_over_ && node_->ledger().pools().empty() &&
+                       !node_->vault().store().standalone);
     if (clear && door_ != nullptr) door_->RemoveSocketFiles();
     door_.reset();
     clients_.reset();
@@ -172,6 +174,8 @@ class Daemon {
                         "the old configuration stays: " + MessageOf(status));
   }
 
+  bool handed_over() const { return handed_over_; }
+
   // Returns whether a port is still closed.
   bool RetryPorts() {
     if (listeners_->all_open()) return false;
@@ -228,9 +232,8 @@ class Daemon {
   std::unique_ptr<FrontDoor> door_;
 };
 
-}  // namespace
-
-absl::Status Serve(const ServeOptions& options) {
+// Returns whether a successor has taken over.
+absl::StatusOr<bool> ServeUntilStopped(const ServeOptions& options) {
   Node::Parts parts{.directory = options.directory,
                     .parked = OfferedSystemdStore(),
                     .descriptor_limit = RaiseDescriptorLimit()};
@@ -275,6 +278,17 @@ absl::Status Serve(const ServeOptions& options) {
     if (watched) daemon.FeedWatchdog();
   }
   sd_notify(0, "STOPPING=1");
+  return daemon.handed_over();
+}
+
+}  // namespace
+
+absl::Status Serve(const ServeOptions& options) {
+  ASSIGN_OR_RETURN(const bool handed_over, ServeUntilStopped(options));
+  if (handed_over && options.linger) {
+    const sigset_t signals = BlockSignals();
+    for (int signal = SIGHUP; signal == SIGHUP;) sigwait(&signals, &signal);
+  }
   return absl::OkStatus();
 }
 

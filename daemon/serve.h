@@ -17,6 +17,8 @@ struct ServeOptions {
   // gpumemctl can start a successor with the same.
   std::string config_path;
   bool take_over = false;
+  // Whether, once taken over from, to wait for SIGTERM or SIGINT.
+  bool linger = false;
   // Called once the sockets serve.
   std::function<void()> on_ready;
 };

@@ -10,6 +10,7 @@ inline constexpr char kControlSocket[] = "/fd.sock";
 inline constexpr char kClientSocket[] = "/client.sock";
 inline constexpr char kAdminSocket[] = "/admin.sock";
 inline constexpr char kKeeperSocket[] = "/keeper.sock";
+inline constexpr char kKeeperLockFile[] = "/keeper.lock";
 inline constexpr char kLockFile[] = "/daemon.lock";
 inline constexpr char kLedgerFile[] = "/ledger.db";
 inline constexpr char kLogFile[] = "/daemon.log";

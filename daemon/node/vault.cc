@@ -9,7 +9,6 @@
 #include "daemon/ledger/leases.h"
 #include "daemon/ledger/pools.h"
 #include "platform/errors.h"
-#include "platform/process.h"
 #include "platform/status_macros.h"
 #include "platform/text.h"
 
@@ -145,19 +144,23 @@ void Vault::CommitFact(Change change) {
 
 absl::Status Vault::MendStore() {
   WriteBacklog().IgnoreError();
-  const int keeper = store().pidfd;
-  return needs_refill_ || (keeper >= 0 && HasEnded(keeper)) ? Refill()
-                                                            : absl::OkStatus();
+  return needs_refill_ || parked_->HasLeft() ? Refill() : absl::OkStatus();
 }
 
 absl::Status Vault::Refill() {
   needs_refill_ = true;
   RETURN_IF_ERROR(parked_->Replace());
   RETURN_IF_ERROR(parked_->Park(NumbersOf(held_)));
+  std::vector<Id> stale = parked_->InheritedKeys();
+  std::erase_if(stale, [&](Id key) { return held_.contains(key); });
+  RETURN_IF_ERROR(parked_->Unpark(stale));
   needs_refill_ = false;
-  events_.Add(LogLevel::kWarning, "KEEPER_REPLACED", "",
-              absl::StrFormat("process %d now holds the %d descriptors",
-                              store().pid, held_.size()));
+  const std::string holder = store().standalone
+                                 ? "a standalone keeper"
+                                 : "process " + std::to_string(store().pid);
+  events_.Add(
+      LogLevel::kWarning, "KEEPER_REPLACED", "",
+      absl::StrFormat("%s now holds the %d descriptors", holder, held_.size()));
   return absl::OkStatus();
 }
 

@@ -56,11 +56,15 @@ void AddNode(Node& node, Samples& samples) {
               node.policy().max_segments);
   samples.Add("lost_pools", "Pools that were gone when this daemon started.",
               {}, node.lost_pools().size());
+  samples.Add("keeper_standalone",
+              "1 while a keeper started with --keeper holds the pools.", {},
+              node.vault().store().standalone);
   // A counter that first appears as 1 shows no increase, and alerts nobody.
   std::map<std::string, uint64_t> counts = node.events().counts();
   for (const char* kind :
        {"CONFIG_REFUSED", "GPU_FAULT", "IDLE_SLEEP_FAILED", "KEEPER_FAILED",
-        "KEEPER_REPLACED", "LEDGER_WRITE_FAILED", "POOL_SUSPECT"}) {
+        "KEEPER_REPLACED", "LEDGER_WRITE_FAILED", "POOL_SUSPECT",
+        "TENANT_UNREACHABLE"}) {
     counts.emplace(kind, 0);
   }
   for (const auto& [kind, count] : counts) {

@@ -8,6 +8,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "platform/unique_fd.h"
@@ -25,6 +26,8 @@ class DescriptorStore {
     // The holder, if it is ours to replace when it ends; else 0 and -1.
     pid_t pid = 0;
     int pidfd = -1;
+    // Whether it is a keeper that something else supervises.
+    bool standalone = false;
   };
 
   virtual ~DescriptorStore() = default;
@@ -36,9 +39,13 @@ class DescriptorStore {
   // These return once the descriptors would outlive us, or have been closed.
   virtual absl::Status Park(const std::map<uint64_t, int>& descriptors) = 0;
   virtual absl::Status Unpark(std::span<const uint64_t> keys) = 0;
-  // Ends a holder that has failed, and starts an empty one.
+  // Whether the holder has ended or hung up, so that Replace is due.
+  virtual bool HasLeft() const { return false; }
+  // Turns to the holder's successor, or else starts an empty holder.
   virtual absl::Status Replace() = 0;
-  // Ends the holder for good, and waits until it is gone.
+  // The keys that the last Replace found parked already.
+  virtual std::vector<uint64_t> InheritedKeys() const { return {}; }
+  // Ends the holder for good, unless it is standalone, and waits for that.
   virtual void Dismiss() = 0;
 };
 

@@ -1,11 +1,13 @@
 #include "daemon/store/keeper.h"
 
+#include <poll.h>
 #include <sys/stat.h>
 
 #include <map>
 #include <vector>
 
 #include "daemon/store/keeper.pb.h"
+#include "platform/directory.h"
 #include "platform/process.h"
 #include "platform/socket.h"
 #include "platform/status_macros.h"
@@ -19,35 +21,75 @@ using keeper::Request;
 
 class Keeper {
  public:
-  explicit Keeper(UniqueFd own_pidfd) : own_pidfd_(std::move(own_pidfd)) {}
+  Keeper(UniqueFd listener, UniqueFd own_pidfd, bool standalone,
+         std::map<uint64_t, UniqueFd> held)
+      : listener_(std::move(listener)),
+        own_pidfd_(std::move(own_pidfd)),
+        standalone_(standalone),
+        held_(std::move(held)) {}
 
   bool empty() const { return held_.empty(); }
+  bool alone() const {
+    return callers_.empty() &&
+           !AwaitReadable(listener_.get(), absl::ZeroDuration());
+  }
 
-  // Returns when the daemon has gone.
-  void Serve(int daemon) {
-    while (true) {
-      absl::StatusOr<Received<Request>> request =
-          ReceiveMessage<Request>(daemon, absl::InfiniteDuration());
-      if (absl::IsUnavailable(request.status())) return;
-      std::vector<int> descriptors;
-      const Reply reply = request.ok() ? Answer(*request, descriptors)
-                                       : ReplyOf<Reply>(request.status());
-      absl::Status sent = SendMessage(daemon, reply, descriptors);
-      // Silence would read as our death.
-      if (absl::IsResourceExhausted(sent))
-        sent = SendMessage(daemon, ReplyOf<Reply>(sent));
-      if (!sent.ok()) return;
+  // Waits up to a second for requests, and answers them.
+  void Serve() {
+    std::vector<pollfd> awaited = {{.fd = listener_.get(), .events = POLLIN}};
+    for (const UniqueFd& caller : callers_) {
+      awaited.push_back({.fd = caller.get(), .events = POLLIN});
+    }
+    poll(awaited.data(), awaited.size(), /*timeout=*/1000);
+    // Oldest first: a dead daemon's last request precedes its successor's.
+    for (UniqueFd& caller : callers_) AnswerAll(caller);
+    std::erase_if(callers_,
+                  [](const UniqueFd& caller) { return !caller.valid(); });
+    if (awaited[0].revents != 0) {
+      if (UniqueFd caller = Accept(listener_.get()); caller.valid()) {
+        callers_.push_back(std::move(caller));
+      }
     }
   }
 
  private:
-  Reply Answer(Received<Request>& request, std::vector<int>& descriptors) {
+  // Closes `caller` if it has gone.
+  void AnswerAll(UniqueFd& caller) {
+    while (caller.valid()) {
+      absl::StatusOr<Received<Request>> request =
+          ReceiveMessage<Request>(caller.get(), absl::ZeroDuration());
+      if (absl::IsDeadlineExceeded(request.status())) return;
+      if (absl::IsUnavailable(request.status())) return caller.Reset();
+      std::vector<int> descriptors;
+      const Reply reply = request.ok() ? Answer(caller, *request, descriptors)
+                                       : ReplyOf<Reply>(request.status());
+      absl::Status sent = SendMessage(caller.get(), reply, descriptors);
+      // Silence would read as our death.
+      if (absl::IsResourceExhausted(sent))
+        sent = SendMessage(caller.get(), ReplyOf<Reply>(sent));
+      if (!sent.ok()) caller.Reset();
+    }
+  }
+
+  // A daemon counts a descriptor as parked once it has sent it. So sending must
+  // begin to fail first, and what was sent must still be taken.
+  void DisconnectAllBut(const UniqueFd& successor) {
+    for (UniqueFd& caller : callers_) {
+      if (&caller == &successor || !caller.valid()) continue;
+      shutdown(caller.get(), SHUT_RD);
+      AnswerAll(caller);
+    }
+  }
+
+  Reply Answer(const UniqueFd& caller, Received<Request>& request,
+               std::vector<int>& descriptors) {
     Reply reply = ReplyOf<Reply>(absl::OkStatus());
     const auto& keys = request.message.keys();
     switch (request.message.verb()) {
       case Request::VERB_HELLO:
         reply.set_version(kKeeperProtocolVersion);
         reply.set_capacity(capacity_);
+        reply.set_standalone(standalone_);
         descriptors.push_back(own_pidfd_.get());
         return reply;
       case Request::VERB_PARK:
@@ -67,6 +109,9 @@ class Keeper {
           descriptors.push_back(entry->second.get());
         }
         return reply;
+      case Request::VERB_DISCONNECT_OTHERS:
+        DisconnectAllBut(caller);
+        return reply;
       default:
         break;
     }
@@ -74,10 +119,13 @@ class Keeper {
         absl::InvalidArgumentError("the keeper does not know that request"));
   }
 
+  const UniqueFd listener_;
   const UniqueFd own_pidfd_;
+  const bool standalone_;
   // Less a few for its own use.
   const uint64_t capacity_ = RaiseDescriptorLimit() - 16;
   std::map<uint64_t, UniqueFd> held_;
+  std::vector<UniqueFd> callers_;
 };
 
 ino_t InodeAt(const std::string& path) {
@@ -87,18 +135,19 @@ ino_t InodeAt(const std::string& path) {
 
 }  // namespace
 
-absl::Status RunKeeper(UniqueFd listener, const std::string& path,
-                       bool transient) {
+absl::Status RunKeeper(UniqueFd listener, const std::string& directory,
+                       bool standalone, std::map<uint64_t, UniqueFd> held) {
   ASSIGN_OR_RETURN(UniqueFd own_pidfd, OpenPidfd(getpid()));
-  Keeper keeper(std::move(own_pidfd));
-  const ino_t socket_inode = InodeAt(path);
+  Keeper keeper(std::move(listener), std::move(own_pidfd), standalone,
+                std::move(held));
+  const std::string path = directory + kKeeperSocket;
+  const ino_t own_inode = InodeAt(path);
   while (true) {
-    if (AwaitReadable(listener.get(), absl::Seconds(1))) {
-      keeper.Serve(Accept(listener.get()).get());
-    }
-    if (transient && !AwaitReadable(listener.get(), absl::ZeroDuration()) &&
-        (keeper.empty() || socket_inode == 0 ||
-         InodeAt(path) != socket_inode)) {
+    keeper.Serve();
+    if (!keeper.alone()) continue;
+    const ino_t inode = InodeAt(path);
+    const bool replaced = inode != 0 && inode != own_inode;
+    if (replaced || (!standalone && (inode == 0 || keeper.empty()))) {
       return absl::OkStatus();
     }
   }

@@ -1,28 +1,18 @@
 #include <fcntl.h>
 #include <sys/syscall.h>
 
-#include <algorithm>
 #include <csignal>
 #include <optional>
 
-#include "absl/strings/str_format.h"
 #include "daemon/helper_process.h"
 #include "daemon/store/descriptor_store.h"
-#include "daemon/store/keeper.h"
-#include "daemon/store/keeper.pb.h"
+#include "daemon/store/keeper_link.h"
 #include "platform/directory.h"
-#include "platform/errors.h"
 #include "platform/socket.h"
-#include "proto/packets.h"
+#include "platform/status_macros.h"
 
 namespace gpumemd {
 namespace {
-
-using keeper::Reply;
-using keeper::Request;
-
-// Long enough for it to free a whole GPU.
-constexpr absl::Duration kPatience = absl::Seconds(30);
 
 class KeeperStore final : public DescriptorStore {
  public:
@@ -33,53 +23,94 @@ class KeeperStore final : public DescriptorStore {
   }
 
   Info info() const override {
-    return {"keeper", capacity_, pid_, pidfd_.get()};
+    if (!link_) return {.kind = "keeper"};
+    return {"keeper", link_->capacity(), link_->pid(), link_->pidfd(),
+            link_->standalone()};
   }
 
   absl::StatusOr<std::map<uint64_t, UniqueFd>> Retrieve() override {
-    absl::StatusOr<std::map<uint64_t, UniqueFd>> parked = ListRunningKeeper();
+    ASSIGN_OR_RETURN(const UniqueFd lock, LockKeeper(directory_));
+    std::map<uint64_t, UniqueFd> parked;
+    absl::Status status = Join([&](uint64_t key, UniqueFd descriptor) {
+      parked[key] = std::move(descriptor);
+    });
     // Any other failure may be that of a keeper with pools: leave it be.
-    if (!absl::IsNotFound(parked.status()) &&
-        !absl::IsUnavailable(parked.status())) {
-      return parked;
+    if (absl::IsUnavailable(status)) {
+      parked.clear();
+      status = StartKeeper();
     }
-    RETURN_IF_ERROR(Replace());
-    return std::map<uint64_t, UniqueFd>();
+    RETURN_IF_ERROR(status);
+    return parked;
   }
 
   absl::Status Park(const std::map<uint64_t, int>& descriptors) override {
-    for (auto next = descriptors.begin(); next != descriptors.end();) {
-      Request request;
-      request.set_verb(Request::VERB_PARK);
-      std::vector<int> batch;
-      for (; next != descriptors.end() && batch.size() < kMaxPacketDescriptors;
-           ++next) {
-        request.add_keys(next->first);
-        batch.push_back(next->second);
-      }
-      // The keeper reads its socket to the end, even after our death.
-      RETURN_IF_ERROR(Tell(request, batch));
-    }
-    return absl::OkStatus();
+    return link_ ? link_->Park(descriptors) : NoKeeper();
   }
 
   absl::Status Unpark(std::span<const uint64_t> keys) override {
-    while (!keys.empty()) {
-      const auto batch = keys.first(std::min<size_t>(keys.size(), 1024));
-      keys = keys.subspan(batch.size());
-      Request request;
-      request.set_verb(Request::VERB_UNPARK);
-      request.mutable_keys()->Add(batch.begin(), batch.end());
-      RETURN_IF_ERROR(Ask(request).status());
-    }
-    return absl::OkStatus();
+    return link_ ? link_->Unpark(keys) : NoKeeper();
+  }
+
+  bool HasLeft() const override {
+    return !link_ || link_->HasHungUp() || HasEnded(link_->pidfd());
   }
 
   absl::Status Replace() override {
-    Dismiss();
+    ASSIGN_OR_RETURN(const UniqueFd lock, LockKeeper(directory_));
+    inherited_.clear();
+    const auto note = [&](uint64_t key, UniqueFd) {
+      inherited_.push_back(key);
+    };
+    // The keeper has a successor, or has outlived one that failed.
+    if (!(link_ && link_->faulty()) && Join(note).ok()) {
+      if (link_->standalone()) child_.reset();
+      return absl::OkStatus();
+    }
+    return StartKeeper();
+  }
+
+  std::vector<uint64_t> InheritedKeys() const override { return inherited_; }
+
+  void Dismiss() override {
+    const absl::StatusOr<UniqueFd> lock = LockKeeper(directory_);
+    // One that has hung up may have given its socket to a successor.
+    if (lock.ok() && HasLeft()) Join([](uint64_t, UniqueFd) {}).IgnoreError();
+    if (info().standalone && !HasLeft()) return;
+    EndKeeper();
+    unlink(socket_path().c_str());
+  }
+
+ private:
+  static absl::Status NoKeeper() {
+    return absl::UnavailableError("no keeper runs");
+  }
+
+  std::string socket_path() const { return directory_ + kKeeperSocket; }
+
+  // Turns to the keeper that runs in the directory, if one does.
+  absl::Status Join(absl::FunctionRef<void(uint64_t, UniqueFd)> take) {
+    ASSIGN_OR_RETURN(KeeperLink link, KeeperLink::Connect(directory_));
+    RETURN_IF_ERROR(link.List(take));
+    link_ = std::move(link);
+    return absl::OkStatus();
+  }
+
+  // One in another container is beyond our signals. It lets go by itself once
+  // its socket is replaced.
+  void EndKeeper() {
+    if (link_ && syscall(SYS_pidfd_send_signal, link_->pidfd(), SIGKILL,
+                         nullptr, 0) == 0) {
+      AwaitReadable(link_->pidfd(), kKeeperPatience);
+    }
+    link_.reset();
+    child_.reset();
+  }
+
+  absl::Status StartKeeper() {
+    EndKeeper();
     ASSIGN_OR_RETURN(UniqueFd listener,
                      Listen(socket_path(), SOCK_SEQPACKET, 0600));
-    ASSIGN_OR_RETURN(socket_, ConnectTo(socket_path(), SOCK_SEQPACKET));
+    ASSIGN_OR_RETURN(UniqueFd socket, ConnectTo(socket_path(), SOCK_SEQPACKET));
     // It outlives us, and must not hold our caller's pipes open.
     const UniqueFd null(open("/dev/null", O_WRONLY | O_CLOEXEC));
     SpawnOptions options = HelperOptions("keeper", listener.get());
@@ -91,96 +122,14 @@ class KeeperStore final : public DescriptorStore {
     child_.emplace(std::move(child));
     // Or we would not notice if it died before accepting.
     listener.Reset();
-    return Greet();
-  }
-
-  void Dismiss() override {
-    if (pidfd_.valid()) {
-      syscall(SYS_pidfd_send_signal, pidfd_.get(), SIGKILL, nullptr, 0);
-    }
-    socket_.Reset();
-    if (pidfd_.valid()) AwaitReadable(pidfd_.get(), kPatience);
-    pidfd_.Reset();
-    pid_ = 0;
-    reply_due_ = false;
-    child_.reset();
-    unlink(socket_path().c_str());
-  }
-
- private:
-  std::string socket_path() const { return directory_ + kKeeperSocket; }
-
-  // Leaves the reply for the next call to read.
-  absl::Status Tell(const Request& request,
-                    std::span<const int> descriptors = {}) {
-    if (!socket_.valid()) return absl::UnavailableError("no keeper runs");
-    if (reply_due_) RETURN_IF_ERROR(Hear().status());
-    RETURN_IF_ERROR(SendMessage(socket_.get(), request, descriptors));
-    reply_due_ = true;
+    ASSIGN_OR_RETURN(link_, KeeperLink::Greet(std::move(socket)));
     return absl::OkStatus();
-  }
-
-  absl::StatusOr<Received<Reply>> Ask(const Request& request) {
-    RETURN_IF_ERROR(Tell(request));
-    return Hear();
-  }
-
-  absl::StatusOr<Received<Reply>> Hear() {
-    reply_due_ = false;
-    absl::StatusOr<Received<Reply>> reply =
-        ReceiveMessage<Reply>(socket_.get(), kPatience);
-    if (!reply.ok()) {
-      socket_.Reset();
-      return WithContext(reply.status(), "the keeper failed");
-    }
-    // Not RESOURCE_EXHAUSTED, which says that the keeper has all that it had.
-    if (reply->message.code() != 0) {
-      return absl::InternalError("the keeper says: " +
-                                 reply->message.message());
-    }
-    return reply;
-  }
-
-  absl::Status Greet() {
-    Request request;
-    request.set_verb(Request::VERB_HELLO);
-    ASSIGN_OR_RETURN(Received<Reply> reply, Ask(request));
-    if (reply.message.version() != kKeeperProtocolVersion ||
-        reply.descriptors.size() != 1) {
-      return absl::FailedPreconditionError(absl::StrFormat(
-          "the running keeper speaks protocol %d, and this gpumemd %d; run "
-          "the gpumemd that started it",
-          reply.message.version(), kKeeperProtocolVersion));
-    }
-    capacity_ = reply.message.capacity();
-    pidfd_ = std::move(reply.descriptors[0]);
-    pid_ = std::max(0, PidOf(pidfd_.get()).value_or(0));
-    return absl::OkStatus();
-  }
-
-  absl::StatusOr<std::map<uint64_t, UniqueFd>> ListRunningKeeper() {
-    ASSIGN_OR_RETURN(socket_, ConnectTo(socket_path(), SOCK_SEQPACKET));
-    RETURN_IF_ERROR(Greet());
-    std::map<uint64_t, UniqueFd> parked;
-    Request request;
-    request.set_verb(Request::VERB_LIST);
-    while (true) {
-      ASSIGN_OR_RETURN(Received<Reply> reply, Ask(request));
-      if (reply.descriptors.empty()) return parked;
-      for (int i = 0; i < std::ssize(reply.descriptors); ++i) {
-        parked[reply.message.keys(i)] = std::move(reply.descriptors[i]);
-      }
-      request.set_after(parked.rbegin()->first);
-    }
   }
 
   const std::string directory_;
-  UniqueFd socket_;
-  bool reply_due_ = false;
-  UniqueFd pidfd_;
-  pid_t pid_ = 0;
-  uint64_t capacity_ = 0;
-  // Unset if an earlier daemon started the keeper.
+  std::optional<KeeperLink> link_;
+  std::vector<uint64_t> inherited_;
+  // Unset unless this daemon started the keeper.
   std::optional<Child> child_;
 };
 
