@@ -1,0 +1,37 @@
+# Holds the pools' descriptors while no daemon runs. It needs no GPU.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "gpumemd.metadata" (list . "-keeper" dict) | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "gpumemd.selector" . | nindent 6 }}
+      app.kubernetes.io/component: keeper
+  {{- include "gpumemd.rollout" . | nindent 2 }}
+  template:
+    metadata:
+      labels:
+        {{- include "gpumemd.labels" . | nindent 8 }}
+        app.kubernetes.io/component: keeper
+      {{- with .Values.keeper.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
+    spec:
+      {{- include "gpumemd.pod" . | nindent 6 }}
+      initContainers:
+        {{- include "gpumemd.prepare" (list . .Values.keeper.resources) | nindent 8 }}
+      containers:
+        - name: keeper
+          {{- include "gpumemd.image" . | nindent 10 }}
+          command: [gpumemd, --keeper, --takeover, --linger]
+          env:
+            - {name: GPUMEMD_DIR, value: /run/gpumemd/node}
+          {{- include "gpumemd.probes" (dict "exec" (dict "command" (list "gpumemd" "--check-keeper"))) | nindent 10 }}
+          resources: {{ toJson .Values.keeper.resources }}
+          securityContext:
+            {{- include "gpumemd.confinement" . | nindent 12 }}
+          volumeMounts:
+            {{- include "gpumemd.hostMount" . | nindent 12 }}
+      volumes:
+        {{- include "gpumemd.hostVolume" . | nindent 8 }}
