@@ -29,7 +29,9 @@ GPUMEMD_PORTABLE uint64_t Ballot(uint64_t round, uint32_t rank) {
 // One launch between two all-gathers of `ballots`.
 struct Tally {
   uint32_t* gate;
-  uint32_t* alarm;    // Memory that the host can read; set with the gate.
+  // Shared with the host. It is set with the gate; and if the host sets it, the
+  // next launch closes the gate.
+  volatile uint32_t* alarm;
   uint64_t* ballots;  // One per rank.
   uint32_t rank;
   uint32_t ranks;
@@ -51,7 +53,10 @@ GPUMEMD_PORTABLE bool AllVoted(const Tally& tally, uint32_t first,
 
 // Casts the next ballot, and returns whether to store the word.
 GPUMEMD_PORTABLE bool Conclude(const Tally& tally, bool all_voted) {
-  if (!all_voted) *tally.gate = *tally.alarm = 1;
+  if (!all_voted || *tally.alarm != 0) {
+    *tally.gate = 1;
+    *tally.alarm = 1;
+  }
   const bool open = !IsClosed(tally.gate);
   tally.ballots[tally.rank] = open ? Ballot(tally.round, tally.rank) : 0;
   return open && tally.word != nullptr;

@@ -242,3 +242,12 @@ int gpumemd_run_close(gpumemd_run* run, void* stream) {
 int gpumemd_run_finish(gpumemd_run* run, void* stream) {
   return End(run, &gpumemd::Run::Finish, stream);
 }
+
+int gpumemd_poison_runs(const char* device) {
+  return Guard([&]() -> absl::Status {
+    REQUIRE(device);
+    ASSIGN_OR_RETURN(const auto parsed, gpumemd::Device::Parse(device));
+    gpumemd::PoisonRuns(parsed);
+    return absl::OkStatus();
+  });
+}

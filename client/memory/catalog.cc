@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
+#include "client/memory/spec_text.h"
 #include "platform/text.h"
 #include "proto/limits.h"
 #include "proto/validation.h"
@@ -11,37 +11,11 @@
 namespace gpumemd {
 namespace {
 
-// Leaves the strides in `strides`.
-void FillInStrides(const TensorSpec& spec, std::vector<int64_t>& strides) {
-  strides = spec.strides;
-  if (!strides.empty()) return;
-  strides.resize(spec.shape.size());
-  int64_t stride = 1;
-  for (size_t i = strides.size(); i-- > 0;) {
-    strides[i] = stride;
-    // TensorBytes refuses such a shape.
-    if (__builtin_mul_overflow(stride, std::max<int64_t>(spec.shape[i], 1),
-                               &stride)) {
-      stride = INT64_MAX;
-    }
-  }
-}
-
-std::string Describe(const TensorSpec& spec, bool with_strides) {
-  std::string text = absl::StrFormat("%s[%s]", DTypeName(spec.dtype),
-                                     absl::StrJoin(spec.shape, ", "));
-  if (!with_strides) return text;
-  std::vector<int64_t> strides;
-  FillInStrides(spec, strides);
-  return text + " with strides [" + absl::StrJoin(strides, ", ") + "]";
-}
-
 absl::Status Mismatch(const TensorSpec& first, const TensorSpec& asked) {
-  const bool strides = first.dtype == asked.dtype && first.shape == asked.shape;
   return absl::FailedPreconditionError(absl::StrFormat(
       "tensor %s is %s, not %s; ask for it as it is, use another name, or "
       "delete the pool",
-      Quote(asked.name), Describe(first, strides), Describe(asked, strides)));
+      Quote(asked.name), DescribeSpec(first), DescribeSpec(asked)));
 }
 
 }  // namespace

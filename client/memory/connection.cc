@@ -1,6 +1,7 @@
 #include "client/memory/connection.h"
 
 #include <algorithm>
+#include <thread>
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
@@ -50,6 +51,22 @@ uint64_t Connection::PollNudges() {
   const absl::StatusOr<std::shared_ptr<Link>> link = LinkAfter(nullptr);
   if (link.ok() && !(*link)->Poll()) LinkAfter(*link).IgnoreError();
   return nudges_;
+}
+
+std::shared_ptr<Link> Connection::LinkAtHand() {
+  std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock.owns_lock()) return nullptr;  // Its owner may be connecting.
+  std::shared_ptr<Link> link = link_;
+  lock.unlock();
+  if (link != nullptr && link->PollIfIdle()) return link;
+  if (reconnecting_.exchange(true)) return nullptr;
+  std::thread([self = shared_from_this(), broken = std::move(link)] {
+    if (!IsExiting() && !self->LinkAfter(broken).ok()) {
+      absl::SleepFor(absl::Milliseconds(100));
+    }
+    self->reconnecting_ = false;
+  }).detach();
+  return nullptr;
 }
 
 absl::Status Connection::CheckOwn() const {

@@ -21,7 +21,7 @@ std::string NewRequestId();
 
 // This process's way to the daemon in one directory, through its restarts.
 // Thread-safe.
-class Connection {
+class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(std::string directory, absl::Duration patience)
       : directory_(std::move(directory)), patience_(patience) {}
@@ -43,6 +43,12 @@ class Connection {
   // daemon that is down.
   uint64_t PollNudges();
 
+  // For a caller that must not wait for any daemon. Polls the link and returns
+  // it, or returns null and has another thread connect.
+  std::shared_ptr<Link> LinkAtHand();
+  // As of the last poll.
+  uint64_t nudges() const { return nudges_; }
+
   // Whether this process is a child, forked after this object was made.
   bool inherited() const { return generation_ != ForkGeneration(); }
   // FAILED_PRECONDITION if so.
@@ -57,6 +63,7 @@ class Connection {
   const absl::Duration patience_;
   const uint64_t generation_ = ForkGeneration();
   std::atomic<uint64_t> nudges_ = 0;
+  std::atomic<bool> reconnecting_ = false;
   std::mutex mutex_;
   std::string token_;
   std::shared_ptr<Link> link_;

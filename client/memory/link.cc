@@ -14,8 +14,6 @@ namespace {
 
 // The daemon answers on fd.sock at once, unless it is stopped or stuck.
 constexpr absl::Duration kControlPatience = absl::Minutes(1);
-// A call may wait an hour for consent, or copy a GPU's whole memory.
-constexpr absl::Duration kCallPatience = absl::Hours(2);
 
 }  // namespace
 
@@ -46,8 +44,9 @@ absl::StatusOr<std::shared_ptr<Link>> Link::Open(
 }
 
 absl::Status Link::Call(const RpcChannel::Message& request,
-                        RpcChannel::Message& response) {
-  absl::Status status = channel_->Call(request, response, kCallPatience);
+                        RpcChannel::Message& response,
+                        absl::Duration patience) {
+  absl::Status status = channel_->Call(request, response, patience);
   // gRPC has many ways to say that the other end has gone.
   if (absl::IsCancelled(status) || absl::IsUnknown(status) ||
       absl::IsUnauthenticated(status) ||
@@ -112,6 +111,11 @@ bool Link::Poll() {
     ++nudges_;
   }
   return true;
+}
+
+bool Link::PollIfIdle() {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  return !lock.owns_lock() || Poll();
 }
 
 }  // namespace gpumemd

@@ -22,6 +22,9 @@ namespace gpumemd {
 // every call is UNAVAILABLE.
 class Link {
  public:
+  // A call may wait an hour for consent, or copy a GPU's whole memory.
+  static constexpr absl::Duration kCallPatience = absl::Hours(2);
+
   // Counts in `nudges` each time that the daemon says a pool should sleep.
   // NOT_FOUND if there is no socket; UNAVAILABLE if nobody answers there.
   static absl::StatusOr<std::shared_ptr<Link>> Open(
@@ -34,7 +37,8 @@ class Link {
   const std::string& token() const { return token_; }
 
   absl::Status Call(const RpcChannel::Message& request,
-                    RpcChannel::Message& response);
+                    RpcChannel::Message& response,
+                    absl::Duration patience = kCallPatience);
   absl::StatusOr<Received<v1::ControlReply>> Exchange(
       const v1::ControlRequest& request, std::span<const int> descriptors = {});
 
@@ -42,6 +46,8 @@ class Link {
   absl::Status ProveAccess(const std::string& device);
   // Takes in the nudges that have come. False if the daemon is gone.
   bool Poll();
+  // The same, but leaves that to any exchange that is under way.
+  bool PollIfIdle();
 
  private:
   const UniqueFd control_;

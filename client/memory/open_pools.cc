@@ -35,7 +35,7 @@ class Client::Impl::Turn {
 absl::StatusOr<std::shared_ptr<Pool::Impl>> Client::Impl::TryOpen(
     const v1::OpenPoolRequest& request, LocalDevice& local,
     Pool::Impl::Terms terms, v1::OpenPoolResponse& response) {
-  RETURN_IF_ERROR(connection_.CheckOwn());
+  RETURN_IF_ERROR(connection_->CheckOwn());
   const Turn turn(*this, terms.name);
   while (true) {
     RETURN_IF_ERROR(Ask(request, response));
@@ -50,7 +50,7 @@ absl::StatusOr<std::shared_ptr<Pool::Impl>> Client::Impl::TryOpen(
       const auto close = [self = shared_from_this(), name = terms.name, id](
                              Pool::Impl* pool) { self->Close(pool, name, id); };
       std::shared_ptr<Pool::Impl> pool(
-          new Pool::Impl(connection_, local, std::move(terms)), close);
+          new Pool::Impl(*connection_, local, std::move(terms)), close);
       lease.pool = pool;
       return pool;
     }
@@ -59,6 +59,33 @@ absl::StatusOr<std::shared_ptr<Pool::Impl>> Client::Impl::TryOpen(
     lock.unlock();
     RETURN_IF_ERROR(FinishClose(id, absl::Seconds(30)));
   }
+}
+
+absl::Status Client::Impl::Delete(const std::string& name,
+                                  const std::string& device) {
+  RETURN_IF_ERROR(connection_->CheckOwn());
+  const Turn turn(*this, name);
+  v1::OpenPoolRequest request;
+  request.set_pool_id(name);
+  request.set_access(v1::ACCESS_WRITE);
+  request.mutable_pool()->set_device(device);
+  v1::OpenPoolResponse opened;
+  RETURN_IF_ERROR(Ask(request, opened));
+  if (opened.has_obstacle()) {
+    return absl::FailedPreconditionError(opened.obstacle().reason());
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    if (!leases_.try_emplace(opened.lease(), Lease{.closing = true}).second) {
+      return absl::FailedPreconditionError("this process writes it");
+    }
+  }
+  v1::UnlinkPoolRequest unlink;
+  unlink.set_lease(opened.lease());
+  v1::UnlinkPoolResponse unlinked;
+  absl::Status status = connection_->Call(unlink, unlinked);
+  status.Update(FinishClose(opened.lease(), absl::Seconds(30)));
+  return status;
 }
 
 std::vector<std::shared_ptr<Pool::Impl>> Client::Impl::Pools() {
@@ -79,7 +106,7 @@ absl::Status Client::Impl::Ask(const v1::OpenPoolRequest& request,
   if (may_write && device != kHostDevice) heirs = FindHeirs();
   v1::ControlRequest add_heir;
   add_heir.mutable_add_heirs();
-  return connection_.Attempt([&](Link& link) {
+  return connection_->Attempt([&](Link& link) {
     RETURN_IF_ERROR(link.ProveAccess(device));
     for (const UniqueFd& heir : heirs) {
       const int pidfd = heir.get();
@@ -91,7 +118,7 @@ absl::Status Client::Impl::Ask(const v1::OpenPoolRequest& request,
 
 void Client::Impl::Close(Pool::Impl* pool, const std::string& name,
                          uint64_t lease) {
-  if (connection_.inherited() || IsExiting()) return;
+  if (connection_->inherited() || IsExiting()) return;
   delete pool;
   {
     const std::lock_guard lock(mutex_);
@@ -120,7 +147,7 @@ absl::Status Client::Impl::FinishClose(uint64_t lease,
   v1::ClosePoolRequest request;
   request.set_lease(lease);
   v1::ClosePoolResponse response;
-  absl::Status status = connection_.Attempt(
+  absl::Status status = connection_->Attempt(
       [&](Link& link) { return link.Call(request, response); }, patience);
   // A daemon that was shut down has no leases.
   if (!status.ok() && DetailOf(status).reason != kNoDaemon) return status;

@@ -22,15 +22,19 @@ namespace gpumemd {
 class Client::Impl : public std::enable_shared_from_this<Impl> {
  public:
   Impl(std::string directory, absl::Duration patience)
-      : connection_(std::move(directory), patience) {}
+      : connection_(
+            std::make_shared<Connection>(std::move(directory), patience)) {}
 
-  Connection& connection() { return connection_; }
+  Connection& connection() { return *connection_; }
 
   // Asks the daemon once. Null, with the obstacle in `response`, if it must be
   // asked again.
   absl::StatusOr<std::shared_ptr<Pool::Impl>> TryOpen(
       const v1::OpenPoolRequest& request, LocalDevice& local,
       Pool::Impl::Terms terms, v1::OpenPoolResponse& response);
+
+  // Takes a writer's lease for just that. `device` is as the daemon names it.
+  absl::Status Delete(const std::string& name, const std::string& device);
 
   // In the order of their opening.
   std::vector<std::shared_ptr<Pool::Impl>> Pools();
@@ -55,7 +59,7 @@ class Client::Impl : public std::enable_shared_from_this<Impl> {
   // Needs the name's turn.
   absl::Status FinishClose(uint64_t lease, absl::Duration patience);
 
-  Connection connection_;
+  const std::shared_ptr<Connection> connection_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::map<std::string, Queue> queues_;

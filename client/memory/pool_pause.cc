@@ -17,16 +17,19 @@ absl::Status Pool::PauseWriter(absl::Duration duration) {
 void Pool::YieldToReaders() {
   Connection& connection = impl_->connection_;
   if (connection.inherited()) return;
-  const uint64_t nudges = connection.PollNudges();
+  const std::shared_ptr<Link> link = connection.LinkAtHand();
+  if (link == nullptr) return;
+  const uint64_t nudges = connection.nudges();
   if (impl_->nudges_yielded_to_.exchange(nudges) == nudges) return;
   v1::AwaitReadersRequest request;
   request.set_lease(impl_->terms_.lease);
   v1::AwaitReadersResponse response;
-  const auto ask = [&](Link& link) { return link.Call(request, response); };
+  // The daemon answers within one second, unless it is stopped or stuck.
+  constexpr absl::Duration kPatience = absl::Seconds(2);
   const absl::Time deadline = absl::Now() + absl::Minutes(2);
   // A reader checks its copy, so going on early harms nothing.
-  while (connection.Attempt(ask, absl::ZeroDuration()).ok() &&
-         response.paused() && absl::Now() < deadline) {
+  while (link->Call(request, response, kPatience).ok() && response.paused() &&
+         absl::Now() < deadline) {
   }
 }
 

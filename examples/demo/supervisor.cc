@@ -11,7 +11,6 @@
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
@@ -19,6 +18,7 @@
 #include "gpumemd/device.h"
 #include "platform/process.h"
 #include "platform/status_macros.h"
+#include "platform/text.h"
 #include "platform/unique_fd.h"
 
 namespace demo {
@@ -159,7 +159,7 @@ absl::Status Supervise(const Options& options) {
     return absl::ResourceExhaustedError("cannot write to /tmp; free some room");
   }
   absl::PrintF("Training on %d bytes of %s.\n", text.size(),
-               absl::Utf8SafeCEscape(options.text_path));
+               gpumemd::Printable(options.text_path));
   const int gpus = options.host ? 0 : gpumemd::Device::GpuCount();
   DescribeBackend(options, gpus);
 

@@ -1,9 +1,10 @@
+#include "platform/text.h"
+
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
 #include <memory>
 
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "examples/demo/demo.h"
 #include "examples/demo/model.h"
@@ -14,7 +15,7 @@ absl::StatusOr<std::string> ReadText(const std::string& path) {
   constexpr size_t kMaxBytes = size_t{64} << 20;
   const auto refuse = [&path](const std::string& why) {
     return absl::InvalidArgumentError(
-        absl::StrCat("cannot train on \"", absl::Utf8SafeCEscape(path),
+        absl::StrCat("cannot train on \"", gpumemd::Printable(path),
                      "\": ", why, "; name another text file"));
   };
   const std::unique_ptr<FILE, int (*)(FILE*)> file(

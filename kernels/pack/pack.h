@@ -8,6 +8,7 @@
 
 #include "absl/status/status.h"
 #include "kernels/float_type.h"
+#include "kernels/vote.h"
 
 struct CUstream_st;
 
@@ -15,10 +16,6 @@ namespace gpumemd::kernels {
 
 // FloatType, and float64.
 enum class PackType : uint8_t { kFloat32, kFloat16, kBFloat16, kFloat64 };
-
-constexpr PackType ToPackType(FloatType type) {
-  return static_cast<PackType>(type);
-}
 
 // destination = (add ? destination : 0) + source / divisor, in float32, or in
 // float64 if either type is. A plain copy between equal types keeps every bit.
@@ -41,7 +38,7 @@ void PackOnCpu(std::span<const PackRange> ranges);
 // call, and a graph can capture it. Fastest where both ends of a range are
 // aligned to four elements.
 absl::Status PackOnGpu(int ordinal, std::span<const PackRange> ranges,
-                       CUstream_st* stream);
+                       CUstream_st* stream, Gate gate = nullptr);
 
 // The mean of `rows` float16 rows of `count` elements that lie end to end,
 // summed first to last in float32.

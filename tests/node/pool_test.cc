@@ -114,7 +114,7 @@ TEST_P(PoolTest, TensorOfAnotherLayoutIsRefusedAndItsBatchNotCreated) {
   };
   EXPECT_TRUE(Fails(ask({"w", DType::kFloat16, {2, 3}}),
                     Code::kFailedPrecondition,
-                    "'w' is float32[2, 3], not float16[2, 3]"));
+                    "'w' is float32 [2, 3], not float16 [2, 3]"));
   EXPECT_TRUE(Fails(ask({"w", DType::kFloat32, {3, 2}}),
                     Code::kFailedPrecondition, "[3, 2]"));
   EXPECT_TRUE(Fails(ask({"w", DType::kFloat32, {2, 3}, {1, 2}}),

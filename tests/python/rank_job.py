@@ -13,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import gpumemd
+from gpumemd._collectives import abi, process_group
 from gpumemd.optimizers import DistributedFusedAdam, FusedAdam, FusedLAMB, LossScaler
 
 NAME = "ranks"
@@ -34,6 +35,23 @@ def join(kind, device, rank, size, directory):
     dist.init_process_group(backend, f"file://{directory}/store", rank=rank, world_size=size)
     dist.all_reduce(torch.ones(1, device=device))
     return None
+
+
+def join_gloo(rank, size, directory):
+    dist.init_process_group("gloo", f"file://{directory}/store", rank=rank, world_size=size)
+    return dist.group.WORLD
+
+
+def around_each_gather(hook):
+    """Has `hook(bytes, gather)` make each all-gather that the library asks of a process group."""
+    run = process_group._Lent.run
+
+    def hooked(self, call, device):
+        if call.kind != abi.ALL_GATHER:
+            return run(self, call, device)
+        return hook(call.count, lambda: run(self, call, device))
+
+    process_group._Lent.run = hooked
 
 
 class Job:
@@ -68,9 +86,9 @@ class Job:
         self.scaler = LossScaler(64.0, growth_interval=3)
         torch.manual_seed(1 + rank)
 
-    def resume(self):
+    def resume(self, name=NAME, group=None):
         extra = {"scheduler": self.scheduler, "scaler": self.scaler}
-        return gpumemd.resume(NAME, self.forward, self.optimizer, extra, group=self.comm)
+        return gpumemd.resume(name, self.forward, self.optimizer, extra, group=group or self.comm)
 
     def step(self, batch, step):
         x, y = (part.to(self.device, non_blocking=True) for part in batch)

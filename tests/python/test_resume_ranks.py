@@ -199,3 +199,49 @@ def test_a_trainer_refuses_a_step_that_no_job_covers():
         trainer.step()
     with pytest.raises(gpumemd.InvalidArgumentError, match="a job's name"):
         gpumemd.Trainer(resume={"fresh": True})
+
+
+def test_a_mistake_in_one_ranks_arguments_fails_all(daemon):
+    def body(comm):
+        with pytest.raises(gpumemd.Error) as failure:
+            start(comm, extra={"note": lambda: 0} if comm.rank == 1 else None)
+        comm.barrier()
+        return failure.value.code, str(failure.value)
+
+    (code, heard), (own_code, own), other = in_threads(3, body, timeout=20)
+    assert (code, heard) == other == (own_code, f"cannot resume 'job': on rank 1, {own}")
+
+
+def pool_names(bin_dir, *options):
+    listing = subprocess.check_output([bin_dir / "gpumemctl", "pools", "--json", *options])
+    return sorted(pool["name"].rpartition("/")[2] for pool in json.loads(listing).get("pools", []))
+
+
+@pytest.mark.parametrize("way", ["fresh", "fallback"])
+def test_a_smaller_job_deletes_the_pools_of_the_ranks_that_it_lacks(daemon, bin_dir, tmp_path, way):
+    def save(comm):
+        leave_job(comm)
+        with start(comm)[0] as run:
+            run.snapshot(tmp_path / "file").wait()
+
+    in_threads(3, save)
+    options = {"fresh": True} if way == "fresh" else {"fallback": tmp_path / "file"}
+    in_threads(2, lambda comm: start(comm, **options)[0].close())
+    assert pool_names(bin_dir) == ["job", "job.rank1"]
+    in_threads(2, lambda comm: start(comm)[0].finish())
+    assert in_threads(3, step_found) == [0] * 3
+
+
+def test_a_snapshot_that_cannot_load_costs_no_pool(daemon, bin_dir, tmp_path):
+    def save(comm):
+        with start(comm, extra={"notes": {}}, first_step=5)[0] as run:
+            run.snapshot(tmp_path / "file").wait()
+
+    def mistaken(comm):
+        with pytest.raises(gpumemd.Error, match="notes"):
+            start(comm, fallback=tmp_path / "file")
+
+    in_threads(3, save)
+    in_threads(3, leave_job)
+    in_threads(2, mistaken)
+    assert in_threads(3, step_found) == [11] * 3

@@ -1,11 +1,15 @@
 #include "gpumemd/run.h"
 
+#include <chrono>
+#include <csignal>
+#include <future>
 #include <latch>
 #include <mutex>
 #include <string>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "client/memory/listing.h"
 #include "client/worker/resume/job_pool.h"
 #include "client/worker/resume/transactor.h"
 #include "tests/worker/aborted_group.h"
@@ -283,6 +287,29 @@ TEST_P(RunTest, NothingQueuedBehindAnAbortedVoteReachesThePool) {
   }
 }
 
+TEST_P(RunTest, NoCommitIsAppliedOncePoisoned) {
+  const std::vector<size_t> expected = Unbroken(1);
+  for (const bool poisons : {true, false}) {
+    std::latch ready(2);
+    std::latch done(2);
+    OnRanks(2, [&](Communicator& real) {
+      Communicator group = Must(
+          Communicator::Wrap(device(), std::make_unique<AbortedGroup>(real)));
+      gpumemd::Run run = Resume("job", {.group = &group});
+      EXPECT_EQ(run.step(), poisons ? 0 : 1);
+      PoisonRuns(Device::Gpu(9));
+      TrainUntil(run, 1);
+      EXPECT_EQ(State(run), expected[1]);
+      ready.arrive_and_wait();
+      if (poisons) {
+        PoisonRuns(device());
+        EXPECT_TRUE(absl::IsUnavailable(Step(run)));
+      }
+      done.arrive_and_wait();
+    });
+  }
+}
+
 TEST(CommitToRecoverTest, TellsLostPoolsFromAJobThatWasFinishing) {
   const Control live = {.prepared = 5,
                         .decided = 5,
@@ -386,6 +413,107 @@ TEST_P(RanksTest, WaitingInFinishForARankThatDiesGivesNothingUp) {
                       absl::StatusCode::kDataLoss, "rank 0 has no state"));
     done.arrive_and_wait();
   });
+}
+
+// Two nodes, each with a daemon.
+class NodesTest : public RunTest {
+ protected:
+  // Runs rank r on `nodes[r]`, and returns what rank 0 got.
+  absl::Status OnNodes(const std::vector<int>& nodes, bool fresh,
+                       const std::function<void(gpumemd::Run&)>& body) {
+    absl::Status outcomes[3];
+    std::latch done(std::ssize(nodes));
+    OnRanks(static_cast<int>(nodes.size()), [&](Communicator& group) {
+      auto run =
+          gpumemd::Run::Resume(clients_[nodes[group.rank()]], "job", device(),
+                               Job(), {.fresh = fresh, .group = &group});
+      outcomes[group.rank()] = run.status();
+      if (run.ok()) body(*run);
+      done.arrive_and_wait();
+    });
+    EXPECT_EQ(outcomes[0], outcomes[nodes.size() - 1]);
+    return outcomes[0];
+  }
+
+  void TrainOn(const std::vector<int>& nodes, bool fresh = false) {
+    Must(OnNodes(nodes, fresh, [&](gpumemd::Run& run) {
+      Must(run.Begin());
+      TrainUntil(run, 3);
+    }));
+  }
+
+  std::vector<std::string> PoolsOn(int node) {
+    const Pool held = Must(clients_[node].OpenPool("held", device()));
+    std::vector<std::string> names;
+    for (const ListedPool& pool :
+         Must(ListPools(clients_[node], "job", "job"))) {
+      names.push_back(pool.name);
+    }
+    return names;
+  }
+
+  TestDaemon daemons_[2];
+  Client clients_[2] = {Must(Client::Connect({daemons_[0].directory()})),
+                        Must(Client::Connect({daemons_[1].directory()}))};
+};
+INSTANTIATE_TEST_SUITE_P(OnHost, NodesTest, ::testing::Values(false));
+
+using Names = std::vector<std::string>;
+
+TEST_P(NodesTest, RanksThatSwapNodesDoNotStartOverInSilence) {
+  TrainOn({0, 1});
+  EXPECT_TRUE(Fails(OnNodes({1, 0}, /*fresh=*/false, [](auto&) {}),
+                    absl::StatusCode::kDataLoss,
+                    "keeps the state of rank 1 in the pool 'job.rank1', and "
+                    "that rank now runs on another node"));
+  Must(OnNodes({0, 1}, /*fresh=*/false,
+               [](gpumemd::Run& run) { EXPECT_EQ(run.step(), 3); }));
+  TrainOn({1, 0}, /*fresh=*/true);
+  EXPECT_EQ(PoolsOn(0), Names{"job.rank1"});
+  EXPECT_EQ(PoolsOn(1), Names{"job"});
+}
+
+TEST_P(NodesTest, PoolsThatNeverHadAStepBlockNothing) {
+  Must(OnNodes({0, 1, 1}, /*fresh=*/false, [](auto&) {}));
+  TrainOn({1, 0});
+  EXPECT_EQ(PoolsOn(1), Names{"job"});
+}
+
+TEST_P(NodesTest, AStrayWithAWriterStaysUntilFinishAndAStrangerForGood) {
+  TrainOn({0, 0, 0});
+  const PoolOptions labelled = {.durable = true,
+                                .labels = {{"job", "job"}, {"rank", "4"}}};
+  Must(clients_[0].OpenPool("logs", device(), labelled));
+  {
+    const Pool writer = Must(clients_[0].OpenPool("job.rank2", device()));
+    TrainOn({0, 0}, /*fresh=*/true);
+  }
+  EXPECT_EQ(PoolsOn(0).size(), 4);
+  Must(OnNodes({0, 0}, /*fresh=*/false,
+               [](gpumemd::Run& run) { Must(run.Finish()); }));
+  EXPECT_EQ(PoolsOn(0), Names{"logs"});
+}
+
+TEST_P(NodesTest, ACommitDoesNotWaitForADaemonThatIsSilent) {
+  TestDaemon& daemon = daemons_[0];
+  gpumemd::Run run =
+      Must(gpumemd::Run::Resume(clients_[0], "job", device(), Job()));
+  Must(run.Begin());
+  Pool reader =
+      Must(clients_[0].OpenPool("job", device(), {.read_only = true}));
+  const auto trains_while_stopped = [&] {
+    kill(daemon.pid(), SIGSTOP);
+    auto training = std::async(std::launch::async,
+                               [&] { TrainUntil(run, run.step() + 3); });
+    const auto outcome = training.wait_for(std::chrono::seconds(30));
+    kill(daemon.pid(), SIGCONT);
+    return outcome == std::future_status::ready;
+  };
+  daemon.Kill();
+  Must(daemon.Start());
+  EXPECT_TRUE(trains_while_stopped()) << "in the handshake";
+  Must(reader.PauseWriter(absl::Minutes(1)));
+  EXPECT_TRUE(trains_while_stopped()) << "after a reader has asked";
 }
 
 }  // namespace

@@ -68,9 +68,11 @@ class Client {
   // none. Opening a pool that this process holds already shares that lease.
   // (A reader's and a writer's are two.) A sleeping pool is woken.
   // A writer gets its lease only when the previous writer's GPU work has ended.
+  // If both the pool and `options` have the label `job`, a writer on another
+  // GPU moves the pool there, unless it has readers.
   //
   //   FAILED_PRECONDITION  Another live process writes it, or it lies on
-  //                        another device.
+  //                        another device and does not move.
   //   NOT_FOUND            No such device, or no such pool for a reader.
   absl::StatusOr<Pool> OpenPool(std::string_view name, Device device,
                                 const PoolOptions& options = {});
@@ -88,6 +90,9 @@ class Client {
   // waits, and returns when those are awake again. It does not wait for a pool
   // that this process put to sleep itself.
   absl::Status SafePoint(absl::Duration timeout = absl::InfiniteDuration());
+
+  // For the library's own use.
+  Impl& impl() const { return *impl_; }
 
  private:
   explicit Client(std::shared_ptr<Impl> impl);

@@ -151,7 +151,8 @@ class Pool {
   absl::Status PauseWriter(absl::Duration duration);
   // For the writer, where the pool's contents are whole. Costs one system call
   // unless a reader has asked. Waits two minutes at most, and never for a
-  // daemon that is down.
+  // daemon that is down or starting; two seconds for one that falls silent
+  // after it has passed on a request.
   void YieldToReaders();
 
   // Copies each imported GPU segment into one that this process allocates, at

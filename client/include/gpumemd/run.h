@@ -139,8 +139,8 @@ class Run {
   //   FAILED_PRECONDITION  `spec` differs from the job's, or the job has a
   //                        live writer.
   //   DATA_LOSS            The state cannot be brought to a whole step: a
-  //                        rank has lost its pool, say, or their number
-  //                        differs.
+  //                        rank has lost its pool or changed its node, say, or
+  //                        their number differs.
   //   ALREADY_EXISTS       This standby's job finished and needs no successor.
   static absl::StatusOr<Run> Resume(Client& client, std::string_view name,
                                     Device device, const RunSpec& spec,
@@ -172,13 +172,13 @@ class Run {
   // Queues one transaction: what the optimizers have staged, the buffers, and
   // `state`, which holds whatever else the job needs in order to go on. The
   // staged gradients must stay unchanged until the stream gets there. Calls the
-  // daemon only to wait for a reader who has asked, and waits for the GPU only
+  // daemon only as Pool::YieldToReaders does, and waits for the GPU only
   // when 8 commits ahead of it.
   // With several ranks it also waits for their vote if a staged gradient is the
   // pool's own, which must not be overwritten if the vote fails.
   //
-  //   UNAVAILABLE  A rank did not reach this commit or an earlier one. Nothing
-  //                was applied from there on.
+  //   UNAVAILABLE  A rank did not reach this commit or an earlier one, or see
+  //                PoisonRuns. Nothing was applied from there on.
   absl::Status Commit(std::string_view state = {}, Stream stream = nullptr);
 
   // Zeroes the pool's gradients, for code that accumulates into them.
@@ -199,6 +199,12 @@ class Run {
 
   std::unique_ptr<Impl> impl_;
 };
+
+// Disables the commits, queued and to come, of this process's open runs of
+// several ranks on `device`. Call it before you abort an NCCL communicator of
+// your own, or the commits behind its collectives would apply partial sums. A
+// Communicator does so itself. Thread-safe, and does not wait.
+void PoisonRuns(Device device);
 
 }  // namespace gpumemd
 

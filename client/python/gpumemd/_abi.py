@@ -228,6 +228,7 @@ FALLIBLE: dict[str, list[Any]] = {
     "run_commit": [_P, _S, _N, _P],
     "run_close": [_P, _P],
     "run_finish": [_P, _P],
+    "poison_runs": [_S],
 }
 
 # The result and arguments of the others.

@@ -18,14 +18,18 @@ namespace {
 // The boot id tells apart machines of one name. Containers that have their own
 // network are nodes of their own, since they share no sockets.
 std::string NodeIdentity() {
-  std::array<char, 256> name = {};
-  gethostname(name.data(), name.size() - 1);
-  return absl::StrCat(name.data(), " ",
+  return absl::StrCat(HostName(), " ",
                       ReadFile("/proc/sys/kernel/random/boot_id").value_or(""),
                       ReadLink("/proc/thread-self/ns/net"));
 }
 
 }  // namespace
+
+std::string HostName() {
+  std::array<char, 256> name = {};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
 
 absl::StatusOr<Collectives*> Group::On(Device device) {
   if (device.is_host()) return host_.get();

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -42,6 +43,8 @@ class Group {
   int ordinal_ = -1;
   std::optional<Placement> placement_;
 };
+
+std::string HostName();
 
 // Gloo and NCCL.
 absl::StatusOr<std::shared_ptr<Group>> JoinNativeGroup(

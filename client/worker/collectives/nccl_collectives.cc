@@ -13,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/worker/collectives/nccl_api.h"
+#include "client/worker/collectives/poison.h"
 #include "kernels/cuda/runtime.h"
 #include "platform/status_macros.h"
 
@@ -268,6 +269,7 @@ class NcclCollectives final : public Collectives {
     const bool failed = !status().ok();
     const bool running = failed && (in_graphs_ || !queued_.empty());
     lock.unlock();
+    if (running) Poison(Device::Gpu(nccl_.ordinal));
     if (failed) peers_.RaiseAlarm();
     NotifyClosing();
     if (running && size() > 1) absl::SleepFor(kBeforeAbort);

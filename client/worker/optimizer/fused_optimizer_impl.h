@@ -36,6 +36,8 @@ class FusedOptimizer::Impl {
   // for what the second has started.
   std::function<absl::Status(Stream)> before_commit;
   std::function<absl::Status(Stream)> after_commit;
+  // Set while it is in a run of several ranks: Election::GateAfterCollective.
+  std::function<absl::StatusOr<kernels::Gate>(Stream)> gate_after_collective;
 };
 
 }  // namespace gpumemd

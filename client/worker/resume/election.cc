@@ -19,23 +19,27 @@ absl::StatusOr<std::unique_ptr<Election>> Election::Create(Backend& backend,
   const uint64_t bytes = ballot_bytes + sizeof(uint32_t);
   ASSIGN_OR_RETURN(self->memory_, backend.Allocate(bytes));
   RETURN_IF_ERROR(backend.Zero(self->memory_.get(), bytes, stream));
-  ASSIGN_OR_RETURN(self->alarm_, backend.AllocateShared(sizeof(uint32_t)));
+  ASSIGN_OR_RETURN(self->shared_, backend.AllocateShared(sizeof(uint32_t)));
+  auto* alarm = reinterpret_cast<uint32_t*>(self->shared_.get());
+  *alarm = 0;
+  self->alarm_ = ExposeToPoison(self->group_.device(), alarm);
   self->tally_ = {
       .gate = reinterpret_cast<uint32_t*>(self->memory_.get() + ballot_bytes),
-      .alarm = reinterpret_cast<uint32_t*>(self->alarm_.get()),
+      .alarm = alarm,
       .ballots = reinterpret_cast<uint64_t*>(self->memory_.get()),
       .rank = static_cast<uint32_t>(ranks.rank()),
       .ranks = static_cast<uint32_t>(ranks.size()),
       .round = first_round};
-  *self->tally_.alarm = 0;
   return self;
 }
 
 absl::Status Election::status() const {
-  if (std::atomic_ref(*tally_.alarm).load() == 0) return absl::OkStatus();
+  if (std::atomic_ref(*alarm_).load() == 0) return absl::OkStatus();
   return absl::UnavailableError(
-      "the ranks did not all reach a commit: one has died, or they make "
-      "different calls. No later step was applied; restart them all");
+      "the ranks did not all reach a commit: one has died, they make "
+      "different calls, or a collective was aborted. No later step was "
+      "applied; "
+      "restart them all");
 }
 
 absl::Status Election::Synchronize(Stream stream) {
@@ -66,6 +70,12 @@ absl::Status Election::Store(uint64_t* word, uint64_t value,
   tally.word = word;
   tally.value = value;
   return backend_.kernels().Vote(tally, stream);
+}
+
+absl::StatusOr<kernels::Gate> Election::GateAfterCollective(
+    Stream stream) const {
+  RETURN_IF_ERROR(Store(nullptr, 0, stream));
+  return gate();
 }
 
 }  // namespace gpumemd

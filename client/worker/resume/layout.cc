@@ -128,10 +128,11 @@ OptimizerIndices AskForOptimizer(const RunSpec& spec, size_t index,
       return array;
     };
     tiles += TilesOf(elements);
-    mask_bytes += MaskBytes(elements);
+    mask_bytes += UnpaddedMaskBytes(elements);
     indices.trained.push_back({
         .gradient = request.Like("gradients/", weight, trained.gradient_dtype),
-        .mask = request.Bytes("masks/" + weight.name, MaskBytes(elements)),
+        .mask =
+            request.Bytes("masks/" + weight.name, UnpaddedMaskBytes(elements)),
         .master =
             state(trained.master.has_value(), "masters/", MasterDType(trained)),
         .first_moment =
@@ -317,7 +318,7 @@ absl::StatusOr<RunLayout> MapRun(Pool& pool, const RunSpec& spec,
           .replicas = trained.replicas,
       });
       optimizer.next_masks.push_back(next_mask);
-      next_mask += MaskBytes(at.trained[j].elements);
+      next_mask += UnpaddedMaskBytes(at.trained[j].elements);
     }
   }
   return layout;

@@ -67,7 +67,11 @@ struct RunLayout {
   std::array<std::vector<Tensor>, 2> shadows;
 };
 
-inline uint64_t MaskBytes(uint64_t elements) { return (elements + 7) / 8; }
+// What an optimizer reads. sparsity::MaskBytes pads that to the whole words
+// that its kernels write.
+inline uint64_t UnpaddedMaskBytes(uint64_t elements) {
+  return (elements + 7) / 8;
+}
 
 absl::Status CheckRunSpec(const RunSpec& spec);
 

@@ -4,10 +4,11 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "client/memory/spec_text.h"
 #include "platform/status_macros.h"
+#include "platform/text.h"
 
 namespace gpumemd {
 namespace {
@@ -16,27 +17,6 @@ using Entries = std::vector<std::pair<std::string, std::string>>;
 
 constexpr const char* kRuleNames[] = {"Adam", "SGD", "LAMB", "NovoGrad",
                                       "Adagrad"};
-
-// Strides that mean the same as none at all are left out.
-bool IsRowMajor(const TensorSpec& spec) {
-  if (spec.strides.size() != spec.shape.size()) return spec.strides.empty();
-  uint64_t expected = 1;
-  for (size_t i = spec.shape.size(); i-- > 0;) {
-    if (static_cast<uint64_t>(spec.strides[i]) != expected) return false;
-    expected *= spec.shape[i];
-  }
-  return true;
-}
-
-std::string Describe(const TensorSpec& spec) {
-  std::string text = absl::StrCat(std::string(DTypeName(spec.dtype)), " [",
-                                  absl::StrJoin(spec.shape, ", "), "]");
-  if (!IsRowMajor(spec)) {
-    absl::StrAppend(&text, " with strides [", absl::StrJoin(spec.strides, ", "),
-                    "]");
-  }
-  return text;
-}
 
 std::string Describe(const TensorSpec& weight, Rule rule,
                      const RunSpec::Trained& trained) {
@@ -65,8 +45,7 @@ std::string Describe(const TensorSpec& weight, Rule rule,
 absl::Status Differs(const std::string& name, const std::string& was,
                      const std::string& now) {
   return absl::FailedPreconditionError(absl::StrCat(
-      absl::Utf8SafeCEscape(name), " was ", absl::Utf8SafeCEscape(was),
-      " and is now ", absl::Utf8SafeCEscape(now),
+      Printable(name), " was ", Printable(was), " and is now ", Printable(now),
       ". Its state is untouched: undo the change, use another name, or pass "
       "`fresh` to start over"));
 }
@@ -76,7 +55,7 @@ Entries EntriesOf(const Manifest& manifest) {
   Entries entries = {{"the number of ranks", absl::StrCat(manifest.ranks)},
                      {"the rank", absl::StrCat(manifest.rank)}};
   for (const TensorSpec& weight : spec.weights) {
-    entries.emplace_back("weight " + weight.name, Describe(weight));
+    entries.emplace_back("weight " + weight.name, DescribeSpec(weight));
   }
   for (const RunSpec::Shard& shard : spec.shards) {
     entries.emplace_back(
@@ -85,7 +64,7 @@ Entries EntriesOf(const Manifest& manifest) {
                      " of [", absl::StrJoin(shard.whole_shape, ", "), "]"));
   }
   for (const TensorSpec& buffer : spec.buffers) {
-    entries.emplace_back("buffer " + buffer.name, Describe(buffer));
+    entries.emplace_back("buffer " + buffer.name, DescribeSpec(buffer));
   }
   for (const auto& [name, value] : spec.settings)
     entries.emplace_back(name, value);

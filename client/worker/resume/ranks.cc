@@ -81,9 +81,14 @@ absl::Status Ranks::Agree(const absl::Status& own) const {
   return absl::OkStatus();
 }
 
+absl::StatusOr<std::vector<std::string>> Ranks::GatherBytes(
+    std::string_view own) const {
+  if (!group_) return std::vector{std::string(own)};
+  return group_->AllGatherBytes(own);
+}
+
 absl::StatusOr<std::vector<Control>> Ranks::Gather(const Control& own) const {
-  if (!group_) return std::vector<Control>{own};
-  ASSIGN_OR_RETURN(const auto all, group_->AllGatherBytes(BytesOf(own)));
+  ASSIGN_OR_RETURN(const auto all, GatherBytes(BytesOf(own)));
   std::vector<Control> controls(all.size());
   for (size_t i = 0; i < all.size(); ++i) {
     if (all[i].size() != sizeof(Control)) {

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -31,6 +33,8 @@ class Ranks {
   // These are collective. The first gives every rank the error of the lowest
   // that has one, so that none is left waiting for it.
   absl::Status Agree(const absl::Status& own) const;
+  absl::StatusOr<std::vector<std::string>> GatherBytes(
+      std::string_view own) const;
   absl::StatusOr<std::vector<Control>> Gather(const Control& own) const;
   // A random number, the same on all ranks.
   absl::StatusOr<uint64_t> Draw() const;

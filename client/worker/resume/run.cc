@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "client/worker/collectives/poison.h"
 #include "client/worker/optimizer/describe.h"
 #include "client/worker/resume/run_impl.h"
 #include "platform/status_macros.h"
@@ -13,8 +14,8 @@ namespace gpumemd {
 absl::StatusOr<Run> Run::Resume(Client& client, std::string_view name,
                                 Device device, const RunSpec& spec,
                                 const RunOptions& options) {
-  auto impl = std::make_unique<Impl>(options.group);
-  const absl::Status status = impl->Open(client, name, device, spec, options);
+  auto impl = std::make_unique<Impl>(client, name, options.group);
+  const absl::Status status = impl->Open(device, spec, options);
   if (status.ok()) return Run(std::move(impl));
   absl::Status explained(
       status.code(),
@@ -97,5 +98,7 @@ absl::Status Run::ClearGradients(Stream stream) {
 absl::Status Run::Close(Stream stream) { return impl_->End(false, stream); }
 
 absl::Status Run::Finish(Stream stream) { return impl_->End(true, stream); }
+
+void PoisonRuns(Device device) { Poison(device); }
 
 }  // namespace gpumemd

@@ -5,12 +5,14 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "client/worker/resume/strays.h"
 #include "client/worker/snapshot/fallback.h"
 #include "platform/status_macros.h"
 
 namespace gpumemd {
 
 struct Run::Impl::Opening {
+  Device device;
   const RunOptions& options;
   snapshot::Fallback fallback;
   Transactor::Backends backends;
@@ -19,20 +21,19 @@ struct Run::Impl::Opening {
   Record record;
 };
 
-absl::Status Run::Impl::Open(Client& client, std::string_view name,
-                             Device device, const RunSpec& spec,
+absl::Status Run::Impl::Open(Device device, const RunSpec& spec,
                              const RunOptions& options) {
   manifest = {spec, ranks_.rank(), ranks_.size()};
   first_step = options.first_step;
-  Opening opening = {options, {client, name, options, *this}};
-  absl::Status status = ranks_.Agree(Lease(opening, client, name, device));
+  Opening opening = {device, options, {client_, name_, options, *this}};
+  absl::Status status = ranks_.Agree(Lease(opening));
   if (status.ok()) status = Attach(opening);
   if (!status.ok() && opening.job) opening.job->DeleteIfEmpty();
   return status.ok() ? opening.fallback.Load() : status;
 }
 
-absl::Status Run::Impl::Lease(Opening& opening, Client& client,
-                              std::string_view name, Device device) {
+absl::Status Run::Impl::Lease(Opening& opening) {
+  const Device device = opening.device;
   const RunOptions& options = opening.options;
   RETURN_IF_ERROR(CheckRunSpec(manifest.spec));
   if (options.group != nullptr && options.group->device() != device) {
@@ -43,7 +44,7 @@ absl::Status Run::Impl::Lease(Opening& opening, Client& client,
   ASSIGN_OR_RETURN(
       opening.backends,
       Transactor::Backends::Create(device, manifest.spec.optimizers.size()));
-  ASSIGN_OR_RETURN(opening.job, JobPool::Open(client, name, manifest.rank,
+  ASSIGN_OR_RETURN(opening.job, JobPool::Open(client_, name_, manifest.rank,
                                               manifest.ranks, device, options));
   if (options.fresh) return absl::OkStatus();
   ASSIGN_OR_RETURN(
@@ -68,14 +69,26 @@ absl::Status Run::Impl::Inspect(Opening& opening) {
   return absl::OkStatus();
 }
 
+absl::Status Run::Impl::MakeWay(Opening& opening, absl::Status loss) {
+  ASSIGN_OR_RETURN(Strays strays, Strays::Find(client_, name_, ranks_));
+  if (loss.ok() && !opening.options.fresh) {
+    loss = strays.RequireBlank(opening.device, *opening.backends.run,
+                               opening.options.stream);
+  }
+  if (!loss.ok()) {
+    if (!absl::IsDataLoss(loss)) return loss;
+    RETURN_IF_ERROR(opening.fallback.Approve(loss));
+    recovery.lost = std::string(loss.message());
+  }
+  sequence = 0;
+  return strays.Delete();
+}
+
 absl::Status Run::Impl::Attach(Opening& opening) {
   const RunOptions& options = opening.options;
-  if (absl::Status found = ranks_.Agree(Inspect(opening)); !found.ok()) {
-    if (!absl::IsDataLoss(found)) return found;
-    RETURN_IF_ERROR(opening.fallback.Approve(found));
-    recovery.lost = std::string(found.message());
-    sequence = 0;
-  }
+  const absl::Status found = ranks_.Agree(Inspect(opening));
+  if (!found.ok() && !absl::IsDataLoss(found)) return found;
+  if (!found.ok() || sequence == 0) RETURN_IF_ERROR(MakeWay(opening, found));
   Backend& backend = *opening.backends.run;
   RETURN_IF_ERROR(ranks_.Agree(Map(opening)));
   ASSIGN_OR_RETURN(const uint64_t job, ranks_.Draw());
@@ -162,7 +175,11 @@ absl::Status Run::Impl::End(bool delete_pool, Stream stream) {
   }
   RETURN_IF_ERROR(transactor->Settle(stream));
   // The mark gives the job up, so none sets it while another may still save.
-  if (delete_pool) RETURN_IF_ERROR(ranks_.Agree(absl::OkStatus()));
+  // These calls wait for all.
+  if (delete_pool) {
+    ASSIGN_OR_RETURN(Strays strays, Strays::Find(client_, name_, ranks_));
+    RETURN_IF_ERROR(strays.Delete());
+  }
   RETURN_IF_ERROR(transactor->Store(&Control::attached_at,
                                     delete_pool ? kFinishing : 0, stream));
   RETURN_IF_ERROR(transactor->Synchronize(stream));

@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "absl/status/status.h"
 #include "client/worker/resume/job_pool.h"
@@ -18,11 +19,12 @@ namespace gpumemd {
 
 class Run::Impl {
  public:
-  explicit Impl(const Communicator* group) : ranks_(group) {}
+  Impl(Client client, std::string_view name, const Communicator* group)
+      : client_(std::move(client)), name_(name), ranks_(group) {}
 
   // Collective: it fails on all ranks or on none.
-  absl::Status Open(Client& client, std::string_view name, Device device,
-                    const RunSpec& spec, const RunOptions& options);
+  absl::Status Open(Device device, const RunSpec& spec,
+                    const RunOptions& options);
   absl::Status Commit(std::string_view state, Stream stream);
   absl::Status End(bool delete_pool, Stream stream);
 
@@ -41,14 +43,17 @@ class Run::Impl {
   // What Open has got so far.
   struct Opening;
 
-  absl::Status Lease(Opening& opening, Client& client, std::string_view name,
-                     Device device);
+  absl::Status Lease(Opening& opening);
   absl::Status Inspect(Opening& opening);
+  // For ranks that have no whole step, for the reason `loss` if it is an error.
+  absl::Status MakeWay(Opening& opening, absl::Status loss);
   absl::Status Attach(Opening& opening);
   absl::Status Map(Opening& opening);
   absl::Status Start(uint64_t job, Backend& backend, Stream stream);
   absl::Status Recover(const Control& found, Record record, Stream stream);
 
+  Client client_;
+  std::string name_;
   Ranks ranks_;
 };
 

@@ -61,6 +61,7 @@ absl::StatusOr<std::unique_ptr<Transactor>> Transactor::Create(
 Transactor::~Transactor() {
   for (const auto& optimizer : optimizers_) {
     optimizer->mode = FusedOptimizer::Impl::Mode::kRunEnded;
+    optimizer->gate_after_collective = nullptr;
   }
 }
 
@@ -69,7 +70,12 @@ absl::Status Transactor::Join(const Ranks& ranks, Stream stream) {
   ASSIGN_OR_RETURN(election_, Election::Create(*backend_, ranks, stream));
   ASSIGN_OR_RETURN(record_staging_,
                    backend_->Allocate(layout_.records[0].bytes()));
-  for (const auto& optimizer : optimizers_) optimizer->plan.set_gate(gate());
+  for (const auto& optimizer : optimizers_) {
+    optimizer->plan.set_gate(gate());
+    optimizer->gate_after_collective = [this](Stream on) {
+      return election_->GateAfterCollective(on);
+    };
+  }
   return absl::OkStatus();
 }
 
@@ -156,7 +162,7 @@ absl::Status Transactor::Prepare(const Record& record, Stream stream) {
       if (mask == nullptr) continue;
       RETURN_IF_ERROR(backend_->kernels().CopyOne(
           {layout_.optimizers[i].next_masks[index], mask,
-           MaskBytes(plan.parameters()[index].size)},
+           UnpaddedMaskBytes(plan.parameters()[index].size)},
           gate(), stream));
     }
   }

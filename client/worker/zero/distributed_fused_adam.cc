@@ -260,7 +260,12 @@ struct DistributedFusedAdam::Impl {
     RETURN_IF_ERROR(rank.shards.AllGather(
         Element(whole, wire, bucket.shard_size * rank.shards.rank()), whole,
         bucket.shard_size, wire, stream));
-    return rank.Run(incoming, stream);
+    // An aborted gather leaves another bucket's weights in the staging buffer.
+    kernels::Gate gate = nullptr;
+    if (run != nullptr && run->gate_after_collective) {
+      ASSIGN_OR_RETURN(gate, run->gate_after_collective(stream));
+    }
+    return Pack(rank.shards.device(), incoming, stream, gate);
   }
 
   // In the order of forward, the reverse of the gradients'.

@@ -135,7 +135,8 @@ __device__ __forceinline__ void PackTile(const PackRange& tile) {
 // kFloat64 is whether any range needs it, which costs registers.
 template <int kCapacity, bool kFloat64>
 __global__ void __launch_bounds__(kThreads)
-    PackRanges(const __grid_constant__ Table<kCapacity> table) {
+    PackRanges(const __grid_constant__ Table<kCapacity> table, Gate gate) {
+  if (IsClosed(gate)) return;
   uint32_t index = 0;
   for (uint32_t span = table.size; span > 1; span -= span / 2) {
     if (table.first_tiles[index + span / 2] <= blockIdx.x) index += span / 2;
@@ -150,7 +151,8 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <int kCapacity, bool kFloat64>
-cudaError_t Launch(std::span<const PackRange> ranges, cudaStream_t stream) {
+cudaError_t Launch(std::span<const PackRange> ranges, Gate gate,
+                   cudaStream_t stream) {
   Table<kCapacity> table;
   table.size = 0;
   uint64_t tiles = 0;
@@ -160,18 +162,18 @@ cudaError_t Launch(std::span<const PackRange> ranges, cudaStream_t stream) {
     tiles += (range.count + kTile - 1) / kTile;
   }
   if (tiles > INT32_MAX) return cudaErrorInvalidValue;
-  PackRanges<kCapacity, kFloat64><<<tiles, kThreads, 0, stream>>>(table);
+  PackRanges<kCapacity, kFloat64><<<tiles, kThreads, 0, stream>>>(table, gate);
   return cudaGetLastError();
 }
 
-cudaError_t LaunchBatch(std::span<const PackRange> ranges,
+cudaError_t LaunchBatch(std::span<const PackRange> ranges, Gate gate,
                         cudaStream_t stream) {
   if (std::any_of(ranges.begin(), ranges.end(), pack::NeedsFloat64)) {
-    return Launch<kPackRangesPerLaunch, true>(ranges, stream);
+    return Launch<kPackRangesPerLaunch, true>(ranges, gate, stream);
   }
   return ranges.size() <= kFewRanges
-             ? Launch<kFewRanges, false>(ranges, stream)
-             : Launch<kPackRangesPerLaunch, false>(ranges, stream);
+             ? Launch<kFewRanges, false>(ranges, gate, stream)
+             : Launch<kPackRangesPerLaunch, false>(ranges, gate, stream);
 }
 
 __global__ void MeanOfRows(const uint16_t* source, int rows, uint64_t count,
@@ -183,7 +185,7 @@ __global__ void MeanOfRows(const uint16_t* source, int rows, uint64_t count,
 }  // namespace
 
 absl::Status PackOnGpu(int ordinal, std::span<const PackRange> ranges,
-                       CUstream_st* stream) {
+                       CUstream_st* stream, Gate gate) {
   std::vector<PackRange> work(ranges.begin(), ranges.end());
   std::erase_if(work, pack::ChangesNothing);
   if (work.empty()) return absl::OkStatus();
@@ -193,7 +195,7 @@ absl::Status PackOnGpu(int ordinal, std::span<const PackRange> ranges,
          done += kPackRangesPerLaunch) {
       const size_t size =
           std::min<size_t>(work.size() - done, kPackRangesPerLaunch);
-      error = LaunchBatch({work.data() + done, size}, stream);
+      error = LaunchBatch({work.data() + done, size}, gate, stream);
     }
     return error;
   });

@@ -117,6 +117,7 @@ int gpumemd_run_commit(gpumemd_run* run, const char* state, uint64_t bytes,
 int gpumemd_run_clear_gradients(gpumemd_run* run, void* stream);
 int gpumemd_run_close(gpumemd_run* run, void* stream);
 int gpumemd_run_finish(gpumemd_run* run, void* stream);
+int gpumemd_poison_runs(const char* device);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -34,7 +34,6 @@ class Job:
         optimizers: Sequence[Optimizer],
         extra: Mapping[str, Any],
         device: object,
-        group: object,
     ) -> None:
         self.optimizers = optimizers
         self.fallback = Fallback()
@@ -45,7 +44,6 @@ class Job:
         for number, optimizer in enumerate(optimizers):
             self._members.append(self._enlist(number, optimizer))
         self.device = _choose_device(device, self.tensors)
-        self.group = _choose_group(group, optimizers, self.device)
         self.extras = Extras(extra, self.tensors, self.device)
         self.tensors.check_not_aliased()
         self._names = {key: entry.name for key, entry in self.tensors.weights.items()}
@@ -76,7 +74,11 @@ class Job:
             self._sharded[number] = ShardedStage(optimizer)
         return members
 
-    def open(self, name: str, flags: int, first_step: int) -> Handle:
+    def join(self, group: object) -> None:
+        """Collective, unlike the constructor."""
+        self.group = _bind_group(group, self.optimizers, self.device)
+
+    def open(self, client: Handle, name: str, flags: int, first_step: int) -> Handle:
         """Calls gpumemd_run_resume."""
         weights = _native.SpecArray([entry.spec() for entry in self.tensors.weights.values()])
         buffers = _native.SpecArray([entry.spec() for entry in self.tensors.buffers.values()])
@@ -109,7 +111,7 @@ class Job:
             )
             arguments = *target, ctypes.byref(spec), ctypes.byref(options)
             with self.fallback.offered(self, options):
-                return Handle("run", library.gpumemd_run_resume, _native.connect(), *arguments)
+                return Handle("run", library.gpumemd_run_resume, client, *arguments)
 
         return _native.waiting(call)
 
@@ -279,10 +281,14 @@ def _choose_device(requested: Any, tensors: JobTensors) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
-def _choose_group(group: Any, optimizers: Sequence[Optimizer], device: torch.device) -> Any:
+def default_group(optimizers: Sequence[object]) -> Any:
+    """None stands for torch's default group."""
+    sharded = (each for each in optimizers if isinstance(each, DistributedFusedAdam))
+    return next((each.process_group for each in sharded), None)
+
+
+def _bind_group(group: Any, optimizers: Sequence[Optimizer], device: torch.device) -> Any:
     sharded = [each for each in optimizers if isinstance(each, DistributedFusedAdam)]
-    if group is None and sharded:
-        group = sharded[0].process_group
     ranks = native_communicator(group, device)
     if any(each.process_group_size > ranks.size or each.device != device for each in sharded):
         raise InvalidArgumentError(

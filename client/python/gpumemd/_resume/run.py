@@ -13,15 +13,17 @@ from typing import Any, TypeVar
 
 import torch
 
-from gpumemd import _abi, _log, _torch
+from gpumemd import _abi, _log, _native, _torch
 from gpumemd._native import Handle, library
-from gpumemd._resume import generators, stored_state
+from gpumemd._resume import abort_watch, generators, stored_state
+from gpumemd._resume.agreement import on_all_or_none
 from gpumemd._resume.batches import Batches
-from gpumemd._resume.job import Job, Optimizer
+from gpumemd._resume.job import Job, Optimizer, default_group
 from gpumemd._resume.late_changes import LateChanges
 from gpumemd._resume.loader import Source
 from gpumemd._resume.snapshotter import Snapshotter
 from gpumemd._resume.stage import Staging
+from gpumemd.communicator import native_communicator
 from gpumemd.errors import Error, InvalidArgumentError, RunFinishedError
 from gpumemd.pool import Pool
 from gpumemd.snapshots import Snapshot, StrPath, _encode_path
@@ -80,22 +82,28 @@ def resume(
         fallback: A snapshot to go on from if the job's pools are gone, unless `snapshot` holds a
             later step.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise InvalidArgumentError("the model must be a Module; wrap several in a ModuleDict")
-    if not isinstance(extra, Mapping | None):
-        raise InvalidArgumentError(
-            'extra must map names to objects, as in {"scheduler": scheduler}'
-        )
-    if not 0 <= operator.index(first_step) < 2**62:
-        raise InvalidArgumentError(f"first_step is {first_step}; it must be 0 or more")
-    optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
-    snapshotter = Snapshotter(snapshot, snapshot_every)
-    job = Job(model, list(map(_unwrapped, optimizers)), extra or {}, device, group)
-    job.fallback.paths = [_encode_path(path) for path in (snapshot, fallback) if path is not None]
-    _pickle(job.extras.capture())  # Fails before a pool exists.
+    given = optimizer if isinstance(optimizer, Sequence) else [optimizer]
+    optimizers = list(map(_unwrapped, given))
+    group = default_group(optimizers) if group is None else group
+    with on_all_or_none(native_communicator(group, "cpu"), f"resume {name!r}"):
+        if not isinstance(model, torch.nn.Module):
+            raise InvalidArgumentError("the model must be a Module; wrap several in a ModuleDict")
+        if not isinstance(extra, Mapping | None):
+            raise InvalidArgumentError(
+                'extra must map names to objects, as in {"scheduler": scheduler}'
+            )
+        if not 0 <= operator.index(first_step) < 2**62:
+            raise InvalidArgumentError(f"first_step is {first_step}; it must be 0 or more")
+        snapshotter = Snapshotter(snapshot, snapshot_every)
+        job = Job(model, optimizers, extra or {}, device)
+        paths = snapshot, fallback
+        job.fallback.paths = [_encode_path(path) for path in paths if path is not None]
+        _pickle(job.extras.capture())  # Fails before a pool exists.
+        client = _native.connect()
+    job.join(group)
     flags = _abi.RUN_FRESH * bool(fresh) | _abi.RUN_STANDBY * bool(standby)
     try:
-        handle = job.open(name, flags, operator.index(first_step))
+        handle = job.open(client, name, flags, operator.index(first_step))
     except Error as error:
         if standby and error.code == "ALREADY_EXISTS":
             raise RunFinishedError(str(error)) from None
@@ -144,6 +152,7 @@ class Run:
         self.repaired = bool(found.repaired)
         self.deaths: int = found.deaths
         self._voted = False
+        self._stop_watch = weakref.finalize(self, abort_watch.start(job.device, job.group.size))
         try:
             if self.resumed:
                 self._take_over(found)
@@ -401,6 +410,7 @@ class Run:
                 f"cannot copy the model out of job {self.name!r} ({error}), so writing to it "
                 "still changes the job"
             )
+        self._stop_watch()  # Last, since the above waits for the queued commits.
 
 
 @atexit.register
