@@ -7,7 +7,7 @@ import signal
 
 _context = multiprocessing.get_context("forkserver")
 # A first optimizer would import torch._dynamo, which takes seconds.
-_context.set_forkserver_preload(["torch", "torch._dynamo", "gpumemd._resume.run"])
+_context.set_forkserver_preload(["pytest", "torch", "torch._dynamo", "gpumemd._resume.run"])
 
 
 def _main(environment, target, pipe, arguments):
