@@ -66,10 +66,24 @@ install_linters() {
   install_python lint
 }
 
+# Only this file of Debian's package, which would start a server.
+install_promtool() {
+  PATH=$PATH:$cache/promtool
+  if command -v promtool >/dev/null || ! command -v apt-get >/dev/null; then return; fi
+  say "unpacking promtool into $cache/promtool"
+  mkdir -p "$cache/promtool"
+  if ! (cd "$cache/promtool" && apt-get download -qq prometheus >&2 &&
+    dpkg-deb --fsys-tarfile prometheus_*.deb | tar -x --strip-components=3 ./usr/bin/promtool &&
+    rm prometheus_*.deb); then
+    say "found no promtool in the package prometheus, so its tests will be skipped"
+  fi
+}
+
 # The programs that the tests check gpumemd against. A test whose program is missing skips.
 install_test_tools() {
   install_packages bash-completion debhelper dpkg-dev fish iproute2 jq lintian man-db \
-    patchelf promtool systemd zsh
+    patchelf systemd zsh
+  install_promtool
   PATH=$PATH:$cache/tools/bin
   local program missing=()
   for program in etcd grpcurl helm kube-apiserver kubectl; do
