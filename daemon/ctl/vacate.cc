@@ -2,6 +2,7 @@
 #include <map>
 #include <thread>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "daemon/ctl/commands.h"
 #include "daemon/ctl/display.h"
@@ -91,7 +92,8 @@ absl::Status Vacate(const Arguments& arguments) {
       const std::string name = Printable(pool.name());
       absl::StrAppendFormat(&text, "%s %s (%s of %s)\n", words.at(fate), name,
                             FormatBytes(pool.size_bytes()), gpu);
-      if (fate == Fate::kStuck) causes += "\n  " + name + ": " + cause;
+      if (fate == Fate::kStuck)
+        absl::StrAppend(&causes, "\n  ", name, ": ", cause);
     }
   }
   if (arguments.json) {
