@@ -228,7 +228,9 @@ def test_snapshot_command_works_and_the_rpc_needs_its_drop_in(vm):
     vm(block("systemd.md", "snapshot-rpc.conf"))
     assert '"done": true' in vm(call)
     assert vm("stat -c %U:%a /home/alice/rpc.safetensors") == "alice:600"
-    vm("cmp /home/alice/{command,rpc}.safetensors")
+    for name in ("command", "rpc"):
+        vm(f"{ALICE} gpumemctl restore {name} /home/alice/{name}.safetensors --device host")
+        assert act(vm, f"open {name} host", "read w") == "7"
     assert "Permission denied" in vm.run(call.replace("/home/alice", "/etc"))[1]
     vm(f"rm {DROP_INS}/snapshot-rpc.conf; systemctl daemon-reload; systemctl restart gpumemd")
     assert act(vm, "open p host", "read w") == "7"
