@@ -237,19 +237,15 @@ def test_snapshot_command_works_and_the_rpc_needs_its_drop_in(vm):
     vm("gpasswd -d alice gpumemd")
 
 
-def test_thousands_of_descriptors_come_back(vm):
-    # More than the limit of 1,024 that a service starts with.
-    count = 1500
-    # Each takes 2 MiB of the budget, and touches one page.
-    vm(f"sed -i 's/^#host_budget.*/host_budget = \"4GiB\"/' {CONFIG}; systemctl reload gpumemd")
-    vm(f"""for n in $(seq {count}); do
-            printf '%s\\n' "open p$n host durable" 'create w 9' 'fill w 7' close
-        done | {ALICE} {ACTOR} | sort -u | cmp - <(echo 'ok ')
-        systemctl daemon-reload
-        systemctl restart gpumemd""")
-    assert show(vm, "NFileDescriptorStore") == str(count)
-    assert len(pools(vm)) == count
-    assert act(vm, f"open p{count} host", "read w") == "7"
+def test_more_descriptors_than_a_services_usual_limit_come_back(vm):
+    count = 1100
+    # Only the pages that are written take memory.
+    vm(f"sed -i 's/^#host_budget.*/host_budget = \"1TiB\"/' {CONFIG}; systemctl reload gpumemd")
+    tensors = [f"create w{number} {32 << 20}" for number in range(count)]
+    act(vm, "open p host durable", *tensors, f"fill w{count - 1} 7")
+    vm("systemctl daemon-reload; systemctl restart gpumemd")
+    assert pools(vm)["p"]["segmentCount"] == int(show(vm, "NFileDescriptorStore")) == count
+    assert act(vm, "open p host", f"read w{count - 1}") == "7"
 
 
 def test_stop_frees_the_pools_and_the_next_start_names_them(vm):
