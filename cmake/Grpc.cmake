@@ -3,6 +3,19 @@
 find_package(gRPC 1.52 CONFIG QUIET GLOBAL)
 if(gRPC_FOUND)
   gpumemd_report(gRPC ${gRPC_VERSION} ${gRPC_DIR})
+  # gRPC's headers destroy an absl::Mutex. A current abseil that was built with
+  # NDEBUG has the code for that only for callers that define it too.
+  include(CheckCXXSourceCompiles)
+  block()
+    set(CMAKE_REQUIRED_LIBRARIES absl::synchronization)
+    check_cxx_source_compiles([[
+      #include "absl/synchronization/mutex.h"
+      int main() { delete new absl::Mutex; }
+    ]] GPUMEMD_ABSL_ALLOWS_ASSERTIONS)
+  endblock()
+  if(NOT GPUMEMD_ABSL_ALLOWS_ASSERTIONS)
+    target_compile_definitions(gRPC::grpc++ INTERFACE NDEBUG)
+  endif()
   return()
 endif()
 

@@ -44,8 +44,9 @@ absl::Status AdminApi::Once(Node::Lock& lock, const std::string& request_id,
           "that request_id was used for another request; choose a new one");
     }
     if (earlier.response) {
-      response.ParseFromString(*earlier.response);
-      return absl::OkStatus();
+      return response.ParseFromString(*earlier.response)
+                 ? absl::OkStatus()
+                 : absl::InternalError("cannot read the earlier response");
     }
     if (!node_.Wait(lock, absl::InfiniteFuture())) return node_.CheckRunning();
   }

@@ -36,7 +36,7 @@ grpc::Status ToGrpc(const absl::Status& status) {
   google::rpc::Status rich;
   rich.set_code(status.raw_code());
   rich.set_message(shorten(MessageOf(status), 1400));
-  rich.add_details()->PackFrom(info);
+  if (!rich.add_details()->PackFrom(info)) rich.clear_details();
   return grpc::Status(static_cast<grpc::StatusCode>(status.raw_code()),
                       rich.message(), rich.SerializeAsString());
 }
@@ -153,7 +153,7 @@ class Server final : public GrpcServer {
 void EnableStandardServices() {
   grpc::EnableDefaultHealthCheckService(true);
   // Naming these keeps the linker from dropping them.
-  grpc::health::v1::HealthCheckRequest::descriptor();
+  static_cast<void>(grpc::health::v1::HealthCheckRequest::descriptor());
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
 }
 

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pytest
 from install_harness import (
+    BUILD,
     CACHE,
     PROGRAMS,
     ROOT,
@@ -32,6 +33,14 @@ pytestmark = needs_checkout
 
 # What manylinux lets a wheel expect of the system.
 SYSTEM = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|z))\.so[.\d]*")
+# The tests of what install.md says that the oldest PyTorch lacks.
+NEWER_PYTORCH = (
+    "accumulate_in_float32",
+    "(masters_are_the_float32_run and True)",  # With accumulate_in_fp32.
+    "look_alike_is_noticed",
+    "need_no_new_checks",
+    "other_kind_of_decay",
+)
 COUNT = """
 import ctypes, sys, gpumemd
 count = gpumemd.open_pool(sys.argv[1], "host", durable=True).tensor("count", (1,), "int64")
@@ -212,7 +221,9 @@ def test_the_resume_example_runs_on_the_oldest_pytorch(old_pytorch, tmp_path):
 def test_the_optimizers_and_resume_pass_their_tests_on_the_oldest_pytorch(old_pytorch, tmp_path):
     package = site_of(old_pytorch) / "gpumemd"
     # The tests look for the programs as they lie in a build folder.
-    (tmp_path / "bin").symlink_to(package / "bin")
+    (tmp_path / "bin").mkdir()
+    for program in [*package.glob("bin/*"), BUILD / "bin/attach_bench"]:
+        (tmp_path / "bin" / program.name).symlink_to(program)
     (tmp_path / "lib").mkdir()
     link = tmp_path / "lib/libgpumemd.so.0"
     link.symlink_to(package / link.name)
@@ -220,7 +231,14 @@ def test_the_optimizers_and_resume_pass_their_tests_on_the_oldest_pytorch(old_py
     env = environment(old_pytorch / "bin", GPUMEMD_LIBRARY=link)
     topics = ["optimizers", "loss_scaler", "multi_tensor", "pool_api", "resume"]
     files = [f"tests/python/test_{topic}.py" for topic in topics]
-    print(run("python", "-m", "pytest", "-q", "-pno:cacheprovider", *files, env=env, cwd=ROOT))
+    options = [
+        "-q",
+        "--tb=short",
+        "-pno:cacheprovider",
+        "-k",
+        f"not ({' or '.join(NEWER_PYTORCH)})",
+    ]
+    print(run("python", "-m", "pytest", *options, *files, env=env, cwd=ROOT))
 
 
 @pytest.mark.slow

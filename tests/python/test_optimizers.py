@@ -236,7 +236,7 @@ def test_tensors_that_cannot_be_stepped_are_refused(tensor, gradient, message):
 def fill_gradients(parameters, seed):
     torch.manual_seed(seed)
     for p in parameters:
-        p.grad = torch.randn(p.shape, device=p.device).to(p.grad_dtype)
+        p.grad = torch.randn(p.shape, device=p.device).to(getattr(p, "grad_dtype", p.dtype))
 
 
 def everything(optimizer):
