@@ -201,8 +201,9 @@ TEST_P(SnapshotTest, OneRanksRefusalOfTheStateKeepsEveryPool) {
 
 TEST_P(SnapshotTest, ADigestSeesEveryByteAndItsPlaceButNotItsAddress) {
   const auto copier = Must(Copier::Create(Device::Host()));
-  const auto digest = [&](std::string_view bytes) {
-    return Must(copier->Digests({{{bytes.data(), bytes.size()}}}))[0];
+  const auto digest = [&](const std::string& bytes, size_t first = 0) {
+    const kernels::Extent extent = {&bytes[first], bytes.size() - first};
+    return Must(copier->Digests({&extent, 1}))[0];
   };
   const std::string text =
       "one word"
@@ -216,7 +217,7 @@ TEST_P(SnapshotTest, ADigestSeesEveryByteAndItsPlaceButNotItsAddress) {
     changed[i] ^= 1;
     seen.insert(digest(changed));
     const std::string shifted = std::string(i, ' ') + text;
-    EXPECT_EQ(digest(std::string_view(shifted).substr(i)), digest(text));
+    EXPECT_EQ(digest(shifted, i), digest(text));
   }
   EXPECT_EQ(seen.size(), text.size() + 2);
 }
