@@ -86,7 +86,7 @@ absl::Status Run::Impl::MakeWay(Opening& opening, absl::Status loss) {
 
 absl::Status Run::Impl::Attach(Opening& opening) {
   const RunOptions& options = opening.options;
-  const absl::Status found = ranks_.Agree(Inspect(opening));
+  absl::Status found = ranks_.Agree(Inspect(opening));
   if (!found.ok() && !absl::IsDataLoss(found)) return found;
   if (!found.ok() || sequence == 0) RETURN_IF_ERROR(MakeWay(opening, found));
   Backend& backend = *opening.backends.run;
