@@ -18,7 +18,7 @@ _PERIOD_SECONDS = 0.1
 
 
 def _failed_groups(device: torch.device) -> set[str]:
-    failed = set()
+    failed: set[str] = set()
     for group in list(dist.distributed_c10d._world.pg_map):
         # Gloo keeps no error, nor does an older PyTorch.
         with contextlib.suppress(RuntimeError, AttributeError):
