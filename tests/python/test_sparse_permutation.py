@@ -1,7 +1,12 @@
 """Permutation leaves a model's output as it was, and gains wherever that is safe."""
 
+import collections
 import copy
+import dataclasses
+import enum
+import functools
 import logging
+import types
 
 import pytest
 import torch
@@ -160,6 +165,50 @@ class TwoOptions(Optional):
         return self.c(self.b(x + y if y is not None and z is None else x))
 
 
+def tap(stage, x):
+    total = 0
+    for layer in stage:
+        x = layer(x)
+        total = total + x
+    return total
+
+
+def tap_first(model, x):
+    return model.body[0](x) + model.body(x) + model.safe(x)
+
+
+def tap_inner(block, x):
+    return block.b(block.a(x)) + block.a(x)
+
+
+class Helped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stages, self.safe = nn.ModuleList([mlp()]), mlp()
+
+    def forward(self, x):
+        return sum(tap(stage, self.safe(x)) for stage in self.stages) * len(x)
+
+
+class HandsOverItself(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.other = mlp(), between(lambda m, x: x)
+        self.safe = Net(lambda m, x: m.d(m.c(x)), c=linear(), d=linear())
+
+    def forward(self, x):
+        return tap_first(self, x) * len(x) + tap_inner(self.other, x)
+
+
+def chunked(combine):
+    return Net(lambda m, x: m.b(combine(m.a(x))), a=linear(32, 64), b=linear())
+
+
+def gate(x):
+    first, second = x.chunk(2, dim=-1)
+    return first * functional.silu(second)
+
+
 def excite(m, x):
     n, c, _, _ = x.size()
     gate = m.up(m.down(functional.adaptive_avg_pool2d(x, 1).view(n, c)).relu())
@@ -312,6 +361,17 @@ CASES = {
     "nested loops": (lambda: nested_loops(nn.ModuleList), VECTOR, ""),
     "nested loops in a sequence": (lambda: nested_loops(lambda x: nn.Sequential(*x)), VECTOR, ""),
     "indexed twice": (Indexing, VECTOR, ""),
+    "a helper loops": (Helped, VECTOR, "safe.2"),
+    "a helper takes the model": (HandsOverItself, VECTOR, "safe.d"),
+    "a helper in an attribute": (
+        lambda: Net(functools.partial(lambda m, x: tap(m.body, x) * len(x)), body=mlp()),
+        VECTOR,
+        "",
+    ),
+    "chunks": (lambda: chunked(gate), SEQUENCE, "b"),
+    "one chunk": (lambda: chunked(lambda x: torch.chunk(x, 2, -1)[1]), SEQUENCE, "b"),
+    "chunks and a slice": (lambda: chunked(lambda x: gate(x) + x[..., 8:40]), SEQUENCE, ""),
+    "chunks of the batch": (lambda: between(lambda m, x: x.chunk(2)[0].flip(-1)), VECTOR, ""),
     "keywords": (Keywords, VECTOR, ""),
     "one of two options": (TwoOptions, VECTOR, "c"),
     "stored activation": (lambda: between(store), VECTOR, ""),
@@ -389,10 +449,11 @@ def test_the_output_is_unchanged(device, case):
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["GPT2", "Bert", "Llama"])
+@pytest.mark.parametrize("family", ["GPT2", "Bert", "Llama", "Phi3", "OPT", "Albert"])
 def test_the_mlps_of_hugging_face_models_are_permuted(family):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64}
+    sizes |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "ffn_dim": 64}
     config = getattr(transformers, f"{family}Config")(vocab_size=64, num_hidden_layers=2, **sizes)
     model = randomized(getattr(transformers, f"{family}Model")(config)).eval()
     tokens = torch.randint(64, (2, 7))
@@ -401,6 +462,9 @@ def test_the_mlps_of_hugging_face_models_are_permuted(family):
         "GPT2": "h.{}.mlp.c_proj",
         "Bert": "encoder.layer.{}.output.dense",
         "Llama": "layers.{}.mlp.down_proj",
+        "Phi3": "layers.{}.mlp.down_proj",
+        "OPT": "decoder.layers.{}.fc2",
+        "Albert": "encoder.albert_layer_groups.0.albert_layers.0.ffn_output",
     }[family]
     assert permute(model) >= {name.format(0), name.format(1)}
     torch.testing.assert_close(model(tokens).last_hidden_state, before, rtol=1e-4, atol=1e-4)
@@ -473,6 +537,163 @@ def test_tracing_leaves_nothing_on_the_model():
     model = between(remember, last=None, history=[])
     permute(model)
     assert (model.last, model.history) == (None, [])
+
+
+@dataclasses.dataclass(slots=True)
+class Box:
+    value: object = None
+
+
+ELSEWHERE = []
+# A place to keep a value, how a forward writes to it, and what it holds.
+STORES = {
+    "deque": (lambda: collections.deque([1], 2), lambda s, x: s.append(x), list),
+    "nested": (lambda: {"h": ([],)}, lambda s, x: s["h"][0].append(x), lambda s: s["h"][0][:]),
+    "namespace": (types.SimpleNamespace, lambda s, x: setattr(s, "h", x), lambda s: {**vars(s)}),
+    "slots": (Box, lambda s, x: setattr(s, "value", x), lambda s: s.value),
+}
+
+
+@pytest.mark.parametrize("example", [None, torch.ones(VECTOR)])
+@pytest.mark.parametrize("kind", STORES)
+def test_a_stored_value_keeps_its_order_and_is_taken_out_again(kind, example):
+    make, write, read = STORES[kind]
+
+    def remember(m, x):
+        write(m.store, x)
+        m.calls += 1
+        m.counts["all"].data[:2] += 1
+        return m.c(x)
+
+    state = {"store": make(), "calls": torch.zeros(()), "counts": {"all": torch.zeros(4)}}
+    model = between(remember, c=linear(), **state)
+    assert permute(model, example_inputs=example) == {"b"}
+    assert read(model.store) == read(make())
+    assert model.calls == model.counts["all"].sum() == 0
+
+
+@pytest.mark.parametrize(("read", "expected"), [(len, {"b"}), (sum, set())])
+def test_a_value_stored_outside_the_model_keeps_its_order(read, expected):
+    model = between(lambda m, x: (ELSEWHERE.append(x), read(ELSEWHERE), m.c(x))[2], c=linear())
+    assert permute(model) == expected
+    ELSEWHERE.clear()
+
+
+class Wanted(enum.Enum):
+    HIDDEN = 1
+
+
+def lacks(value):
+    return value is None
+
+
+class Asked(Optional):
+    def __init__(self, wants_hidden):
+        super().__init__()
+        self.wants_hidden = wants_hidden
+
+    def forward(self, x, option):
+        hidden = self.a(x)
+        output = self.c(self.b(hidden))
+        return hidden if self.wants_hidden(option) else output
+
+
+class AskedByDefault(Asked):
+    def forward(self, x, option="logits"):
+        return super().forward(x, option)
+
+
+@pytest.mark.parametrize("kind", [Asked, AskedByDefault])
+@pytest.mark.parametrize(
+    ("wants_hidden", "option", "expected"),
+    [
+        (lacks, None, {"c"}),
+        (lambda option: option is True, True, {"c"}),
+        (lambda option: option is False, False, {"c"}),
+        (lambda option: option is Wanted.HIDDEN, Wanted.HIDDEN, {"c"}),
+        ({"hidden": True}.get, "hidden", set()),
+    ],
+)
+def test_an_argument_that_is_tested_by_identity_or_as_a_key(kind, wants_hidden, option, expected):
+    model, x = kind(wants_hidden), torch.randn(VECTOR)
+    before = model(x, option)
+    assert permute(model) == expected
+    assert torch.equal(model(x, option), before)
+
+
+def with_buffer(persistent):
+    model = between(lambda m, x: x - m.mean if m.task else x)
+    model.register_buffer("mean", torch.randn(32), persistent)
+    return model
+
+
+def headed(run, heads):
+    return Net(lambda m, x: run(m, m.a(x)), a=linear(), heads=heads)
+
+
+IDLE = {
+    "holder": lambda: headed(
+        lambda m, h: m.heads.aux(h) if m.task else m.heads.cls(h),
+        Net(None, cls=linear(), aux=linear()),
+    ),
+    "holder that runs": lambda: between(
+        lambda m, h: m.heads.aux(h) if m.task else (m.heads(torch.ones(32)), h)[1],
+        heads=Net(lambda m, x: m.own(x), own=linear(), aux=linear()),
+    ),
+    "sequence": lambda: headed(lambda m, h: m.heads[m.task](h), nn.Sequential(linear(), linear())),
+    "buffer": lambda: with_buffer(True),
+    "unsaved buffer": lambda: with_buffer(False),
+    "attribute": lambda: between(lambda m, x: x - m.mean if m.task else x, mean=torch.randn(32)),
+}
+
+
+@pytest.mark.parametrize("case", IDLE)
+def test_what_a_flag_leaves_idle_still_reads_the_old_order(case):
+    model, x = IDLE[case](), torch.randn(VECTOR)
+    model.task = 1
+    before = model(x)
+    model.task = 0
+    assert not permute(model)
+    model.task = 1
+    assert torch.equal(model(x), before)
+
+
+@pytest.mark.parametrize("wrap", [Box, lambda y: [types.SimpleNamespace(y={"y": y})]])
+def test_example_inputs_see_into_any_output(wrap):
+    inner = between(lambda m, x: x.flip(-1) if type(x) is torch.Tensor else x)
+    model = Net(lambda m, x: wrap(m.inner(x)) if len(x) else None, inner=inner)
+    assert not permute(model, example_inputs=torch.randn(VECTOR))
+    assert "changed the output" in ASP.report(model).layers["inner.b.weight"].permutation_note
+
+
+def test_example_inputs_need_an_output_to_compare():
+    model = Net(lambda m, x: m.body(x).sum().item(), body=mlp())
+    before = copy.deepcopy(model)
+    with pytest.raises(gpumemd.InvalidArgumentError, match="a float that holds no tensor"):
+        ASP.prune_trained_model(model, example_inputs=torch.randn(VECTOR))
+    assert all(map(torch.equal, model.parameters(), before.parameters()))
+
+
+@pytest.mark.parametrize("take", [lambda backbone: backbone, copy.deepcopy])
+def test_a_backbone_that_is_already_pruned_stays_under_its_masks(take):
+    backbone = mlp()
+    ASP.prune_trained_model(backbone, effort=0.05)
+    model = nn.Sequential(take(backbone), linear(), linear())
+    before = copy.deepcopy(model[0].state_dict())
+    report = ASP.prune_trained_model(model, effort=0.05, disallowed_layer_names=["0"])
+    torch.testing.assert_close(model[0].state_dict(), before, rtol=0, atol=0)
+    assert "another pruning" in report.layers["1.weight"].permutation_note
+    assert report.layers["2.weight"].permuted
+
+
+def test_a_trunk_that_another_model_shares_keeps_its_order():
+    trunk, x = linear(), torch.randn(VECTOR)
+    first, second = (nn.Sequential(trunk, linear(), linear()) for _ in range(2))
+    ASP.init_model_for_pruning(second, torch.ones_like)
+    before = second(x)
+    assert permute(first) == {"2"}
+    assert "shares a layer" in ASP.report(first).layers["1.weight"].permutation_note
+    assert torch.equal(second(x), before)
 
 
 def test_pruning_keeps_more_and_says_what_it_left_alone(device, caplog):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from gpumemd.sparsity import _bytecode, _modules, _spaces, _trace
+from gpumemd.sparsity import _bytecode, _layers, _modules, _spaces, _trace
 from gpumemd.sparsity._rules import Channels, Number, Opaque, Rules, Shape, Unknown
 from gpumemd.sparsity._spaces import Bindings
 
@@ -19,14 +19,28 @@ def tensors_of(module: nn.Module, recurse: bool = True) -> list[torch.Tensor]:
     return [*module.parameters(recurse), *module.buffers(recurse)]
 
 
-def _idle_parts(module: nn.Module, used: set[torch.Tensor]) -> Iterator[str]:
-    """The names of its own parameters, and of its parts with parameters, that are not `used`."""
-    yield from (key for key, p in module.named_parameters(recurse=False) if p not in used)
+def _held_by(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Its own parameters, and its other tensors that could have channels."""
+    others = (module._buffers | vars(module)).items()
+    return dict(module.named_parameters(recurse=False)) | {
+        key: value
+        for key, value in others
+        if type(value) is torch.Tensor and value.numel() > 1 and not _layers.is_pruning_buffer(key)
+    }
+
+
+def _idle_parts(
+    module: nn.Module, used: set[torch.Tensor], entered: set[nn.Module], named: set[str]
+) -> Iterator[str]:
+    """The names of its tensors that are not `used`.
+
+    A part that was `entered` answers for its own, except those that this module's code `named`.
+    """
+    yield from (key for key, tensor in _held_by(module).items() if tensor not in used)
     for name, part in module.named_children():
-        if isinstance(part, _CONTAINERS):
-            yield from (f"{name}.{inner}" for inner in _idle_parts(part, used))
-        elif (parameters := list(part.parameters())) and used.isdisjoint(parameters):
-            yield name
+        for inner in _idle_parts(part, used, entered, named):
+            if part not in entered or inner.partition(".")[0] in named:
+                yield f"{name}.{inner}"
 
 
 class Analysis:
@@ -93,8 +107,7 @@ class Analysis:
         reason = f"{self._label(module)} cannot be traced"
         self.bindings.pin_all(tensors_of(module, recurse=False), reason)
         methods = methods or {"forward"}
-        foreign, handled = _bytecode.reached_into(type(module), methods)
-        deep = _bytecode.goes_deep(type(module), methods)
+        foreign, handled, deep = _bytecode.reached_into(module, methods)
         for name, part in module.named_modules():
             if name and (called := foreign & _bytecode.own_methods(type(part))):
                 self._open(part, called)
@@ -105,13 +118,14 @@ class Analysis:
                 self._handle(part, deep, reason)
         # BERT and its kin keep their MLP in a method, and not in a module.
         covered: set[nn.Module] = set()
-        chunked = getattr(type(module), "feed_forward_chunk", None)
-        if chunked is not None and chunked.__module__.startswith("transformers."):
-            covered = self._follow(module, "feed_forward_chunk")
+        for method in ("feed_forward_chunk", "ff_chunk"):
+            chunked = getattr(type(module), method, None)
+            if chunked is not None and chunked.__module__.startswith("transformers."):
+                covered |= self._follow(module, method)
         for name, child in module.named_children():
             if child in covered:
                 continue
-            if name in handled:
+            if name in handled or name in foreign:
                 self._handle(child, deep, reason)
             else:
                 self._visit(child)
@@ -146,14 +160,18 @@ class Analysis:
             self._understood |= trace.entered
             self.bindings.pin_all(trace.read_untraced, "a weight is read outside the trace")
             values = self._interpret(trace.root, trace.graph, self._label(block))
-            self._pin([values[node] for node in trace.stored], "they are stored in an attribute")
-            used.update(value for value in values.values() if isinstance(value, torch.Tensor))
-            used.update(t for module in trace.called - trace.entered for t in tensors_of(module))
+            self._pin([values[node] for node in trace.stored], "the forward stores them")
+            read = (node.target for node in trace.graph.nodes if node.op == "get_attr")
+            found = (self._lookup(trace.root, target) for target in read if "." in target)
+            used.update(trace.read_untraced, (x for x in found if isinstance(x, torch.Tensor)))
+            for leaf in trace.called - trace.entered:
+                used.update(t for module in leaf.modules() for t in _held_by(module).values())
             for module in trace.entered:
                 visible.setdefault(module, []).extend(values[n] for n in trace.visible[module])
         # A part that no path used may run later, or from another method, on any of these values.
         for module, held in visible.items():
-            if (idle := next(_idle_parts(module, used), None)) is not None:
+            named = _bytecode.reached_into(module, {"forward"})[0]
+            if (idle := next(_idle_parts(module, used, set(visible), named), None)) is not None:
                 self._pin(
                     held, f"{idle!r} of {self._label(module)} is never traced, and may read them"
                 )
@@ -172,6 +190,7 @@ class Analysis:
         return Opaque(reason)
 
     def _interpret(self, call: nn.Module, graph: fx.Graph, label: str) -> dict[fx.Node, Any]:
+        self._note_chunks(call, graph)
         values: dict[fx.Node, Any] = {}
         for node in graph.nodes:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
@@ -186,6 +205,21 @@ class Analysis:
             else:
                 values[node] = self._call_function(node.target, args, kwargs)
         return values
+
+    @staticmethod
+    def _lookup(call: nn.Module, path: str) -> Any:
+        parent, _, key = path.rpartition(".")
+        return getattr(call.get_submodule(parent), key, None)
+
+    def _note_chunks(self, call: nn.Module, graph: fx.Graph) -> None:
+        """A gated MLP may compute both halves in one Linear, and each is a space of its own."""
+        for node in graph.nodes:
+            if node.target in ("chunk", torch.chunk) and len(node.args) > 1:
+                source, count = node.args[:2]
+                if getattr(source, "op", "") == "call_module" and type(count) is int and count > 0:
+                    layer = call.get_submodule(source.target)
+                    if isinstance(layer, nn.Linear) and _modules.rule_for(layer):
+                        self.rules.chunks.setdefault(layer.weight, count)
 
     @staticmethod
     def _attribute(call: nn.Module, path: str) -> Any:

@@ -1,6 +1,7 @@
 """Automatic sparsity, with the functions and options of Apex's ASP."""
 
 import copy
+import gc
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
@@ -10,7 +11,7 @@ from torch import nn
 
 from gpumemd import _log
 from gpumemd.errors import Error, InvalidArgumentError
-from gpumemd.sparsity import _calls, _layers, _masks, _optimizers
+from gpumemd.sparsity import _analysis, _calls, _layers, _masks, _optimizers
 from gpumemd.sparsity._layers import Layer
 from gpumemd.sparsity._permute import Permutation
 from gpumemd.sparsity._report import LayerReport, Report
@@ -21,6 +22,20 @@ MaskCalculator = str | Callable[[torch.Tensor], torch.Tensor]
 
 def _magnitude(weight: torch.Tensor) -> float:
     return float(weight.abs().sum(dtype=torch.float64))
+
+
+def _shared_with_others(model: nn.Module) -> list[torch.Tensor]:
+    """Its tensors that another initialised model holds too."""
+
+    def shared() -> list[torch.Tensor]:
+        others = (other for other in ASP._prunings if other is not model)
+        theirs = {tensor for other in others for tensor in _analysis.tensors_of(other)}
+        return [tensor for tensor in _analysis.tensors_of(model) if tensor in theirs]
+
+    # A model that only awaits collection must not count on one rank alone.
+    if shared():
+        gc.collect()
+    return shared()
 
 
 class _Pruning:
@@ -139,7 +154,9 @@ class _Pruning:
             for _, row in rows:
                 row.permutation_note = note
         elif self.permute and self.layers:
-            permutation = Permutation(_layers.unwrap(model), self.layers, list(self.maskings))
+            inner = _layers.unwrap(model)
+            shared = _shared_with_others(inner)
+            permutation = Permutation(inner, self.layers, list(self.maskings), shared)
             permutation.run(settings, inputs, group, show_progress=self._verbosity >= 2)
             permutation.describe(self._report)
             for index, layer in enumerate(self.layers):

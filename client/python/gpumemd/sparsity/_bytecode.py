@@ -1,12 +1,19 @@
-"""Reads what a forward that cannot be traced does with its module's parts."""
+"""Reads in a forward's code what a trace cannot show."""
 
+import contextlib
 import dis
+import enum
+import functools
 import inspect
 import itertools
+import sys
 import types
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import nn
+
+_DESCENTS = ("FOR_ITER", "BINARY_SUBSCR", "BINARY_SLICE", "UNPACK_SEQUENCE", "UNPACK_EX")
 
 
 def own_methods(kind: type) -> set[str]:
@@ -19,47 +26,96 @@ def own_methods(kind: type) -> set[str]:
     }
 
 
-def _code_run_by(kind: type[nn.Module], methods: set[str]) -> Iterator[types.CodeType]:
-    """The code of these methods, and of those that they name, in the user's own classes."""
-    pending, seen = list(methods), set(methods)
-    while pending:
-        name = pending.pop()
-        for base in kind.__mro__:
-            member = vars(base).get(name)
-            member = inspect.unwrap(member.fget if isinstance(member, property) else member)  # type: ignore[arg-type]
-            if base.__module__.startswith("torch.") or not inspect.isfunction(member):
-                continue
-            codes = [member.__code__]
-            for code in codes:
-                codes += [inner for inner in code.co_consts if inspect.iscode(inner)]
-                pending += set(code.co_names) - seen
-                seen.update(code.co_names)
-                yield code
+@functools.lru_cache(1024)
+def _steps(code: types.CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
 
 
-def reached_into(kind: type[nn.Module], methods: set[str]) -> tuple[set[str], set[str]]:
-    """The attributes that the methods read on other objects than self, and those of self that
-    they do more with than call."""
-    foreign, handled = set(), set()
-    for code in _code_run_by(kind, methods):
+def _function(member: Any) -> types.FunctionType | None:
+    """The user's own Python function behind a method, a property or a partial."""
+    if isinstance(member, property):
+        member = member.fget
+    elif isinstance(member, functools.partial):
+        member = member.func
+    if isinstance(member, (staticmethod, classmethod, types.MethodType)):
+        member = member.__func__
+    if not inspect.isfunction(member):
+        return None
+    member = inspect.unwrap(member)
+    if not inspect.isfunction(member):
+        return None
+    home = str(member.__module__)
+    standard = home.partition(".")[0] in sys.stdlib_module_names
+    return None if standard or home.startswith("torch.") else member
+
+
+def _named_by(function: types.FunctionType, code: types.CodeType) -> list[Any]:
+    """The globals and closure that the code uses, and what it may name inside those."""
+    values = [function.__globals__.get(name) for name in code.co_names]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):
+            values.append(cell.cell_contents)
+    seen = set()
+    for value in values:
+        if isinstance(value, (types.ModuleType, type)) and id(value) not in seen:
+            seen.add(id(value))
+            values += filter(lambda x: x is not None, map(vars(value).get, code.co_names))
+    return values
+
+
+def _code_run_by(
+    module: nn.Module, methods: set[str]
+) -> Iterator[tuple[types.FunctionType, types.CodeType, bool]]:
+    """The user's code that these methods may run, and whether its `self` is the module."""
+
+    def members(names: Any) -> list[tuple[Any, bool]]:
+        found = [(vars(base).get(name), True) for name in names for base in type(module).__mro__]
+        return found + [(vars(module).get(name), False) for name in names]
+
+    pending, seen = members(methods), set()
+    for member, own in pending:
+        if (function := _function(member)) is None or (function, own) in seen:
+            continue
+        seen.add((function, own))
+        codes = [function.__code__]
+        for code in codes:
+            codes += [inner for inner in code.co_consts if inspect.iscode(inner)]
+            pending += members(code.co_names)
+            pending += [(value, False) for value in _named_by(function, code)]
+            yield function, code, own
+
+
+def reached_into(module: nn.Module, methods: set[str]) -> tuple[set[str], set[str], bool]:
+    """The attributes that the methods read on other objects than self; those of self that they
+    do more with than call; and whether they loop or index twice, so could reach an item's items."""
+    foreign, handled, depth = set(), set(), 0
+    for _, code, own in _code_run_by(module, methods):
         on_self = False
-        for step in dis.get_instructions(code):
+        for step in _steps(code):
             if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
                 if not on_self:
                     foreign.add(step.argval)
                 elif step.opname == "LOAD_ATTR" and "NULL" not in step.argrepr:
                     handled.add(step.argval)
-            if step.opname != "EXTENDED_ARG":
-                last = step.argval[-1:] if isinstance(step.argval, tuple) else (step.argval,)
-                on_self = last == ("self",)
-    return foreign, handled
+            depth += step.opname in _DESCENTS or step.argrepr == "[]"
+            last = step.argval[-1:] if isinstance(step.argval, tuple) else (step.argval,)
+            on_self = own and last == ("self",)
+    return foreign, handled, depth > 1
 
 
-def goes_deep(kind: type[nn.Module], methods: set[str]) -> bool:
-    """Whether the methods loop or index twice, and so could reach the items of an item."""
-    steps = (step for code in _code_run_by(kind, methods) for step in dis.get_instructions(code))
-    kinds = ("FOR_ITER", "BINARY_SUBSCR", "BINARY_SLICE", "UNPACK_SEQUENCE", "UNPACK_EX")
-    return sum(step.opname in kinds or step.argrepr == "[]" for step in steps) > 1
+def identities(module: nn.Module, method: str) -> set[Any]:
+    """Which of None, True, False and the members of enums the method may test for with `is`."""
+    found: set[Any] = set()
+    for function, code, _ in _code_run_by(module, {method}):
+        steps = _steps(code)
+        if any(step.opname.endswith("_NONE") for step in steps):
+            found.add(None)
+        for index in (i for i, step in enumerate(steps) if step.opname == "IS_OP"):
+            for step in steps[max(0, index - 2) : index]:
+                if step.opname == "LOAD_CONST" and isinstance(step.argval, bool | None):
+                    found.add(step.argval)
+            found.update(x for x in _named_by(function, code) if isinstance(x, enum.Enum))
+    return found
 
 
 def reads_variadics(function: Callable[..., object]) -> bool:

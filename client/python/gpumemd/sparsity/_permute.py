@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree
 
-from gpumemd.sparsity import _analysis, _modules, _optimizers, _trace
+from gpumemd.errors import InvalidArgumentError
+from gpumemd.sparsity import _analysis, _layers, _modules, _optimizers, _state
 from gpumemd.sparsity._layers import Layer
 from gpumemd.sparsity._report import Report
 from gpumemd.sparsity._search import SearchSettings, search_channel_order
@@ -65,27 +65,45 @@ def _why_fixed(space: Space, repeat: int, start: int) -> str:
 
 
 def _outputs(model: nn.Module, inputs: Any) -> list[torch.Tensor]:
-    with _trace.undisturbed(model):
+    with _state.undisturbed(model):
         model.eval()
         if isinstance(inputs, Mapping):
             outputs = model(**inputs)
         else:
             outputs = model(*inputs) if isinstance(inputs, tuple) else model(inputs)
-    return [x.double() for x in _pytree.tree_leaves(outputs) if isinstance(x, torch.Tensor)]
+        held = _state.reachable(outputs, skipped=(nn.Module, nn.Parameter))
+        tensors = [x.to(torch.float64, copy=True) for x in held if isinstance(x, torch.Tensor)]
+    if not tensors:
+        raise InvalidArgumentError(
+            f"for example_inputs the model returns a {type(outputs).__name__} that holds no "
+            "tensor, so there is nothing to compare; return a tensor, or leave them out"
+        )
+    return tensors
 
 
 class Permutation:
     """One permutation of a dense model, which leaves what it computes unchanged."""
 
     def __init__(
-        self, model: nn.Module, layers: Sequence[Layer], optimizers: Sequence[Any]
+        self,
+        model: nn.Module,
+        layers: Sequence[Layer],
+        optimizers: Sequence[Any],
+        shared: Sequence[torch.Tensor],
     ) -> None:
+        """Other models read the `shared` tensors."""
         self._model, self._layers = model, layers
         self._optimizers = [(o, _optimizers.trained_by(o)) for o in optimizers]
         analysis = _analysis.Analysis(model)
         self._bindings, self._assumed_flat = analysis.bindings, analysis.rules.assumed_flat
         self._orders: dict[Space, torch.Tensor] = {}
         self._failure = ""
+        own = {layer.weight for layer in layers}
+        for module in model.modules():
+            for key, weight in module.named_parameters(recurse=False):
+                if _layers.mask_key(key) in module._buffers and weight not in own:
+                    self._bindings.pin(weight, "a weight has the mask of another pruning")
+        self._bindings.pin_all(shared, "another initialised model shares a layer")
         for optimizer, trained in self._optimizers:
             unmovable = [p for p in trained if not _optimizers.can_edit_state(optimizer, p)]
             self._bindings.pin_all(unmovable, f"{type(optimizer).__name__}'s state cannot be moved")
@@ -109,7 +127,7 @@ class Permutation:
                 self._bindings.pin_all(_analysis.tensors_of(module), "a batch norm reads [N, C, L]")
             self._assumed_flat.discard(module)
 
-        with _trace.undisturbed(self._model):
+        with _state.undisturbed(self._model):
             for module in self._assumed_flat:
                 module.register_forward_pre_hook(check)
             _outputs(self._model, inputs)

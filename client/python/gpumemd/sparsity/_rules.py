@@ -7,6 +7,7 @@ shapes are known, so axes count from the end.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
 from typing import Any
 
 import torch
@@ -75,6 +76,8 @@ class Rules:
         self.bindings = bindings
         # The batch norms whose input is taken to be [N, C], which a trace cannot tell.
         self.assumed_flat: set[torch.nn.Module] = set()
+        # The Linears whose outputs are cut into so many equal chunks, by weight.
+        self.chunks: dict[torch.Tensor, int] = {}
         self.table: dict[str, Callable[..., Any]] = dict.fromkeys(_POINTWISE, self.pointwise)
         rules: dict[str, Callable[..., Any]] = {
             "linear": self.linear,
@@ -88,6 +91,7 @@ class Rules:
             "to type type_as": self.cast,
             "mean sum amax amin": self.reduce,
             "cat concat concatenate": self.concatenate,
+            "chunk": self.chunk,
             "flatten": self.flatten,
             "view reshape": self.reshape,
             "permute": self.permute,
@@ -124,6 +128,8 @@ class Rules:
             _spaces.pin(x.layout + layout, "a layer reads another dimension")
         elif isinstance(x, Opaque):
             _spaces.pin(layout, x.reason)
+        elif isinstance(x, bool | Enum | None):  # In place of an argument.
+            _spaces.pin(layout, Opaque().reason)
         else:
             raise Unknown
         return layout
@@ -131,7 +137,9 @@ class Rules:
     def linear(self, input: Any, weight: Any, bias: Any = None, *, dim: int = 1) -> Channels:
         if not isinstance(weight, torch.Tensor) or weight.dim() != 2:
             raise Unknown
-        outputs = fresh(weight.shape[1 - dim])
+        size, count = weight.shape[1 - dim], self.chunks.get(weight, 1)
+        count = 1 if size % count else count
+        outputs = tuple(part for _ in range(count) for part in fresh(size // count))
         self.bindings.bind(weight, dim, self.read(input, -1, weight.shape[dim]))
         self.bindings.bind(weight, 1 - dim, outputs)
         self._bind(outputs, bias)
@@ -326,6 +334,13 @@ class Rules:
             return replace(self.pointwise(*tensors), pooled=False)
         return replace(first, layout=sum((x.layout for x in tensors), ()))
 
+    def chunk(self, input: Any, chunks: Any, dim: Any = 0) -> tuple[Channels, ...]:
+        x = self.unchanged(input)
+        sizes = {width((part,)) for part in x.layout}
+        if x.from_end(dim) != x.axis or x.flattened or len(x.layout) != chunks or len(sizes) > 1:
+            raise Unknown
+        return tuple(replace(x, layout=(part,)) for part in x.layout)
+
     def flatten(self, input: Any, start_dim: Any = 0, end_dim: Any = -1) -> Channels:
         x = self.unchanged(input)
         start, end = x.from_end(start_dim), x.from_end(end_dim)
@@ -385,6 +400,6 @@ class Rules:
             return Number()
         if isinstance(input, Opaque) and isinstance(key, (int, str)):
             return input
-        if isinstance(input, tuple) and isinstance(key, int):
+        if isinstance(input, tuple) and isinstance(key, int) and -len(input) <= key < len(input):
             return input[key]
         raise Unknown

@@ -2,11 +2,12 @@
 
 import contextlib
 import dis
+import gc
 import inspect
 import itertools
 import sys
 import types
-import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,30 +18,9 @@ from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
-from gpumemd.sparsity import _bytecode, _modules
+from gpumemd.sparsity import _bytecode, _modules, _state
 
 _MAX_PATHS = 16
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
-
-
-@contextlib.contextmanager
-def undisturbed(model: nn.Module) -> Iterator[None]:
-    """Undoes what a forward leaves on its modules, such as a cached activation or a mode."""
-    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
-    contents = [
-        (value, value.copy())
-        for _, attributes in saved
-        for value in attributes.values()
-        if isinstance(value, (list, dict, set))
-    ]
-    try:
-        with torch.random.fork_rng([]), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        for holder, content in [*saved, *contents]:
-            holder.clear()
-            (holder.extend if isinstance(holder, list) else holder.update)(content)
 
 
 def is_leaf(module: nn.Module) -> bool:
@@ -52,14 +32,16 @@ def is_leaf(module: nn.Module) -> bool:
 
 
 class _Call(nn.Module):
-    """Calls one method of a block with some of its arguments."""
+    """Calls one method of a block with some of its arguments traced, and others `fixed`."""
 
-    def __init__(self, block: nn.Module, method: str, names: list[str]) -> None:
+    def __init__(
+        self, block: nn.Module, method: str, names: list[str], fixed: dict[str, Any]
+    ) -> None:
         super().__init__()
-        self.block, self._method, self._names = block, method, names
+        self.block, self._method, self._names, self.fixed = block, method, names, fixed
 
     def forward(self, inputs: Any) -> Any:
-        arguments = {name: inputs[name] for name in self._names}
+        arguments = {name: inputs[name] for name in self._names} | self.fixed
         if self._method == "forward":
             return self.block(**arguments)
         return getattr(self.block, self._method)(**arguments)
@@ -101,15 +83,31 @@ def _nodes_in(values: Any) -> list[fx.Node]:
     return [value.node for value in _pytree.tree_leaves(values) if isinstance(value, fx.Proxy)]
 
 
-def _stored(block: nn.Module) -> list[fx.Node]:
-    """The values that a forward has left in attributes, where anyone may read them."""
-    attributes = (item for module in block.modules() for item in vars(module).items())
-    return _nodes_in([value for key, value in attributes if key not in _MODULE_INTERNALS])
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Keeps new objects in the youngest generation, which is quick to collect afterwards."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class _Proxy(fx.Proxy):
     def __len__(self) -> int:
         raise TypeError("a traced value has no length")  # The only error that `*value` ignores.
+
+    def __hash__(self) -> int:
+        raise TypeError("a traced value would match no key")
+
+    def __getattr__(self, name: str) -> "_Attribute":
+        return _Attribute(self, name)
+
+
+class _Attribute(_Proxy, fx.proxy.Attribute):
+    pass
 
 
 class _Tracer(fx.Tracer):
@@ -131,10 +129,23 @@ class _Tracer(fx.Tracer):
         # The values that each of the latter's own code has in hand.
         self.visible: dict[nn.Module, list[fx.Node]] = defaultdict(list)
         self.culprit: nn.Module | None = None
+        self._proxies: list[weakref.ref[fx.Proxy]] = []
+
+    def stored(self) -> list[fx.Node]:
+        """The values that outlive the forward, wherever it put them: anyone may read those."""
+        gc.collect(0)
+        return [proxy.node for ref in self._proxies if (proxy := ref()) is not None]
+
+    def create_arg(self, a: Any) -> Any:
+        if isinstance(a, fx.Proxy) and a.tracer is not self:
+            raise RuntimeError("a value of an earlier trace")
+        return super().create_arg(a)
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         self.visible[self._stack[-1]].append(node)
-        return _Proxy(node, self)
+        proxy = _Proxy(node, self)
+        self._proxies.append(weakref.ref(proxy))
+        return proxy
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return is_leaf(m) or (m is not self._block and type(m) in self._closed)
@@ -191,6 +202,13 @@ class _Failure(Exception):
         self.culprit, self.unpacked = tracer.culprit, tracer.unpacked
 
 
+def _rejects(call: _Call, error: Exception) -> bool:
+    """Whether the error shows that no caller passes these fixed arguments."""
+    named = any(type(value).__name__ in str(error) for value in call.fixed.values())
+    wrong_type = named and isinstance(error, (TypeError, AttributeError))
+    return wrong_type or (bool(call.fixed) and _is_refusal(error))
+
+
 def _paths(call: _Call, training: bool, closed: set[type], items: int) -> list[Trace]:
     traces = []
     pending: list[tuple[bool, ...]] = [()]
@@ -199,19 +217,20 @@ def _paths(call: _Call, training: bool, closed: set[type], items: int) -> list[T
         if number == _MAX_PATHS:
             raise _Failure(tracer)
         try:
-            with undisturbed(call.block), torch.set_grad_enabled(training):
+            with _state.undisturbed(call.block), torch.set_grad_enabled(training):
                 for module in call.block.modules():
                     module.training = training
-                with _UntracedUses() as untraced:
+                with _UntracedUses() as untraced, _without_collection():
                     graph = tracer.trace(call)
+                    stored = tracer.stored()
                 seen = tracer.called, tracer.entered, tracer.visible
-                traces.append(Trace(call, graph, *seen, _stored(call.block), untraced.tensors))
+                traces.append(Trace(call, graph, *seen, stored, untraced.tensors))
         except Exception as error:
             own = tracer.culprit is None or tracer.culprit is call.block
-            if not (own and tracer.taken and _is_refusal(error)):
+            if not (own and tracer.taken and _is_refusal(error)) and not _rejects(call, error):
                 raise _Failure(tracer) from None
         pending += [(*tracer.taken[:i], False) for i in range(len(choices), len(tracer.taken))]
-    if not traces:
+    if not traces and not call.fixed:
         raise _Failure(tracer)
     return traces
 
@@ -221,6 +240,15 @@ def _subsets(names: list[str]) -> Iterator[tuple[str, ...]]:
     count = len(names)
     for size in range(count + 1) if count <= 4 else (0, count, 1, count - 1):
         yield from itertools.combinations(names, size)
+
+
+def _fixed_arguments(named: list[inspect.Parameter], tested: set[Any]) -> list[dict[str, Any]]:
+    """A traced value is nothing else, so each argument also takes the values that `is` tests."""
+    required = [p.name for p in named if p.default is p.empty]
+    several = [names for names in _subsets(required) if len(names) > 1 and None in tested]
+    values = sorted(tested, key=repr)
+    single = [{p.name: value} for p in named for value in values if p.default is not value]
+    return single + [dict.fromkeys(names) for names in several]
 
 
 def trace(block: nn.Module, method: str, closed: set[type]) -> list[Trace]:
@@ -239,14 +267,24 @@ def trace(block: nn.Module, method: str, closed: set[type]) -> list[Trace]:
     optional = [p.name for p in named if p.default is not p.empty]
     calls = [[*required, *subset] for subset in _subsets(optional)]
     items = 4
+
+    def paths(calls: list[list[str]], fixed: dict[str, Any]) -> list[Trace]:
+        return [
+            path
+            for training in (False, True)
+            for names in calls
+            for path in _paths(_Call(block, method, names, fixed), training, closed, items)
+        ]
+
     while True:
         try:
-            return [
-                path
-                for training in (False, True)
-                for names in calls
-                for path in _paths(_Call(block, method, names), training, closed, items)
-            ]
+            traces = paths(calls, {})
+            tested = _bytecode.identities(block, method)
+            for module in set().union(*(path.entered for path in traces)):
+                tested |= _bytecode.identities(module, "forward")
+            for fixed in _fixed_arguments(named, tested):
+                traces += paths([required, required + optional] if optional else calls, fixed)
+            return traces
         except _Failure as failure:
             culprit = failure.culprit
             if culprit is not None and culprit is not block:
