@@ -19,11 +19,6 @@
 namespace gpumemd::snapshot {
 namespace {
 
-absl::StatusOr<std::vector<std::string>> Gather(Ranks& ranks, std::string own) {
-  if (!ranks.group()) return std::vector{std::move(own)};
-  return ranks.group()->AllGatherBytes(own);
-}
-
 // An empty shard has no slices, and still counts the steps of its whole.
 std::vector<Piece> ScalarsOfEmptyShards(const RunSpec& spec,
                                         const RunLayout& layout) {
@@ -125,7 +120,7 @@ absl::Status Fallback::CheckFits(std::span<const Piece> pieces) const {
 
 absl::Status Fallback::CheckAllUsed(std::span<const Piece> pieces) {
   ASSIGN_OR_RETURN(const auto lists,
-                   Gather(run_.ranks(), EncodePieces(pieces)));
+                   run_.ranks().GatherBytes(EncodePieces(pieces)));
   std::set<std::string> used;
   for (const std::string& list : lists) {
     ASSIGN_OR_RETURN(const std::vector<Piece> theirs, DecodePieces(list));
@@ -151,8 +146,8 @@ absl::Status Fallback::ReadState() {
 // Checks all that needs no pool, but for the tensors' checksums.
 absl::Status Fallback::Find() {
   RETURN_IF_ERROR(Agree(OpenOwn()));
-  ASSIGN_OR_RETURN(const auto ids,
-                   Gather(run_.ranks(), reader_ ? reader_->Find(kIdKey) : ""));
+  ASSIGN_OR_RETURN(const auto ids, run_.ranks().GatherBytes(
+                                       reader_ ? reader_->Find(kIdKey) : ""));
   const auto odd = std::ranges::adjacent_find(ids, std::not_equal_to());
   if (odd != ids.end()) {
     return absl::FailedPreconditionError(absl::StrCat(
