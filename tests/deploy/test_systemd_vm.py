@@ -239,13 +239,15 @@ def test_snapshot_command_works_and_the_rpc_needs_its_drop_in(vm):
 
 def test_more_descriptors_than_a_services_usual_limit_come_back(vm):
     count = 1100
-    # Only the pages that are written take memory.
-    vm(f"sed -i 's/^#host_budget.*/host_budget = \"1TiB\"/' {CONFIG}; systemctl reload gpumemd")
-    tensors = [f"create w{number} {32 << 20}" for number in range(count)]
-    act(vm, "open p host durable", *tensors, f"fill w{count - 1} 7")
+    # Each pool takes 2 MiB of the budget, and one page of memory.
+    vm(f"sed -i 's/^#host_budget.*/host_budget = \"4GiB\"/' {CONFIG}; systemctl reload gpumemd")
+    commands = []
+    for number in range(count):
+        commands += [f"open p{number} host durable", "create w 9", "keep"]
+    act(vm, *commands, "fill w 7")
     vm("systemctl daemon-reload; systemctl restart gpumemd")
-    assert pools(vm)["p"]["segmentCount"] == int(show(vm, "NFileDescriptorStore")) == count
-    assert act(vm, "open p host", f"read w{count - 1}") == "7"
+    assert len(pools(vm)) == int(show(vm, "NFileDescriptorStore")) == count
+    assert act(vm, f"open p{count - 1} host", "read w") == "7"
 
 
 def test_stop_frees_the_pools_and_the_next_start_names_them(vm):
