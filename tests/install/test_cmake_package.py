@@ -130,4 +130,5 @@ def test_it_builds_and_runs_with_grpc_protobuf_and_abseil_from_conda_forge(tmp_p
         assert {Path(path).resolve().parent for path in paths} == {(conda / "lib").resolve()}
     check_consumer(prefix, tmp_path, options[1], f"-DCMAKE_EXE_LINKER_FLAGS={linking}")
     if cached("absl_DIR").startswith("/usr"):
-        assert "was built with abseil" in c_project(prefix, tmp_path, status=1)
+        (other := tmp_path / "with-the-systems-abseil").mkdir()
+        assert "was built with abseil" in c_project(prefix, other, status=1)
