@@ -37,8 +37,8 @@ def _initialize(model: torch.nn.Module) -> None:
 class _Trainer:
     """Does nothing but update, so that no forward pass hides a delay."""
 
-    def __init__(self, bench: Bench, group: object = None) -> None:
-        self._bench = bench
+    def __init__(self, bench: Bench, group: gpumemd.Communicator | None = None) -> None:
+        self._bench, self._group = bench, group
         self.model, self.optimizer = _build(bench)
         self.run = gpumemd.resume(
             "bench",
@@ -70,6 +70,8 @@ class _Trainer:
 
         while going:
             delays.append(self._bench.once(step) - self._usual)
+            if self._group is not None:  # Ranks must take the same number of steps.
+                going = any(self._group.all_gather_object(going))
         note = f"median {statistics.median(delays):+.2f} ms, of {len(delays)} steps"
         self._bench.report(name, max(delays), "ms", note)
 

@@ -1,5 +1,6 @@
 """Fixtures for all the Python tests. Run them with ./dev test, which sets up the paths."""
 
+import contextlib
 import functools
 import os
 import shutil
@@ -27,18 +28,30 @@ def bin_dir():
     return Path(os.environ["GPUMEMD_LIBRARY"]).parent.parent / "bin"
 
 
+@contextlib.contextmanager
+def running_daemon(bin_dir):
+    # pytest's own temporary paths can be too long for a socket.
+    directory = Path(tempfile.mkdtemp(prefix="gpumemd-test-", dir="/tmp"))
+    control = functools.partial(subprocess.run, stdout=subprocess.DEVNULL)
+    control([bin_dir / "gpumemctl", "up", "--dir", directory], check=True)
+    yield directory
+    control([bin_dir / "gpumemctl", "down", "--force", "--dir", directory], check=False)
+    shutil.rmtree(directory)
+
+
 @pytest.fixture
 def daemon(bin_dir, monkeypatch):
     """The directory of a running private daemon, which GPUMEMD_DIR names."""
-    # pytest's own temporary paths can be too long for a socket.
-    directory = Path(tempfile.mkdtemp(prefix="gpumemd-test-", dir="/tmp"))
-    monkeypatch.setenv("GPUMEMD_DIR", str(directory))
-    control = [bin_dir / "gpumemctl"]
-    subprocess.run([*control, "up"], check=True, stdout=subprocess.DEVNULL)
-    yield directory
-    down = [*control, "down", "--force", "--dir", directory]
-    subprocess.run(down, check=False, stdout=subprocess.DEVNULL)
-    shutil.rmtree(directory)
+    with running_daemon(bin_dir) as directory:
+        monkeypatch.setenv("GPUMEMD_DIR", str(directory))
+        yield directory
+
+
+@pytest.fixture
+def other_node(bin_dir):
+    """The directory of a second one."""
+    with running_daemon(bin_dir) as directory:
+        yield directory
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -19,8 +19,8 @@ class Counter:
         self.optimizer = FusedSGD(self.model.parameters(), lr=1.0)
         self.gradient = torch.full((size,), -1.0, device=device)
 
-    def resume(self, **options):
-        return gpumemd.resume("counter", self.model, self.optimizer, **options)
+    def resume(self, name="counter", **options):
+        return gpumemd.resume(name, self.model, self.optimizer, **options)
 
     def stage(self):
         self.model.count += 1

@@ -214,7 +214,7 @@ def run_generation(ranks, phase, referee, chance, linger):
 
 
 CPU = [("averaged", 3, 6), ("zero", 4, 6), ("ddp", 3, 6), ("fsdp", 2, 6)]
-GPU = [("averaged", 2, 11), ("zero", 2, 11), ("fsdp", 2, 10), ("ddp", 2, 8)]
+GPU = [("averaged", 2, 12), ("zero", 2, 12), ("fsdp", 2, 11), ("ddp", 2, 10)]
 GPU += [("ddp", 3, 6), ("zero", 4, 5)]
 
 

@@ -161,6 +161,36 @@ def test_the_latest_of_all_sources_is_taken(path, tmp_path):
         start(fallback=older, **period)
 
 
+def save_on_another_node(pipe, directory, name, path):
+    os.environ["GPUMEMD_DIR"] = str(directory)
+    saved_counter(path, 5, name=name)[1].finish()
+    pipe.send("saved")
+
+
+def test_a_pool_that_the_job_left_behind_gives_way_to_its_later_snapshot(other_node, path):
+    def elsewhere(name):
+        with Process(save_on_another_node, other_node, name, path) as process:
+            assert process.receive() == "saved"
+
+    def start():
+        run = Counter().resume(fallback=path)
+        run.close()
+        return run.step, run.restored_from
+
+    # The snapshot of an earlier life, from before a fresh start.
+    saved_counter(path, 9)[1].finish()
+    job = Counter()
+    run = job.resume(fresh=True)
+    job.train(run, 2)
+    run.close()
+    assert start() == (2, None)
+    elsewhere("another")
+    assert start() == (2, None)
+    elsewhere("counter")
+    assert start() == (5, str(path))
+    assert start() == (5, None)
+
+
 @pytest.mark.parametrize(
     "options", [{"snapshot": "a"}, {"snapshot_every": 2}, {"snapshot": "a", "snapshot_every": 0}]
 )

@@ -5,6 +5,7 @@
 #include <random>
 #include <string>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "platform/status_macros.h"
 
@@ -98,6 +99,13 @@ absl::StatusOr<std::vector<Control>> Ranks::Gather(const Control& own) const {
     std::memcpy(&controls[i], all[i].data(), sizeof(Control));
   }
   return controls;
+}
+
+absl::StatusOr<absl::Time> Ranks::TimeOfFirst(absl::Time own) const {
+  ASSIGN_OR_RETURN(const auto all,
+                   GatherBytes(absl::StrCat(absl::ToUnixNanos(own))));
+  int64_t nanos = 0;
+  return absl::SimpleAtoi(all[0], &nanos) ? absl::FromUnixNanos(nanos) : own;
 }
 
 absl::StatusOr<uint64_t> Ranks::Draw() const {

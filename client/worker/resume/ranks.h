@@ -10,6 +10,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "client/worker/resume/layout.h"
 #include "gpumemd/communicator.h"
 
@@ -36,6 +37,7 @@ class Ranks {
   absl::StatusOr<std::vector<std::string>> GatherBytes(
       std::string_view own) const;
   absl::StatusOr<std::vector<Control>> Gather(const Control& own) const;
+  absl::StatusOr<absl::Time> TimeOfFirst(absl::Time own) const;
   // A random number, the same on all ranks.
   absl::StatusOr<uint64_t> Draw() const;
 

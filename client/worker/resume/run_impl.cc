@@ -87,6 +87,10 @@ absl::Status Run::Impl::MakeWay(Opening& opening, absl::Status loss) {
 absl::Status Run::Impl::Attach(Opening& opening) {
   const RunOptions& options = opening.options;
   absl::Status found = ranks_.Agree(Inspect(opening));
+  if (found.ok() && sequence != 0) {
+    found = opening.fallback.RequireCurrent(
+        opening.found.first_step + sequence - 1, opening.record.time);
+  }
   if (!found.ok() && !absl::IsDataLoss(found)) return found;
   if (!found.ok() || sequence == 0) RETURN_IF_ERROR(MakeWay(opening, found));
   Backend& backend = *opening.backends.run;

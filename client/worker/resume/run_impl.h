@@ -28,6 +28,7 @@ class Run::Impl {
   absl::Status Commit(std::string_view state, Stream stream);
   absl::Status End(bool delete_pool, Stream stream);
 
+  const std::string& name() const { return name_; }
   Ranks& ranks() { return ranks_; }
 
   Manifest manifest;

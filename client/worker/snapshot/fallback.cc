@@ -176,6 +176,23 @@ Progress Fallback::Reporting(const char* action) const {
   };
 }
 
+absl::Status Fallback::RequireCurrent(uint64_t step, absl::Time committed) {
+  ASSIGN_OR_RETURN(committed, run_.ranks().TimeOfFirst(committed));
+  int64_t saved = 0;
+  // A snapshot that cannot be read is no reason to give up sound pools.
+  const bool overtaken = OpenOwn().ok() && reader_ && step_ > step &&
+                         reader_->Find(kJobKey) == job_ &&
+                         absl::SimpleAtoi(reader_->Find(kTimeKey), &saved) &&
+                         absl::FromUnixNanos(saved) > committed;
+  reader_.reset();
+  source_.clear();
+  return run_.ranks().Agree(
+      overtaken ? absl::DataLossError(absl::StrCat(
+                      "its pools are of step ", step,
+                      ", and it has since reached step ", step_, " elsewhere"))
+                : absl::OkStatus());
+}
+
 absl::Status Fallback::Approve(const absl::Status& loss) {
   absl::Status status = Find();
   if (status.ok() && !reader_) {

@@ -22,6 +22,9 @@ class Fallback {
            Run::Impl& run)
       : client_(client), job_(job), options_(options), run_(run) {}
 
+  // DATA_LOSS if the job has gone on elsewhere since its pools' last commit,
+  // which `step` follows: a snapshot of its own is later in steps and in time.
+  absl::Status RequireCurrent(uint64_t step, absl::Time committed);
   // Whether the pools, which are of no use because of `loss`, may be discarded:
   // only for a snapshot that is sound throughout and fits the job.
   absl::Status Approve(const absl::Status& loss);

@@ -36,9 +36,12 @@ std::string RulesOf(const RunSpec& spec) {
   return rules;
 }
 
-Metadata JobMetadata(const Manifest& manifest, uint64_t step, std::string id) {
+Metadata JobMetadata(const Manifest& manifest, const Origin& origin,
+                     std::string id) {
   return {{kIdKey, std::move(id)},
-          {kStepKey, absl::StrCat(step)},
+          {kJobKey, origin.job},
+          {kTimeKey, absl::StrCat(absl::ToUnixNanos(origin.time))},
+          {kStepKey, absl::StrCat(origin.step)},
           {kRanksKey, absl::StrCat(manifest.ranks)},
           {kRulesKey, RulesOf(manifest.spec)}};
 }

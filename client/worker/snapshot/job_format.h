@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/time/time.h"
 #include "client/worker/resume/manifest.h"
 #include "client/worker/resume/record.h"
 #include "client/worker/resume/slices.h"
@@ -16,6 +17,8 @@
 
 namespace gpumemd::snapshot {
 
+inline constexpr char kJobKey[] = "gpumemd.job";
+inline constexpr char kTimeKey[] = "gpumemd.time";
 inline constexpr char kStepKey[] = "gpumemd.step";
 inline constexpr char kRanksKey[] = "gpumemd.ranks";
 inline constexpr char kRulesKey[] = "gpumemd.rules";
@@ -28,7 +31,14 @@ inline std::string ImagePool(std::string_view job) {
 
 // The optimizers' rules, as numbers.
 std::string RulesOf(const RunSpec& spec);
-Metadata JobMetadata(const Manifest& manifest, uint64_t step, std::string id);
+// Which commit a snapshot holds.
+struct Origin {
+  std::string job;
+  uint64_t step = 0;
+  absl::Time time;  // By rank 0's clock.
+};
+Metadata JobMetadata(const Manifest& manifest, const Origin& origin,
+                     std::string id);
 
 // As the file has it, if `rank` writes it.
 Piece PieceOf(const RunSpec& spec, const Slice& slice, int rank);

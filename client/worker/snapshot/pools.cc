@@ -105,8 +105,9 @@ class JobCopy {
 
   absl::StatusOr<Info> Write(Draft& draft, uint64_t step,
                              const Progress& progress) {
-    Layout layout = {JobMetadata(job_.ranks()[0].manifest, step, draft.id()),
-                     catalog_};
+    const JobView::Rank& first = job_.ranks()[0];
+    const Origin origin = {first.pool.name(), step, records_[0].time};
+    Layout layout = {JobMetadata(first.manifest, origin, draft.id()), catalog_};
     job_.Close();
     std::vector<Source> sources = {{.device = Device::Host()}};
     bool on_gpu = true;

@@ -117,7 +117,11 @@ class Writer::Impl {
     RETURN_IF_ERROR(job.ranks().Agree(Prepare(*task, transactor, stream)));
     RETURN_IF_ERROR(Agree(job.ranks(), path, *task));
     step_ = run.step();
-    task->layout.metadata = JobMetadata(job.manifest, step_, task->draft->id());
+    // All ranks lay out the same header.
+    ASSIGN_OR_RETURN(const absl::Time time,
+                     job.ranks().TimeOfFirst(record.time));
+    task->layout.metadata =
+        JobMetadata(job.manifest, {job.name(), step_, time}, task->draft->id());
     // Last, and not for the file: what the device had committed.
     task->pieces.push_back(Piece::Of({"", DType::kUInt64},
                                      &transactor.layout().control->committed));
