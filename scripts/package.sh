@@ -44,7 +44,7 @@ if [[ -z $build ]]; then
   build=$root/build-deb
   install_build_packages OFF
   # The package is for other machines than this.
-  CUDAARCHS=${CUDAARCHS:-portable} find_cuda
+  GPUMEMD_CUDA=${GPUMEMD_CUDA:-ON} CUDAARCHS=${CUDAARCHS:-portable} find_cuda
   cmake -S "$root" -B "$build" -G Ninja "${cuda_options[@]}" -DGPUMEMD_WORKER=ON \
     -DCMAKE_INSTALL_PREFIX=/usr -DCMAKE_SKIP_INSTALL_RPATH=ON \
     "-DCMAKE_EXE_LINKER_FLAGS=-Wl,-z,relro,-z,now" \

@@ -1,9 +1,11 @@
 // vacate: clears GPUs of the pools that nobody holds, as between two jobs.
+#include <algorithm>
 #include <map>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
 #include "daemon/ctl/commands.h"
 #include "daemon/ctl/display.h"
 #include "daemon/ctl/lookup.h"
@@ -14,13 +16,19 @@
 namespace gpumemd {
 namespace {
 
-enum class Fate : uint8_t { kMoved, kHeld, kStuck, kGone };
+enum class Fate : uint8_t { kMoved, kHeld, kStuck, kGone, kInterrupted };
 
 struct Outcome {
   v1::Pool pool;
   Fate fate = Fate::kHeld;
   std::string cause = {};
 };
+
+using Outcomes = std::map<std::string, std::vector<Outcome>>;  // By GPU.
+
+bool DaemonLeft(const absl::Status& status) {
+  return absl::IsUnavailable(status) || absl::IsCancelled(status);
+}
 
 void Move(const AdminClient& client, Outcome& outcome) {
   if (!outcome.pool.holders().empty()) return;
@@ -35,6 +43,8 @@ void Move(const AdminClient& client, Outcome& outcome) {
   } else if (absl::IsNotFound(slept.status()) ||
              absl::IsAborted(slept.status())) {
     outcome.fate = Fate::kGone;
+  } else if (DaemonLeft(slept.status())) {
+    outcome.fate = Fate::kInterrupted;
   } else if (!absl::IsDeadlineExceeded(slept.status())) {
     outcome.fate = Fate::kStuck;
     outcome.cause = MessageOf(slept.status());
@@ -42,9 +52,9 @@ void Move(const AdminClient& client, Outcome& outcome) {
 }
 
 // The awake pools of each GPU that `wanted` names, or of all.
-absl::StatusOr<std::map<std::string, std::vector<Outcome>>> PoolsByGpu(
-    const AdminClient& client, const std::vector<std::string>& wanted) {
-  std::map<std::string, std::vector<Outcome>> gpus;
+absl::StatusOr<Outcomes> PoolsByGpu(const AdminClient& client,
+                                    const std::vector<std::string>& wanted) {
+  Outcomes gpus;
   for (const std::string& text : wanted) {
     ASSIGN_OR_RETURN(const v1::Device device, FindDevice(client, text));
     if (IdOf(device.name()) == kHostDevice) {
@@ -63,9 +73,9 @@ absl::StatusOr<std::map<std::string, std::vector<Outcome>>> PoolsByGpu(
   return gpus;
 }
 
-}  // namespace
-
-absl::Status Vacate(const Arguments& arguments) {
+// Adds to `all` what became of each pool; if the daemon leaves, only those that
+// moved.
+absl::Status MoveAll(const Arguments& arguments, Outcomes& all) {
   ASSIGN_OR_RETURN(const AdminClient client,
                    AdminClient::Connect(arguments.directory));
   ASSIGN_OR_RETURN(auto gpus, PoolsByGpu(client, arguments.devices));
@@ -79,6 +89,34 @@ absl::Status Vacate(const Arguments& arguments) {
       });
     }
   }
+  bool interrupted = false;
+  for (const auto& [gpu, outcomes] : gpus) {
+    interrupted |=
+        std::ranges::count(outcomes, Fate::kInterrupted, &Outcome::fate) != 0;
+  }
+  for (const auto& [gpu, outcomes] : gpus) {
+    for (const Outcome& outcome : outcomes) {
+      if (!interrupted || outcome.fate == Fate::kMoved)
+        all[gpu].push_back(outcome);
+    }
+  }
+  return interrupted ? absl::UnavailableError("the daemon has left")
+                     : absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Vacate(const Arguments& arguments) {
+  RETURN_IF_ERROR(AdminClient::Connect(arguments.directory).status());
+  Outcomes gpus;
+  absl::Status status = MoveAll(arguments, gpus);
+  // A daemon that restarts abandons its copies.
+  const absl::Time deadline = absl::Now() + absl::Seconds(30);
+  while (DaemonLeft(status) && absl::Now() < deadline) {
+    absl::SleepFor(absl::Milliseconds(100));
+    status = MoveAll(arguments, gpus);
+  }
+  RETURN_IF_ERROR(status);
 
   const std::map<Fate, std::string> words = {
       {Fate::kMoved, "moved"}, {Fate::kHeld, "held"}, {Fate::kStuck, "stuck"}};

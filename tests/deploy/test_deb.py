@@ -81,7 +81,7 @@ def test_commented_settings_are_the_defaults_and_valid_examples(root, tmp_path):
 
     shipped = (root / "etc/gpumemd/gpumemd.toml").read_text()
     enabled = re.sub(r"(?m)^#(?!#)", "", shipped)
-    assert settings(enabled.partition("## Everything above")[0]) == settings(shipped)
+    assert settings(enabled.partition("## The commented values above")[0]) == settings(shipped)
 
     need("openssl")
     (tmp_path / "tls").mkdir()

@@ -4,6 +4,7 @@ import json
 import pathlib
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from admin_harness import HOSTILE_NAMES, refused, reload, report, run
@@ -63,6 +64,24 @@ def test_pool_of_a_running_job_is_left_even_if_the_job_would_consent(fake_node):
     job.send("read w")
     assert (job.result(), job.result()) == ("", "8")
     assert "unmap" not in job.notes
+
+
+def test_restart_in_the_middle_of_a_move_is_waited_for(fake_node):
+    leave_pool(fake_node, "a")
+    stall = fake_node.gpus.directory / "stall"
+    stall.touch()
+    with ThreadPoolExecutor() as threads:
+        prolog = threads.submit(hook, fake_node, settings=b"DRAIN=yes", context="prolog_slurmd")
+        try:
+            eventually(lambda: stall.stat().st_size)
+            fake_node.kill()
+        finally:
+            stall.unlink()
+        fake_node.start()
+        status, said = prolog.result()
+    assert (status, said.count("moved "), said.count("stuck")) == (0, 1, 0)
+    assert asleep(fake_node) == {"a"}
+    assert fake_node.opener("a")("read w") == "7"
 
 
 def test_pool_that_is_opened_while_others_move_is_left(fake_node):
