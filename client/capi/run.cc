@@ -83,7 +83,8 @@ absl::StatusOr<gpumemd::RunSpec> ToRunSpec(const gpumemd_run_spec& spec) {
 
 absl::StatusOr<gpumemd::RunOptions> ToOptions(
     const gpumemd_run_options& options) {
-  constexpr uint32_t kKnown = GPUMEMD_RUN_FRESH | GPUMEMD_RUN_STANDBY;
+  constexpr uint32_t kKnown = GPUMEMD_RUN_FRESH | GPUMEMD_RUN_STANDBY |
+                              GPUMEMD_RUN_FIRST_FALLBACK_IS_OWN;
   if ((options.flags & ~kKnown) != 0) {
     return absl::InvalidArgumentError(
         "this library does not know one of the run's flags; upgrade it");
@@ -101,6 +102,8 @@ absl::StatusOr<gpumemd::RunOptions> ToOptions(
       .stream = AsStream(options.stream),
       .first_step = options.first_step,
       .fallbacks = {fallbacks.begin(), fallbacks.end()},
+      .first_fallback_is_own =
+          (options.flags & GPUMEMD_RUN_FIRST_FALLBACK_IS_OWN) != 0,
       .check_snapshot =
           [options](std::string_view state, int ranks) {
             if (options.check_snapshot == nullptr) return absl::OkStatus();

@@ -212,6 +212,14 @@ def test_a_mistake_in_one_ranks_arguments_fails_all(daemon):
     assert (code, heard) == other == (own_code, f"cannot resume 'job': on rank 1, {own}")
 
 
+def test_fresh_on_only_some_ranks_fails_all(daemon):
+    def body(comm):
+        with pytest.raises(gpumemd.Error, match="only some ranks pass `fresh`"):
+            start(comm, fresh=comm.rank == 0)
+
+    in_threads(2, body, timeout=20)
+
+
 def pool_names(bin_dir, *options):
     listing = subprocess.check_output([bin_dir / "gpumemctl", "pools", "--json", *options])
     return sorted(pool["name"].rpartition("/")[2] for pool in json.loads(listing).get("pools", []))

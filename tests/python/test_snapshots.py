@@ -172,11 +172,12 @@ def test_a_pool_that_the_job_left_behind_gives_way_to_its_later_snapshot(other_n
         with Process(save_on_another_node, other_node, name, path) as process:
             assert process.receive() == "saved"
 
-    def start():
-        run = Counter().resume(fallback=path)
+    def start(**options):
+        run = Counter().resume(**(options or own))
         run.close()
         return run.step, run.restored_from
 
+    own = {"snapshot": path, "snapshot_every": 100}
     # The snapshot of an earlier life, from before a fresh start.
     saved_counter(path, 9)[1].finish()
     job = Counter()
@@ -187,8 +188,31 @@ def test_a_pool_that_the_job_left_behind_gives_way_to_its_later_snapshot(other_n
     elsewhere("another")
     assert start() == (2, None)
     elsewhere("counter")
+    assert start(fallback=path) == (2, None)
+    path.with_name("junk").write_text("junk")
+    with pytest.raises(gpumemd.Error, match=r"since reached step 5.*junk"):
+        start(fallback=path.with_name("junk"), **own)
     assert start() == (5, str(path))
     assert start() == (5, None)
+
+
+def test_a_refused_snapshot_leaves_extra_as_it_was(path):
+    saved_counter(path, extra={"notes": {"epoch": 7}})[1].finish()
+    with path.open("r+b") as file:
+        file.seek(3 * MIB)
+        file.write(b"damage")
+    notes = {"epoch": 0}
+    with pytest.raises(gpumemd.Error, match="checksum"):
+        Counter().resume(fallback=path, extra={"notes": notes})
+    assert notes == {"epoch": 0}
+
+
+def test_a_pool_that_only_looks_like_a_ranks_is_left_alone():
+    labels = {"job": "counter", "rank": "1"}
+    with gpumemd.open_pool("counter.rank1", "host", durable=True, labels=labels) as pool:
+        pool.tensor("mine", (4,), torch.float32)
+    Counter().resume().finish()
+    assert pool_names() == ["counter.rank1"]
 
 
 @pytest.mark.parametrize(

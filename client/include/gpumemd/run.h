@@ -97,6 +97,9 @@ struct RunOptions {
   // those that exist, the one with the highest step is taken. A job with
   // neither pools nor any of them is new.
   std::vector<std::string> fallbacks;
+  // Whether the first of those is the file that this job keeps up to date.
+  // Pools that the job has left behind then give way to a later step in it.
+  bool first_fallback_is_own = false;
   // Given that snapshot's Recovery::state and snapshot_ranks, before any pool
   // is discarded for it. An error makes Resume fail on all ranks.
   std::function<absl::Status(std::string_view state, int ranks)> check_snapshot;

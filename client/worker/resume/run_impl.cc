@@ -1,5 +1,6 @@
 #include "client/worker/resume/run_impl.h"
 
+#include <algorithm>
 #include <optional>
 #include <utility>
 
@@ -10,6 +11,17 @@
 #include "platform/status_macros.h"
 
 namespace gpumemd {
+namespace {
+
+absl::Status RequireSameFresh(const Ranks& ranks, bool fresh) {
+  ASSIGN_OR_RETURN(const auto all, ranks.GatherBytes(fresh ? "1" : "0"));
+  if (std::ranges::count(all, all[0]) == std::ssize(all))
+    return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      "only some ranks pass `fresh`; pass it on all or on none");
+}
+
+}  // namespace
 
 struct Run::Impl::Opening {
   Device device;
@@ -27,6 +39,7 @@ absl::Status Run::Impl::Open(Device device, const RunSpec& spec,
   first_step = options.first_step;
   Opening opening = {device, options, {client_, name_, options, *this}};
   absl::Status status = ranks_.Agree(Lease(opening));
+  if (status.ok()) status = RequireSameFresh(ranks_, options.fresh);
   if (status.ok()) status = Attach(opening);
   if (!status.ok() && opening.job) opening.job->DeleteIfEmpty();
   return status.ok() ? opening.fallback.Load() : status;

@@ -18,6 +18,7 @@ int RankOf(const ListedPool& pool) {
   const auto label = pool.labels.find("rank");
   int rank = 0;
   const bool of_a_run = label != pool.labels.end() &&
+                        pool.labels.contains("ranks") &&
                         absl::SimpleAtoi(label->second, &rank) &&
                         pool.name == RankPoolName(pool.labels.at("job"), rank);
   return of_a_run ? rank : -1;

@@ -55,6 +55,15 @@ absl::Status Fallback::Agree(const absl::Status& own) const {
       WithContext(own, "cannot use the snapshot " + Quote(source_)));
 }
 
+absl::StatusOr<Reader> Fallback::OpenImage() {
+  absl::StatusOr<Pool> pool =
+      client_.OpenPool(ImagePool(job_), Device::Host(), {.read_only = true});
+  const absl::StatusOr<Tensor> image =
+      pool.ok() ? pool->FindTensor(kImageTensor) : pool.status();
+  if (!image.ok()) return absl::NotFoundError("nothing has been restored");
+  return Reader::Open(*image);
+}
+
 absl::Status Fallback::OpenOwn() {
   const auto consider = [this](const std::string& name,
                                absl::StatusOr<Reader> found) -> absl::Status {
@@ -77,11 +86,7 @@ absl::Status Fallback::OpenOwn() {
     }
     return absl::OkStatus();
   };
-  absl::StatusOr<Pool> pool =
-      client_.OpenPool(ImagePool(job_), Device::Host(), {.read_only = true});
-  const absl::StatusOr<Tensor> image =
-      pool.ok() ? pool->FindTensor(kImageTensor) : pool.status();
-  if (image.ok()) RETURN_IF_ERROR(consider(pool->name(), Reader::Open(*image)));
+  RETURN_IF_ERROR(consider(ImagePool(job_), OpenImage()));
   for (const std::string& path : options_.fallbacks) {
     RETURN_IF_ERROR(consider(path, Reader::Open(path)));
   }
@@ -178,19 +183,28 @@ Progress Fallback::Reporting(const char* action) const {
 
 absl::Status Fallback::RequireCurrent(uint64_t step, absl::Time committed) {
   ASSIGN_OR_RETURN(committed, run_.ranks().TimeOfFirst(committed));
-  int64_t saved = 0;
-  // A snapshot that cannot be read is no reason to give up sound pools.
-  const bool overtaken = OpenOwn().ok() && reader_ && step_ > step &&
-                         reader_->Find(kJobKey) == job_ &&
-                         absl::SimpleAtoi(reader_->Find(kTimeKey), &saved) &&
-                         absl::FromUnixNanos(saved) > committed;
-  reader_.reset();
-  source_.clear();
+  // One that cannot be read is no reason to give up sound pools.
+  const auto later_step =
+      [&](const absl::StatusOr<Reader>& reader) -> uint64_t {
+    uint64_t saved = 0;
+    int64_t nanos = 0;
+    const bool later = reader.ok() && reader->Find(kJobKey) == job_ &&
+                       absl::SimpleAtoi(reader->Find(kStepKey), &saved) &&
+                       absl::SimpleAtoi(reader->Find(kTimeKey), &nanos) &&
+                       absl::FromUnixNanos(nanos) > committed;
+    return later ? saved : 0;
+  };
+  uint64_t reached = later_step(OpenImage());
+  if (options_.first_fallback_is_own && !options_.fallbacks.empty()) {
+    reached =
+        std::max(reached, later_step(Reader::Open(options_.fallbacks[0])));
+  }
   return run_.ranks().Agree(
-      overtaken ? absl::DataLossError(absl::StrCat(
-                      "its pools are of step ", step,
-                      ", and it has since reached step ", step_, " elsewhere"))
-                : absl::OkStatus());
+      reached > step
+          ? absl::DataLossError(absl::StrCat("its pools are of step ", step,
+                                             ", and it has since reached step ",
+                                             reached, " elsewhere"))
+          : absl::OkStatus());
 }
 
 absl::Status Fallback::Approve(const absl::Status& loss) {

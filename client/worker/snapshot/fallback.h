@@ -33,6 +33,7 @@ class Fallback {
 
  private:
   absl::Status Find();
+  absl::StatusOr<Reader> OpenImage();
   absl::Status OpenOwn();
   // Nothing where the slice is a mask that is not in force.
   std::optional<Piece> PieceFor(const Slice& slice) const;

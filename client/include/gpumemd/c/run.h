@@ -65,6 +65,7 @@ typedef struct {
 enum {
   GPUMEMD_RUN_FRESH = 1,
   GPUMEMD_RUN_STANDBY = 2,
+  GPUMEMD_RUN_FIRST_FALLBACK_IS_OWN = 4,
 };
 
 // Returns null to accept the snapshot, or why not, in text that stays valid

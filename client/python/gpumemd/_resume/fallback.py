@@ -1,12 +1,11 @@
 """The snapshots that a job may come back from, and whether their state fits it."""
 
 import contextlib
+import copy
 import ctypes
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
-
-import torch
 
 from gpumemd import _abi, _log
 from gpumemd._resume import generators, stored_state
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
 class Fallback:
     def __init__(self) -> None:
         self.paths: list[bytes] = []
+        self.first_is_own = False
         self._state: Any = None
 
     @contextlib.contextmanager
@@ -26,12 +26,13 @@ class Fallback:
         """Around gpumemd_run_resume, which asks before it discards a pool for a snapshot."""
         job = weakref.proxy(job)  # A ctypes callback is freed only by the garbage collector.
         refusals: list[tuple[BaseException, Any]] = []
+        untouched: dict[str, Any] = {}  # The state of `extra` before a snapshot's is tried on it.
 
         def check(address: int | None, size: int, ranks: int, _context: int | None) -> int | None:
             try:
-                # The call has a thread of its own, whose current GPU is not the job's.
-                with torch.cuda.device(job.device.index if job.device.type == "cuda" else -1):
-                    self._state = _fitted(ctypes.string_at(address or 0, size), job, ranks)
+                if not untouched:
+                    untouched.update(copy.deepcopy(_loadable(job.extras.capture())))
+                self._state = _fitted(ctypes.string_at(address or 0, size), job, ranks)
             except BaseException as error:  # None can leave a ctypes callback.
                 reason = str(error) if isinstance(error, Error) else repr(error)
                 text = ctypes.create_string_buffer(reason.encode(errors="backslashreplace"))
@@ -41,10 +42,12 @@ class Fallback:
 
         paths = (ctypes.c_char_p * len(self.paths))(*self.paths)
         options.fallbacks, options.fallback_count = ctypes.addressof(paths), len(paths)
+        options.flags |= _abi.RUN_FIRST_FALLBACK_IS_OWN * self.first_is_own
         options.check_snapshot = _abi.SnapshotCheck(check)
         try:
             yield
         except Error as error:
+            job.extras.restore(untouched)
             if not refusals:
                 raise
             cause = refusals.pop()[0]
@@ -62,6 +65,11 @@ def _groups(optimizers: list[dict[str, Any]]) -> list[int]:
     return [len(optimizer["groups"]) for optimizer in optimizers]
 
 
+def _loadable(extra: dict[str, Any]) -> dict[str, Any]:
+    """Without modules' own extra state, since their tensors are not in place yet."""
+    return {name: part for name, part in extra.items() if not name.endswith("._extra_state")}
+
+
 def _check(state: Any, job: "Job") -> None:
     optimizers = job.capture_optimizers()
     for what, then, now in (
@@ -73,11 +81,10 @@ def _check(state: Any, job: "Job") -> None:
     for saved, own in zip(state["optimizers"], optimizers, strict=True):
         if missing := own.keys() - saved.keys():
             raise Error(f"the snapshot's optimizer has no {min(missing)}; use the same kind")
-    # Only an object can tell whether a state fits it. A module's tensors are not in place yet.
-    for name, part in state["extra"].items():
+    # Only an object can tell whether a state fits it.
+    for name, part in _loadable(state["extra"]).items():
         try:
-            if not name.endswith("._extra_state"):
-                job.extras.restore({name: part})
+            job.extras.restore({name: part})
         except Error:
             raise
         except Exception as error:

@@ -110,7 +110,9 @@ class Job:
                 flags, on_wait, None, self.group._as_parameter_, stream, first_step
             )
             arguments = *target, ctypes.byref(spec), ctypes.byref(options)
-            with self.fallback.offered(self, options):
+            # The call has a thread of its own, whose current GPU is not the job's.
+            gpu = self.device.index if self.device.type == "cuda" else -1
+            with torch.cuda.device(gpu), self.fallback.offered(self, options):
                 return Handle("run", library.gpumemd_run_resume, client, *arguments)
 
         return _native.waiting(call)

@@ -98,6 +98,7 @@ def resume(
         job = Job(model, optimizers, extra or {}, device)
         paths = snapshot, fallback
         job.fallback.paths = [_encode_path(path) for path in paths if path is not None]
+        job.fallback.first_is_own = snapshot is not None
         _pickle(job.extras.capture())  # Fails before a pool exists.
         client = _native.connect()
     job.join(group)
