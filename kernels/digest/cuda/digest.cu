@@ -5,6 +5,9 @@
 namespace gpumemd::kernels::cuda {
 namespace {
 
+// What atomicAdd takes.
+using Sum = unsigned long long;  // NOLINT(google-runtime-int)
+
 constexpr unsigned kThreads = 256;
 constexpr unsigned kBlocksPerExtent = 128;
 
@@ -14,14 +17,12 @@ struct Batch {
   Extent extents[kSize];
 };
 
-__global__ void Digests(const __grid_constant__ Batch batch,
-                        unsigned long long* sums) {
+__global__ void Digests(const __grid_constant__ Batch batch, Sum* sums) {
   const Extent extent = batch.extents[blockIdx.y];
   const uint64_t first = uint64_t{blockIdx.x} * kThreads;
   if (8 * first >= extent.bytes) return;
-  unsigned long long sum =
-      DigestShare(extent.data, first + threadIdx.x, extent.bytes,
-                  kBlocksPerExtent * kThreads);
+  Sum sum = DigestShare(extent.data, first + threadIdx.x, extent.bytes,
+                        uint64_t{kBlocksPerExtent} * kThreads);
   for (int lanes = 16; lanes > 0; lanes /= 2) {
     sum += __shfl_down_sync(~0U, sum, lanes);
   }
@@ -37,7 +38,7 @@ void LaunchDigests(std::span<const Extent> extents, uint64_t* sums,
     Batch batch;
     std::copy_n(&extents[at], count, batch.extents);
     Digests<<<dim3(kBlocksPerExtent, count), kThreads, 0, stream>>>(
-        batch, reinterpret_cast<unsigned long long*>(sums + at));
+        batch, reinterpret_cast<Sum*>(sums + at));
   }
 }
 
