@@ -15,10 +15,13 @@ case $command in
   bench) exec python3 "$root/bench/run.py" "$@" ;;
   python) exec python3 "$@" ;;
   sanitize)
-    # The tests' daemon and its children run no kernel.
+    # By default the tests of kernels, which start no daemon.
+    suites=(FusedOptimizer StoredForm DistributedFusedAdam Pack Sparsity SyncBatchNorm)
+    filter=$(printf 'On/%sTest.*/Gpu:' "${suites[@]}")
     for tool in memcheck racecheck; do
       compute-sanitizer --tool "$tool" --error-exitcode 1 --target-processes application-only \
-        --report-api-errors no "$root/bin/worker_test" --gtest_brief=1 "$@"
+        --report-api-errors no "$root/bin/worker_test" --gtest_brief=1 \
+        "--gtest_filter=$filter" "$@"
     done
     ;;
   test)

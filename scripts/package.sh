@@ -39,7 +39,7 @@ if [[ -n $build ]]; then
   done
 fi
 
-install_packages debhelper python3
+install_packages build-essential debhelper python3
 if [[ -z $build ]]; then
   build=$root/build-deb
   install_build_packages OFF
