@@ -55,6 +55,7 @@ fi
 version=$("$build/bin/gpumemd" --version)${revision:++$revision}
 name=${DEBFULLNAME:-$(git -C "$root" config user.name 2>/dev/null || id -un)}
 email=${DEBEMAIL:-$(git -C "$root" config user.email 2>/dev/null || echo "$(id -un)@$(uname -n)")}
+[[ $email == *@*.* ]] || email+=.invalid # Debian wants a whole domain.
 maintainer="$name <$email>"
 
 work=$(mktemp -d)
