@@ -14,6 +14,7 @@ import math
 import os
 import random
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -145,9 +146,9 @@ def watch(args: argparse.Namespace, losses: dict[int, float], kill_at: int | Non
                 time.sleep(random.uniform(0, time.monotonic() - previous))
                 trainer.kill()
                 print(f"SIGKILL at a random instant after step {step}", flush=True)
-                return
+            # Reading goes on after the kill, since the trainer may have got further.
             previous = time.monotonic()
-    if trainer.returncode != 0:
+    if trainer.returncode != (0 if kill_at is None else -signal.SIGKILL):
         sys.exit("the trainer failed")
 
 

@@ -72,7 +72,8 @@ def test_kills_at_random_instants(daemon, device, kills, workers):
                 unfinished_resumes += not said
             else:
                 found.append(process.receive())
-                if aimed:
+                # Workers can take longer to start than a victim lives, so wait for a whole step.
+                for _ in range(aimed * (2 if workers else 1)):
                     process.receive()
                 time.sleep(chance.uniform(0, 0.025 if aimed else 0.2))
                 process.kill()
