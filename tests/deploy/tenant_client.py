@@ -52,7 +52,8 @@ class BusyClient(contextlib.ExitStack):
             self._writer(f"fill w {(round_ + 1) % 256}")
             self._writer(f"allocate {20 * MIB}")
             self._writer("trim")
-            if round_.bit_count() <= 2:
+            # Ever more rarely, or a fast machine would fill the fake GPU with them.
+            if round_.bit_count() <= (2 if round_ < 128 else 1):
                 self._writer.write(f"t{round_}", round_ % 255 + 1)
                 self._written[f"t{round_}"] = round_ % 255 + 1
             self._rounds += 1
