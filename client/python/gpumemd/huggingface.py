@@ -30,7 +30,7 @@ __all__ = ["Attachment", "attach"]
 # last callback and its log, before a checkpoint is written, or before one is loaded. So these
 # are wrapped.
 _WRAPPED = (
-    *("train", "create_scheduler"),
+    *("train", "create_scheduler", "get_resumed_dataloader"),
     *("_run_epoch", "_maybe_log_save_evaluate", "_save_checkpoint", "_finalize_training"),
 )
 # The Trainer and its checkpoints give these arguments of `resume`.
@@ -350,9 +350,18 @@ class Attachment(TrainerCallback):
         skips = given["epoch"] == given["epochs_trained"]
         self._steps_in_epoch = skips * given["steps_trained_in_current_epoch"] // accumulation
         if given["epoch"] < trainer.state.num_train_epochs:
-            stock(**given)
+            data = self._progress.data
+            if data.follow(given["train_dataloader"], skips=self._steps_in_epoch > 0):
+                self._restore_generators()
+                stock(**given | {"train_dataloader": data})
+                data.end_epoch()
+            else:
+                stock(**given)
         if given["epoch"] + 1 >= trainer.state.num_train_epochs:
             trainer.control.should_training_stop = True
+
+    def _get_resumed_dataloader(self, stock: Callable[..., Any], loader: Any, *rest: Any) -> Any:
+        return loader if loader is self._progress.data else stock(loader, *rest)
 
     def _end_last_step(self, given: dict[str, Any]) -> bool:
         """Repeats what followed the last commit. Returns whether that ends the epoch."""
@@ -361,6 +370,7 @@ class Attachment(TrainerCallback):
         self._progress.rewind(has_died=self.run.deaths > 0)
         assert self._progress.position is not None
         epoch, _, norm, rate = self._progress.position
+        self._progress.data.start_evaluation_workers()
         self._restore_generators()
         trainer._maybe_log_save_evaluate(
             *(trainer._tr_loss, norm, given["model"], given["trial"], epoch),
@@ -432,6 +442,7 @@ class Attachment(TrainerCallback):
         except Error as error:  # The script can still save the model.
             _log.warning(f"job {self._name!r} has not closed cleanly: {error}")
             run.abort()
+        self._progress.data.release()
         self._trained = self._start.note.trained = True
         if args.should_save:
             self._start.note.write(args.output_dir)

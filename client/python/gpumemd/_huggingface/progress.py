@@ -6,6 +6,7 @@ from typing import Any
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import has_length
 
+from gpumemd._huggingface.data import Data
 from gpumemd._resume import stored_state
 from gpumemd.errors import Error
 
@@ -54,6 +55,7 @@ class Progress:
         if trainer.state.global_step:  # From a checkpoint.
             epoch, steps = divmod(trainer.state.global_step, per_epoch)
             self.position = epoch, steps, None, None
+        self.data = Data(trainer)
         self.found: dict[str, Any] | None = None
         self.moved = False  # Whether the position is only the nearest to the job's.
         self._history = (0, stored_state.Pickled([]))
@@ -70,6 +72,7 @@ class Progress:
             self._history = len(history), _log_tail(history)
         return {
             "position": self.position,
+            "data": self.data.save(),
             "order": self._order,
             "ranks": trainer.args.world_size,
             "max_steps": self._max_steps,
@@ -98,6 +101,7 @@ class Progress:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         trainer = self._trainer
         self.found, self.position = state, self._position_in(state)
+        self.data.load(None if self.moved else state.get("data"))
         vars(trainer.state).update(state["state"], log_history=list(state["history"]))
         vars(trainer).update(copy.deepcopy(state["counters"]))
         trainer._tr_loss.fill_(state["loss"])

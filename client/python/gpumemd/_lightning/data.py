@@ -13,10 +13,10 @@ from torch.utils.data import DataLoader
 
 from gpumemd._lightning.counters import at_epoch
 from gpumemd._lightning.package import module_of
-from gpumemd._lightning.reader import Reader
 from gpumemd._resume import generators
 from gpumemd._resume.loader import Source
 from gpumemd._resume.overrides import Override
+from gpumemd._resume.reader import Reader
 
 _CPU = torch.device("cpu")
 

@@ -1,6 +1,6 @@
-"""One training loader, read as Lightning reads it, with the place that `run.batches` would keep.
+"""One training loader, read as a trainer reads it, with the place that `run.batches` would keep.
 
-A *pass* is one iteration over the loader. Lightning starts a pass some time before it takes the
+A *pass* is one iteration over the loader. A trainer may start a pass some time before it takes the
 first batch, often stops before the end, and calls the samplers' `set_epoch` itself.
 """
 
@@ -42,7 +42,7 @@ def _ignore(_epoch: object) -> None:
 
 
 class Reader(Batches):
-    """Stands in for the loader while Lightning iterates."""
+    """Stands in for the loader while a trainer iterates."""
 
     def __init__(self, loader: Any) -> None:
         if isinstance(loader, Iterator) and not inspect.isfunction(type(loader).__iter__):
@@ -113,7 +113,7 @@ class Reader(Batches):
         self._position.workers_epoch = None  # The dataset was told no epoch.
 
     def end_epoch(self) -> None:
-        """Lightning will take no more batches of this pass, so a successor need not read it.
+        """The trainer will take no more batches of this pass, so a successor need not read it.
 
         A loader with a state of its own keeps its place, as that is its way to the next pass.
         """
@@ -122,7 +122,7 @@ class Reader(Batches):
             self._end_pass()
 
     def note_set_up(self) -> None:
-        """Lightning has started the first pass, and no hook has run since the loader was made."""
+        """The trainer has started the first pass, and no hook has run since the loader was made."""
         for attributes in self._as_built:
             attributes.end_epoch()
 
