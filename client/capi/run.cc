@@ -314,10 +314,10 @@ int gpumemd_run_commit(gpumemd_run* run, const char* state, uint64_t bytes,
   });
 }
 
-int gpumemd_run_before_update(gpumemd_run* run) {
+int gpumemd_run_before_update(gpumemd_run* run, void* stream) {
   return Guard([&] {
     REQUIRE(run);
-    return run->run.BeforeUpdate();
+    return run->run.BeforeUpdate(AsStream(stream));
   });
 }
 

@@ -20,6 +20,8 @@ from gpumemd._native import library
 from gpumemd.optimizers import FusedSGD
 
 SIZE = 1 << 20
+# It is no step, and no part of one.
+DAMAGE = -12345.0
 # For gpumemd_private_disable_checks.
 DIGESTS, CONFIRMATION = 1, 2
 
@@ -178,6 +180,25 @@ def assert_whole_step(path):
         counts = [name for name in file.keys() if name.endswith("/count")]  # noqa: SIM118
         assert all((file.get_tensor(name) == step).all() for name in ["weight", "count", *counts])
     return step
+
+
+def replace_in_host_copies(pool, step, old, new):
+    """Changes one weight in each host copy of `step`, which it knows by their values."""
+    changed = 0
+    with gpumemd.open_pool(f"{pool}.copies", "host", durable=True, wait=60) as opened:
+        for tensor in opened.tensors().values():
+            if tensor.nbytes >= 4 * SIZE:
+                values = tensor.view(-1).view(torch.uint8)[: tensor.nbytes // 4 * 4]
+                values = values.view(torch.float32)
+                places = ((values == step) | (values == old)).nonzero().flatten()
+                for place in places[SIZE // 2 :: SIZE]:
+                    changed += int(values[place] == old)
+                    values[place] = new
+    return changed
+
+
+def damage_host_copy(step, pool="counter"):
+    assert replace_in_host_copies(pool, step, old=step, new=DAMAGE) == 1
 
 
 def control(*arguments, status=0):

@@ -8,6 +8,7 @@ import signal
 import pytest
 import torch
 from snapshot_jobs import (
+    DAMAGE,
     DIGESTS,
     SIZE,
     Counter,
@@ -15,8 +16,10 @@ from snapshot_jobs import (
     Counters,
     assert_whole_step,
     control,
+    damage_host_copy,
     pool_names,
     pools,
+    replace_in_host_copies,
     safe_step,
     signal_daemon,
 )
@@ -25,9 +28,6 @@ from stored_ledger import drop_journal, opened_file, put_record
 import gpumemd
 
 pytestmark = pytest.mark.usefixtures("daemon")
-
-# It is no step, and no part of one.
-DAMAGE = -12345.0
 
 
 def leave_job(device, copied, step, ranks=1, **options):
@@ -48,25 +48,6 @@ def damage_live_copy(device, pool="counter"):
         weight = opened.tensor("weights/weight").view(-1).view(torch.float32)
         weight[SIZE // 2] = DAMAGE
         assert weight[SIZE // 2].item() == DAMAGE  # It waits for the GPU.
-
-
-def replace_in_host_copies(pool, step, old, new):
-    """Changes one weight in each host copy of `step`, which it knows by their values."""
-    changed = 0
-    with gpumemd.open_pool(f"{pool}.copies", "host", durable=True, wait=60) as opened:
-        for tensor in opened.tensors().values():
-            if tensor.nbytes >= 4 * SIZE:
-                values = tensor.view(-1).view(torch.uint8)[: tensor.nbytes // 4 * 4]
-                values = values.view(torch.float32)
-                places = ((values == step) | (values == old)).nonzero().flatten()
-                for place in places[SIZE // 2 :: SIZE]:
-                    changed += int(values[place] == old)
-                    values[place] = new
-    return changed
-
-
-def damage_host_copy(step, pool="counter"):
-    assert replace_in_host_copies(pool, step, old=step, new=DAMAGE) == 1
 
 
 def test_a_job_at_rest_comes_back_from_the_live_copy(device):

@@ -12,6 +12,7 @@ import pytest
 import torch
 from kill_job import Job, differences, unbroken
 from processes import Process
+from snapshot_jobs import Counter, CounterRank, Counters, damage_host_copy
 
 import gpumemd
 
@@ -56,22 +57,47 @@ def maps_a_pool_to_read(process):
     return any(" r--s " in line and "memfd:" in line for line in maps)
 
 
+def await_its_view(standby):
+    deadline = time.monotonic() + 60
+    while not maps_a_pool_to_read(standby.pid):
+        assert time.monotonic() < deadline and not standby.has_message(0.1)
+    assert not standby.has_message(1)
+
+
 @pytest.mark.parametrize("start", [(4, "live"), (3, "host")])
 def test_a_standby_waits_and_takes_over(daemon, device, start):
     with Process(primary, device) as first, Process(unbroken, device, "stock", 7) as reference:
         assert first.receive() == "training"
         with Process(stand_by, device) as standby:
             assert standby.receive() == "ready"
-            deadline = time.monotonic() + 60
-            while not maps_a_pool_to_read(standby.pid):
-                assert time.monotonic() < deadline and not standby.has_message(0.1)
-            assert not standby.has_message(1)
+            await_its_view(standby)
             if start[1] == "host":
                 first.send("start an update")
                 assert first.receive() == "updating"
             first.kill()
             assert standby.receive() == start
             assert differences(standby.receive(), reference.receive()) == []
+
+
+def stand_by_a_counter(pipe, device):
+    job = Counter(device)
+    run = job.resume(standby=True)
+    pipe.send((run.step, run.source, job.values()))
+
+
+def damage(_, step):
+    damage_host_copy(step)
+
+
+def test_a_standby_passes_over_a_damaged_host_copy(daemon, device):
+    with Counters(device) as crew:
+        crew.begin([2, 3], 5)
+        crew.all(damage, 3)
+        crew.all(CounterRank.update)
+        with Process(stand_by_a_counter, device) as standby:
+            await_its_view(standby)
+            crew.processes[0].kill()
+            assert standby.receive() == (2, "host", {2})
 
 
 def test_a_second_live_writer_is_refused(daemon, device):

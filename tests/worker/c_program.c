@@ -119,7 +119,7 @@ static int Count(gpumemd_client* client) {
   printf("count: step %d, source %d, weight %g, visits %d\n", (int)found.step,
          progress.source, values[2], visits);
 
-  MUST(gpumemd_run_before_update(run));
+  MUST(gpumemd_run_before_update(run, NULL));
   values[2] += 1;
   visits += 10;
   MUST(gpumemd_run_commit(run, NULL, 0, NULL));

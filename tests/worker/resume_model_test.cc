@@ -268,8 +268,9 @@ TEST(IntervalTest, IsTheLeastThatKeepsCopyingCheap) {
   const absl::Duration step = absl::Milliseconds(100);
   const absl::Duration reading = absl::Milliseconds(50);
   // Hidden behind the step, a copy costs 1.7 ms, and 0.5 ms a step is allowed.
-  EXPECT_EQ(IntervalFor({.reading = reading, .blocking = reading}, step, {}),
-            4);
+  EXPECT_EQ(IntervalFor({.reading = reading}, step, {}), 4);
+  EXPECT_EQ(IntervalFor({.reading = reading, .stalled = reading / 5}, step, {}),
+            24);
   EXPECT_EQ(
       IntervalFor({.reading = reading, .cpu = absl::Seconds(0.95)}, step, {}),
       10);

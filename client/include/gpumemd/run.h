@@ -256,7 +256,8 @@ class Run {
   // Call it before changing the tensors. It waits while a host copy is reading
   // them, which forward and backward have usually hidden. A program that does
   // not call it is as safe, but Commit then waits for each host copy.
-  absl::Status BeforeUpdate();
+  // Copies become rarer if `stream` runs out of work during that wait.
+  absl::Status BeforeUpdate(Stream stream = nullptr);
 
   // UpdateLossScale, on the stream of the last commit.
   absl::Status UpdateLossScale(LossScale* state,

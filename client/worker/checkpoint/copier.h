@@ -34,6 +34,8 @@ class Copier {
   virtual absl::Status Wait() = 0;
   // The same without spinning, which is slower to notice their end.
   virtual absl::Status WaitAsleep() { return Wait(); }
+  // Whether the device has work left on another stream. Thread-safe.
+  virtual bool IsBusy(Stream /*stream*/) { return false; }
   // Until the result is destroyed, nothing that this thread asks of the device
   // can end another thread's capture of a graph.
   virtual std::shared_ptr<void> SpareCaptures() { return nullptr; }

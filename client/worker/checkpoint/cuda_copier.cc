@@ -99,6 +99,20 @@ class CudaCopier final : public Copier {
     });
   }
 
+  bool IsBusy(Stream stream) override {
+    bool busy = false;
+    // The calls that queue the work report any fault.
+    Call("ask about a stream", [&] {
+      // Asking a stream that is being captured would end the capture.
+      cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+      busy = cudaStreamIsCapturing(stream, &capture) == cudaSuccess &&
+             capture == cudaStreamCaptureStatusNone &&
+             cudaStreamQuery(stream) == cudaErrorNotReady;
+      return cudaGetLastError();  // Or a later launch would find it.
+    }).IgnoreError();
+    return busy;
+  }
+
   std::shared_ptr<void> SpareCaptures() override {
     // The runtime would otherwise give a new thread a context on GPU 0.
     struct Scope {

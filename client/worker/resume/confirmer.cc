@@ -20,6 +20,8 @@ using checkpoint::Journal;
 
 // How many commits a copy is put off for when a rank cannot make it.
 constexpr uint64_t kPostponement = 4;
+// How often a wait for a copy looks whether the device still has work.
+constexpr std::chrono::microseconds kStallPoll(250);
 
 absl::Status Unconfirmed(const std::string& cause) {
   return absl::UnavailableError(
@@ -166,11 +168,17 @@ void Confirmer::AwaitUnguardedPart(Reading& reading) {
   changed_.wait(lock, [&] { return reading.volatile_done; });
 }
 
-void Confirmer::AwaitReads() {
+void Confirmer::AwaitReads(std::optional<Stream> training) {
   std::unique_lock lock(mutex_);
   for (const std::shared_ptr<Reading>& reading : std::exchange(readings_, {})) {
-    reading->awaited_since = absl::Now();
-    changed_.wait(lock, [&] { return reading->all_done; });
+    const auto done = [&] { return reading->all_done; };
+    while (training && !changed_.wait_for(lock, kStallPoll, done)) {
+      lock.unlock();
+      if (!probe_->IsBusy(*training)) training.reset();
+      lock.lock();
+    }
+    reading->stalled_since = absl::Now();
+    changed_.wait(lock, done);
   }
 }
 
@@ -330,9 +338,10 @@ void Confirmer::Judge(const Task& task, const Verdict& verdict,
                                  " has values that are not finite")
                   : own,
       ". No commit counts while that is so, and a successor would go back to ",
-      progress_.copied_step ? absl::StrCat("step ", safe, ", losing ",
-                                           commit.step - safe, " steps")
-                            : "the job's snapshot");
+      progress_.copied_step
+          ? absl::StrCat("step ", safe, ", losing ", commit.step - safe,
+                         commit.step - safe == 1 ? " step" : " steps")
+          : "the job's snapshot");
 }
 
 void Confirmer::Schedule(const Task& task, const Verdict& verdict) {
@@ -420,11 +429,11 @@ void Confirmer::Copy(const Task& task, state::CommitId keep) {
   if (!task.readable.ok()) return Deliver(task, task.readable);
   Reading& reading = *task.reading;
   checkpoint::TransferCost cost;
-  absl::Duration blocking;
+  absl::Duration stalled;
   const auto finish = [&](bool Reading::* part) {
     const std::lock_guard lock(mutex_);
     reading.*part = true;
-    blocking = absl::Now() - std::max(cost.start, reading.awaited_since);
+    stalled = absl::Now() - std::max(cost.start, reading.stalled_since);
     changed_.notify_all();
   };
   Copied copied = slots_.Fill({&cell, task.commit.placement->data, keep,
@@ -443,7 +452,7 @@ void Confirmer::Copy(const Task& task, state::CommitId keep) {
     spoilt_ = spoilt;
     if (task.result == nullptr) {
       cost_ = {cost.all, reading.guarded ? cost.urgent : cost.all,
-               std::max(blocking, absl::ZeroDuration()), cost.cpu};
+               std::max(stalled, absl::ZeroDuration()), cost.cpu};
     }
   }
   Deliver(task, std::move(copied));

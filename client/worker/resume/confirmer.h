@@ -78,8 +78,9 @@ class Confirmer {
   // Collective. OK once every rank has that commit in a slot.
   absl::Status AwaitCommon(state::CommitId id);
 
-  // Waits until no copy will read the live tensors any more.
-  void AwaitReads();
+  // Waits until no copy will read the live tensors any more. The wait costs
+  // nothing for as long as the device has work on `training`.
+  void AwaitReads(std::optional<Stream> training = std::nullopt);
   // Waits for all rounds.
   absl::Status AwaitRounds();
   // The same, and for the copy that is under way. Nothing more is prepared.
@@ -93,7 +94,7 @@ class Confirmer {
     bool volatile_done = false;
     bool all_done = false;
     bool guarded = true;
-    absl::Time awaited_since = absl::InfiniteFuture();
+    absl::Time stalled_since = absl::InfiniteFuture();
   };
 
   struct Task {

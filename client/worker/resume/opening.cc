@@ -272,8 +272,16 @@ absl::StatusOr<bool> Opening::CheckCopy(const Candidate& candidate) {
     return true;
   const auto slot = survey_->SlotOf(candidate.id);
   in_view_ = view_ ? view_->Find(*slot) : std::nullopt;
-  if (in_view_ &&
-      checkpoint::MatchesDigests(slot->commit, *in_view_).value_or(false)) {
+  if (in_view_ && matching_.empty()) {
+    // The live copy holds no commit that could be lost, and the device takes
+    // the digests far sooner than the CPU.
+    absl::StatusOr<std::shared_ptr<const Placement>> uploaded = Upload(*slot);
+    if (uploaded.ok()) {
+      uploaded_ = *std::move(uploaded);
+      return true;
+    }
+  } else if (in_view_ && checkpoint::MatchesDigests(slot->commit, *in_view_)
+                             .value_or(false)) {
     return true;
   }
   in_view_.reset();
@@ -286,7 +294,8 @@ absl::StatusOr<bool> Opening::CheckCopy(const Candidate& candidate) {
   return false;
 }
 
-absl::Status Opening::Restore(const checkpoint::Slot& slot) {
+absl::StatusOr<std::shared_ptr<const Placement>> Opening::Upload(
+    const checkpoint::Slot& slot) {
   matching_.clear();
   JobPools& pools = *job_.pools;
   if (!pools.live().suspect().empty() || v1_job::IsFormat1(pools.live())) {
@@ -318,8 +327,16 @@ absl::Status Opening::Restore(const checkpoint::Slot& slot) {
         " changed on its way from the host copy, which is "
         "whole; check the GPU with `gpumemctl doctor`, and start again");
   }
+  return placement;
+}
 
+absl::Status Opening::Restore(const checkpoint::Slot& slot) {
+  std::shared_ptr<const Placement> placement = std::move(uploaded_);
+  if (placement == nullptr) {
+    ASSIGN_OR_RETURN(placement, Upload(slot));
+  }
   // The commit is recorded again, as one of the live copy in its new homes.
+  const state::Commit& commit = slot.commit;
   auto cell = std::make_shared<checkpoint::Cell>(checkpoint::Cell{commit});
   ASSIGN_OR_RETURN(cell->stored, job_.journal->WriteTable(
                                      commit.table, placement->HomeNames()));
@@ -344,12 +361,14 @@ absl::Status Opening::TakeFromPools() {
     RETURN_IF_ERROR(sources_->AddUsablePools(*survey_, *best));
     ASSIGN_OR_RETURN(start_, sources_->Choose());
     if (!start_.TakesPools()) return absl::OkStatus();
-    // No live copy is overwritten until every rank has found its copy whole.
+    // No commit in a live copy is overwritten until every rank has found its
+    // copy whole.
     const absl::StatusOr<bool> whole = CheckCopy(*best);
     RETURN_IF_ERROR(ranks.Agree(whole.status()));
     ASSIGN_OR_RETURN(const auto all, ranks.Gather<int>(*whole ? 1 : 0));
     if (std::ranges::count(all, 0) != 0) {
       sources_->DropPools();
+      uploaded_.reset();
       continue;
     }
     if (!survey_->Find(best->id)->live) {

@@ -90,6 +90,9 @@ class Opening {
   // Whether this rank's copy of the commit is whole. A slot that is not is
   // dropped.
   absl::StatusOr<bool> CheckCopy(const Candidate& candidate);
+  // Fills the live copy from the slot, and checks its digests there.
+  absl::StatusOr<std::shared_ptr<const Placement>> Upload(
+      const checkpoint::Slot& slot);
   absl::Status Restore(const checkpoint::Slot& slot);
   void TakeLive(state::CommitId id);
   absl::Status Describe();
@@ -102,6 +105,8 @@ class Opening {
   std::optional<StandbyView> view_;
   // Where the view has the slot that was last checked, if it is whole there.
   std::optional<std::vector<char*>> in_view_;
+  // Set if that check has put the slot into the live copy.
+  std::shared_ptr<const Placement> uploaded_;
   std::optional<Fallback> fallback_;
   std::optional<Survey> survey_;
   std::optional<Sources> sources_;

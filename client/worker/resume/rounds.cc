@@ -7,8 +7,6 @@ namespace gpumemd::resume {
 namespace {
 
 constexpr double kShareOfTime = 0.005;
-// The part of a step that forward and backward take, and a copy can hide in.
-constexpr double kHiddenShare = 0.85;
 // How much a GPU slows down while it is being read.
 constexpr double kSlowdown = 0.03;
 // Before a copy the host waits for its round, and loses its lead on the GPU.
@@ -56,14 +54,9 @@ uint64_t IntervalFor(const CopyCost& cost, absl::Duration step,
   if (step <= absl::ZeroDuration()) return 1;
   absl::Duration lost = kRoundCost;
   if (cores) {
-    lost += cost.blocking + cost.cpu / *cores;
+    lost += cost.stalled + cost.cpu / *cores;
   } else {
-    // A host that is ahead of its GPU waits for the copy, at no cost until the
-    // GPU runs out of work.
-    const absl::Duration exposed =
-        std::clamp(cost.reading - kHiddenShare * step, absl::ZeroDuration(),
-                   cost.blocking);
-    lost += std::max(cost.in_commit, exposed) + kSlowdown * cost.reading;
+    lost += std::max(cost.in_commit, cost.stalled) + kSlowdown * cost.reading;
   }
   const double steps = std::max(absl::FDivDuration(lost, kShareOfTime * step),
                                 absl::FDivDuration(cost.cpu, step));

@@ -56,7 +56,7 @@ Verdict Combine(std::span<const Answer> ranks);
 struct CopyCost {
   absl::Duration reading;    // Of the live copy, while no update may run.
   absl::Duration in_commit;  // The part of that for which a commit waited.
-  absl::Duration blocking;   // The part for which the training thread did.
+  absl::Duration stalled;    // The part for which training stood still.
   absl::Duration cpu;
 };
 

@@ -163,7 +163,9 @@ absl::Status Run::Begin(std::string_view state, Stream stream) {
   return impl_->Begin(state, stream);
 }
 
-absl::Status Run::BeforeUpdate() { return impl_->BeforeUpdate(); }
+absl::Status Run::BeforeUpdate(Stream stream) {
+  return impl_->BeforeUpdate(stream);
+}
 
 absl::Status Run::UpdateLossScale(LossScale* state,
                                   const LossScaleOptions& options) {

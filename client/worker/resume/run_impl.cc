@@ -273,7 +273,7 @@ absl::Status Run::Impl::PrepareCommit(std::string_view state, Stream stream) {
     }
   }
   // The commit overwrites the pool's copies of the program's own tensors.
-  confirmer_->AwaitReads();
+  confirmer_->AwaitReads(stream);
   RETURN_IF_ERROR(ExplainNoRoom(confirmer_->status()));
   return stored_ == nullptr ? StoreTable(stream) : absl::OkStatus();
 }
@@ -339,10 +339,10 @@ absl::Status Run::Impl::Commit(std::string_view state, Stream stream) {
   return absl::OkStatus();
 }
 
-absl::Status Run::Impl::BeforeUpdate() {
+absl::Status Run::Impl::BeforeUpdate(Stream stream) {
   RETURN_IF_ERROR(CheckAttached());
   guarding_ = true;
-  confirmer_->AwaitReads();
+  confirmer_->AwaitReads(stream);
   return absl::OkStatus();
 }
 

@@ -37,7 +37,7 @@ class Run::Impl {
   absl::Status SetData(std::span<void* const> data);
   absl::Status Begin(std::string_view state, Stream stream);
   absl::Status Commit(std::string_view state, Stream stream);
-  absl::Status BeforeUpdate();
+  absl::Status BeforeUpdate(Stream stream);
   absl::StatusOr<RunProgress> Progress(bool wait);
   absl::Status Protect();
   absl::Status End(bool delete_pools, Stream stream);

@@ -216,7 +216,7 @@ int gpumemd_run_optimizer(gpumemd_run* run, uint32_t index,
                           gpumemd_optimizer** optimizer);
 int gpumemd_run_begin(gpumemd_run* run, const char* state, uint64_t bytes,
                       void* stream);
-int gpumemd_run_before_update(gpumemd_run* run);
+int gpumemd_run_before_update(gpumemd_run* run, void* stream);
 int gpumemd_run_update_loss_scale(gpumemd_run* run, gpumemd_loss_scale* state,
                                   const gpumemd_loss_scale_options* options);
 int gpumemd_run_commit(gpumemd_run* run, const char* state, uint64_t bytes,

@@ -114,7 +114,7 @@ _native.declare(
         "run_storages": [_P, _P, _N, _P],
         "run_pool": [_P, _P],
         "run_begin": [_P, _S, _N, _P],
-        "run_before_update": [_P],
+        "run_before_update": [_P, _P],
         "run_commit": [_P, _S, _N, _P],
         "run_protect": [_P],
         "run_close": [_P, _P],

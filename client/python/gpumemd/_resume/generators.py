@@ -121,7 +121,7 @@ def capture(device: torch.device) -> dict[str, Any]:
     """PyTorch's on the CPU and on `device`, Python's and NumPy's. Does not wait for the GPU."""
     states = {"cpu": to_bytes(torch.default_generator.get_state()), "python": _capture_python()}
     if device.type == "cuda":
-        states["cuda"] = to_bytes(torch.cuda.get_rng_state(device))
+        states["cuda"] = to_bytes(torch.cuda.default_generators[device.index].get_state())
     if numpy_random := sys.modules.get("numpy.random"):
         states["numpy"] = _capture_numpy(numpy_random)
     return states

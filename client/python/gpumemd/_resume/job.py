@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gpumemd import _log, _shards
+from gpumemd import _log, _shards, _torch
 from gpumemd._collectives.group import native_communicator
 from gpumemd._native import Handle, library
 from gpumemd._resume import (
@@ -233,7 +233,7 @@ class Job:
         if scaled and not self.extras.scalers:
             raise Error("a successor would lose the loss scale; put the scaler in `extra`")
         self.late.note_step()
-        library.gpumemd_run_before_update(self._run)
+        library.gpumemd_run_before_update(self._run, _torch.current_stream(self.device))
 
     def _take_in_new_state(self) -> None:
         self._early_scans += 1

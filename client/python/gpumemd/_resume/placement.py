@@ -207,7 +207,7 @@ class Placement:
         ]
         if not moving:
             return False
-        library.gpumemd_run_before_update(self._run)
+        library.gpumemd_run_before_update(self._run, _torch.current_stream(self._device))
         large = sum(block.size for block in moving) >= _NOTABLE_BYTES
         waiting = {block.name for block in moving} - {e.storage for e in self.table.entries}
         entries = [entry for block in blocks for entry in block.entries()]
