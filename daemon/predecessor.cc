@@ -10,7 +10,9 @@
 #include "platform/directory.h"
 #include "platform/files.h"
 #include "platform/process.h"
+#include "platform/socket.h"
 #include "platform/status_macros.h"
+#include "proto/rpc_channel.h"
 
 namespace gpumemd {
 namespace {
@@ -83,6 +85,23 @@ absl::Status CheckCanInherit(const std::string& directory,
   absl::Status journal = ParkedJournal(directory).status();
   if (journal.ok() || absl::IsFailedPrecondition(journal)) return journal;
   return LedgerFile::CheckVersion(directory + kLedgerFile);
+}
+
+absl::Status CheckNoGpuIsLost(const std::string& directory,
+                              const MissingGpus& missing) {
+  if (!missing.awaited) return absl::OkStatus();
+  absl::StatusOr<UniqueFd> socket =
+      ConnectTo(directory + kAdminSocket, SOCK_STREAM);
+  if (!socket.ok()) return absl::OkStatus();
+  const RpcChannel channel(*std::move(socket), "gpumemd.v1.AdminService");
+  v1::Node old;
+  if (!channel.Call(v1::GetNodeRequest(), old, kTimeToRestore).ok() ||
+      !old.no_gpu_reason().empty()) {
+    return absl::OkStatus();
+  }
+  return absl::FailedPreconditionError(
+      "the running daemon stays, since it serves GPUs and this one cannot: " +
+      missing.reason);
 }
 
 }  // namespace gpumemd

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "daemon/devices/backend.h"
 
 // What a daemon learns of the one before it, before it claims the directory.
 namespace gpumemd {
@@ -22,6 +23,10 @@ void AwaitDisplacedDaemon(const std::string& directory);
 // under its `descriptor_limit`. The old daemon serves on meanwhile.
 absl::Status CheckCanInherit(const std::string& directory,
                              uint64_t descriptor_limit);
+
+// Fails if a daemon serves GPUs there, and this one still awaits them.
+absl::Status CheckNoGpuIsLost(const std::string& directory,
+                              const MissingGpus& missing);
 
 }  // namespace gpumemd
 

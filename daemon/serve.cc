@@ -13,6 +13,7 @@
 #include "daemon/home.h"
 #include "daemon/node/admin_api.h"
 #include "daemon/node/fault_marker.h"
+#include "daemon/node/gpu_finder.h"
 #include "daemon/node/janitor.h"
 #include "daemon/node/logout.h"
 #include "daemon/node/memory_api.h"
@@ -42,9 +43,9 @@ sigset_t BlockSignals() {
 }
 
 void FindDevices(Node::Parts& parts) {
-  absl::StatusOr<std::vector<std::unique_ptr<Backend>>> gpus = NewGpuBackends();
-  parts.no_gpu_reason = MessageOf(gpus.status());
-  if (gpus.ok()) parts.backends = *std::move(gpus);
+  GpuSearch search = FindGpus();
+  parts.backends = std::move(search.backends);
+  parts.missing_gpus = std::move(search.missing);
   parts.backends.push_back(NewHostBackend());
 }
 
@@ -96,6 +97,7 @@ class Daemon {
     memory_server_.reset();
     admin_server_.reset();
     listeners_.reset();
+    gpu_finder_.reset();
     fault_marker_.reset();
     janitor_.reset();
     if (deaths_ != nullptr) deaths_->Stop();
@@ -147,6 +149,7 @@ class Daemon {
     ReportClosedPort(listening);
     ASSIGN_OR_RETURN(memory_server_, GrpcServer::Start(*memory_api_));
     ASSIGN_OR_RETURN(admin_server_, GrpcServer::Start(*admin_api_));
+    ReportReadiness();
     door_ = std::make_unique<FrontDoor>(
         FrontDoor::Parts{*node_, *clients_, *memory_api_, *memory_server_,
                          *admin_server_, [this] { return HandOver(); }},
@@ -157,13 +160,8 @@ class Daemon {
       node_->events().Add(LogLevel::kWarning, "ENDS_AT_LOGOUT", "",
                           risk + "; " + kLogoutRemedy);
     }
-    node_->events().Add(
-        LogLevel::kInfo, "STARTED", "",
-        absl::StrFormat("gpumemd %s serves host memory and %d GPU(s) in %s%s%s",
-                        GPUMEMD_VERSION, node_->backends().size() - 1,
-                        node_->directory(),
-                        node_->no_gpu_reason().empty() ? "" : "; ",
-                        node_->no_gpu_reason()));
+    Locked([&] { AnnounceStart(); });
+    gpu_finder_.emplace(*node_, *fault_marker_);
     return absl::OkStatus();
   }
 
@@ -195,6 +193,14 @@ class Daemon {
     directory_status_ = std::move(status);
   }
 
+  void ReportReadiness() {
+    if (reported_ready_ || !node_->ready()) return;
+    memory_server_->SetReady(true);
+    admin_server_->SetReady(true);
+    listeners_->ReportReadiness();
+    reported_ready_ = true;
+  }
+
   bool handed_over() const { return handed_over_; }
 
   // Returns whether a port is still closed.
@@ -215,6 +221,24 @@ class Daemon {
   std::invoke_result_t<Work> Locked(Work work) {
     const Node::Lock lock = node_->Acquire();
     return work();
+  }
+
+  void AnnounceStart() {
+    const MissingGpus& missing = node_->missing_gpus();
+    EventLog& events = node_->events();
+    events.Add(
+        LogLevel::kInfo, "STARTED", "",
+        absl::StrFormat("gpumemd %s serves host memory and %d GPU(s) in %s%s%s",
+                        GPUMEMD_VERSION, node_->backends().size() - 1,
+                        node_->directory(), missing.reason.empty() ? "" : "; ",
+                        missing.reason));
+    if (missing.awaited) {
+      events.Add(LogLevel::kError, "GPUS_AWAITED", "",
+                 missing.reason + "; the daemon keeps trying");
+    }
+    for (const std::string& gpu : missing.unserved) {
+      events.Add(LogLevel::kWarning, "GPU_NOT_SERVED", "", gpu);
+    }
   }
 
   absl::Status RestoreFiles() {
@@ -263,6 +287,7 @@ class Daemon {
   const ServeOptions& options_;
   Home& home_;
   absl::Status directory_status_;
+  bool reported_ready_ = false;
   std::atomic<bool> shut_down_ = false;
   std::atomic<bool> handed_over_ = false;
   const std::unique_ptr<Node> node_;
@@ -275,6 +300,7 @@ class Daemon {
   std::optional<AdminApi> admin_api_;
   std::optional<Janitor> janitor_;
   std::optional<FaultMarker> fault_marker_;
+  std::optional<GpuFinder> gpu_finder_;
   std::optional<TcpListeners> listeners_;
   std::unique_ptr<GrpcServer> memory_server_;
   std::unique_ptr<GrpcServer> admin_server_;
@@ -294,6 +320,7 @@ absl::StatusOr<bool> ServeUntilStopped(const ServeOptions& options) {
   // All that can be done while the old daemon still serves.
   if (options.take_over) {
     FindDevices(parts);
+    RETURN_IF_ERROR(CheckNoGpuIsLost(options.directory, parts.missing_gpus));
     RETURN_IF_ERROR(FrontDoor::Rehearse(options.directory, config));
     RETURN_IF_ERROR(CheckCanInherit(options.directory, parts.descriptor_limit));
   }
@@ -324,6 +351,7 @@ absl::StatusOr<bool> ServeUntilStopped(const ServeOptions& options) {
     const int signal = sigtimedwait(&signals, nullptr, &timeout);
     // Before a stop too, so that the next daemon finds what we leave.
     daemon.TendDirectory();
+    daemon.ReportReadiness();
     if (signal == SIGINT || signal == SIGTERM) break;
     if (signal == SIGHUP) daemon.Reload(options.load_config());
     if (watched) daemon.FeedWatchdog();

@@ -29,10 +29,12 @@ absl::StatusOr<CudaDriver> Load() {
     return absl::NotFoundError(absl::StrFormat(
         "the NVIDIA driver lacks %s; install version 535 or later", missing));
   }
-  const absl::Status started = driver.Check(driver.cuInit(0), "start CUDA");
-  if (!started.ok()) {
-    return absl::NotFoundError(absl::StrFormat(
-        "%s; check nvidia-smi and CUDA_VISIBLE_DEVICES", started.message()));
+  if (const CUresult result = driver.cuInit(0); result != CUDA_SUCCESS) {
+    return absl::NotFoundError(
+        absl::StrFormat("%s; %s", driver.Check(result, "start CUDA").message(),
+                        result == CUDA_ERROR_SYSTEM_NOT_READY
+                            ? "check that nvidia-fabricmanager runs"
+                            : "check nvidia-smi and CUDA_VISIBLE_DEVICES"));
   }
   return driver;
 }

@@ -13,6 +13,7 @@
   X(cuCtxPopCurrent)                        \
   X(cuCtxPushCurrent)                       \
   X(cuCtxSynchronize)                       \
+  X(cuDeviceCanAccessPeer)                  \
   X(cuDeviceGet)                            \
   X(cuDeviceGetAttribute)                   \
   X(cuDeviceGetCount)                       \
@@ -49,7 +50,9 @@
 
 namespace gpumemd {
 
-// The CUDA driver, loaded at run time and initialised.
+// The CUDA driver, loaded at run time and initialised. CUDA does not promise
+// that a process can recover from a failed start, so only a new one tries
+// again.
 struct CudaDriver {
   static const absl::StatusOr<CudaDriver>& Get();
 

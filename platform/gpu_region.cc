@@ -3,8 +3,11 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 
+#include <atomic>
+
 #include "absl/strings/str_format.h"
 #include "platform/nccl_library.h"
+#include "platform/placement.h"
 #include "platform/status_macros.h"
 #include "platform/text.h"
 
@@ -14,6 +17,16 @@ namespace {
 // CU_MEM_HANDLE_TYPE_FABRIC and its size, which CUDA 12.2's header lacks.
 constexpr auto kFabricType = static_cast<CUmemAllocationHandleType>(0x8);
 constexpr size_t kFabricHandleBytes = 64;
+
+bool CanReach(const CudaDriver& driver, int ordinal, int owner_ordinal) {
+  CUdevice device = 0;
+  CUdevice owner = 0;
+  int can = 0;
+  return driver.cuDeviceGet(&device, ordinal) == CUDA_SUCCESS &&
+         driver.cuDeviceGet(&owner, owner_ordinal) == CUDA_SUCCESS &&
+         driver.cuDeviceCanAccessPeer(&can, device, owner) == CUDA_SUCCESS &&
+         can != 0;
+}
 
 }  // namespace
 
@@ -140,19 +153,10 @@ absl::Status GpuRegion::Import(void* shared, CUmemAllocationHandleType type,
 absl::Status GpuRegion::MapHandle(CUmemGenericAllocationHandle memory,
                                   bool read_only) {
   Unmap();
-  CUmemAllocationProp properties{};
-  absl::Status status = driver_.Check(
-      driver_.cuMemGetAllocationPropertiesFromHandle(&properties, memory),
-      "examine GPU memory");
-  if (status.ok() && (properties.location.type != CU_MEM_LOCATION_TYPE_DEVICE ||
-                      properties.location.id != ordinal_)) {
-    status = absl::InvalidArgumentError("the segment lies on another device");
-  }
-  if (status.ok()) {
-    // A handle maps whole or not at all, which checks its size.
-    status = driver_.Check(driver_.cuMemMap(address(), bytes(), 0, memory, 0),
-                           "map " + FormatBytes(bytes()) + " of GPU memory");
-  }
+  // A handle maps whole or not at all, which checks its size.
+  absl::Status status =
+      driver_.Check(driver_.cuMemMap(address(), bytes(), 0, memory, 0),
+                    "map " + FormatBytes(bytes()) + " of GPU memory");
   if (!status.ok()) {
     driver_.cuMemRelease(memory);
     return status;
@@ -164,12 +168,49 @@ absl::Status GpuRegion::MapHandle(CUmemGenericAllocationHandle memory,
 }
 
 absl::Status GpuRegion::SetAccess(bool read_only) {
-  const CUmemAccessDesc access{
-      .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = ordinal_},
-      .flags = read_only ? CU_MEM_ACCESS_FLAGS_PROT_READ
-                         : CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  return driver_.Check(driver_.cuMemSetAccess(address(), bytes(), &access, 1),
-                       "give the GPU access to a segment");
+  const auto grant = [&](int ordinal) {
+    const CUmemAccessDesc access{
+        .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = ordinal},
+        .flags = read_only ? CU_MEM_ACCESS_FLAGS_PROT_READ
+                           : CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    return driver_.Check(
+        driver_.cuMemSetAccess(address(), bytes(), &access, 1),
+        absl::StrFormat("give cuda:%d access to a segment on cuda:%d", ordinal,
+                        ordinal_));
+  };
+  RETURN_IF_ERROR(grant(ordinal_));
+  for (int peer = 0; peer < std::ssize(*VisibleGpus()); ++peer) {
+    if (peer == ordinal_ || !CanReach(driver_, peer, ordinal_)) continue;
+    // A peer that is full or faulty must not cost a GPU the use of its own
+    // pool.
+    static std::atomic<bool> said = false;
+    if (const absl::Status status = grant(peer);
+        !status.ok() && !said.exchange(true)) {
+      absl::FPrintF(stderr, "gpumemd %s; its kernels cannot use that pool\n",
+                    status.message());
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status GpuRegion::CheckPlacement() const {
+  CUmemAllocationProp properties{};
+  RETURN_IF_ERROR(driver_.Check(driver_.cuMemGetAllocationPropertiesFromHandle(
+                                    &properties, memory_.value_or(0)),
+                                "examine GPU memory"));
+  // The handle's ordinal may be the exporter's. A pointer's is our own.
+  int by_pointer = -1;
+  driver_.cuPointerGetAttribute(&by_pointer,
+                                CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address());
+  if (properties.location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
+      (properties.location.id == ordinal_ || by_pointer == ordinal_)) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError("the segment lies on another device");
+}
+
+absl::Status CheckPlacement(const Region& region) {
+  return static_cast<const GpuRegion&>(region).CheckPlacement();
 }
 
 }  // namespace gpumemd

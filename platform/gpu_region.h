@@ -33,12 +33,15 @@ class GpuRegion final : public Region {
   absl::Status MakeReadOnly() override { return SetAccess(true); }
   absl::StatusOr<std::string> ExportFabric() override;
 
+  absl::Status CheckPlacement() const;
+
  private:
   CUdeviceptr address() const { return reinterpret_cast<CUdeviceptr>(data()); }
   absl::Status Import(void* shared, CUmemAllocationHandleType type,
                       bool read_only);
   // Owns `memory` from here on, even if it fails.
   absl::Status MapHandle(CUmemGenericAllocationHandle memory, bool read_only);
+  // For the GPU and, as ncclMemAlloc does, for every other that can reach it.
   absl::Status SetAccess(bool read_only);
 
   const CudaDriver& driver_;

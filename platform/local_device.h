@@ -41,7 +41,7 @@ class Region {
   uint64_t bytes() const { return bytes_; }
 
   // Each replaces what was mapped. They fail unless the segment has the
-  // region's size and lies on its device. The caller keeps `descriptor`.
+  // region's size. A GPU's peers get access too. The caller keeps `descriptor`.
   virtual absl::Status Map(int descriptor, bool read_only) = 0;
   virtual absl::Status MapFabric(std::string_view handle, bool read_only) = 0;
   // Takes the memory that LocalDevice::Allocate put in `other`, so that it

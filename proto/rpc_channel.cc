@@ -45,6 +45,14 @@ class Operations {
     return queue_.Next(&tag, &ok) && ok;
   }
 
+  bool EndsWithin(absl::Duration time) {
+    void* tag = nullptr;
+    bool ok = false;
+    return queue_.AsyncNext(&tag, &ok,
+                            absl::ToChronoTime(absl::Now() + time)) !=
+           grpc::CompletionQueue::TIMEOUT;
+  }
+
  private:
   grpc::CompletionQueue queue_;
 };
@@ -86,7 +94,8 @@ std::string RpcChannel::MethodFor(const Message& request) const {
 }
 
 absl::Status RpcChannel::Call(const Message& request, Message& response,
-                              absl::Duration timeout) const {
+                              absl::Duration timeout,
+                              const std::function<void()>& on_wait) const {
   const std::string method = MethodFor(request);
   Operations operations;
   grpc::ClientContext context;
@@ -99,7 +108,9 @@ absl::Status RpcChannel::Call(const Message& request, Message& response,
   grpc::Status status;
   call->StartCall();
   call->Finish(&response, &status, &status);
-  operations.Await();
+  while (!operations.EndsWithin(absl::Seconds(1))) {
+    if (on_wait) on_wait();
+  }
   return FromGrpc(status);
 }
 

@@ -1,6 +1,7 @@
 #ifndef GPUMEMD_PROTO_RPC_CHANNEL_H_
 #define GPUMEMD_PROTO_RPC_CHANNEL_H_
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -23,8 +24,10 @@ class RpcChannel {
   RpcChannel(UniqueFd socket, std::string service, std::string token = "");
   ~RpcChannel();
 
+  // Calls `on_wait`, if there is one, after each second without a response.
   absl::Status Call(const Message& request, Message& response,
-                    absl::Duration timeout) const;
+                    absl::Duration timeout,
+                    const std::function<void()>& on_wait = nullptr) const;
 
   // Reads each message of a stream into `response`, until the stream ends or
   // `on_response` returns false.

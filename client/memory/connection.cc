@@ -35,6 +35,7 @@ absl::Status Connection::Attempt(absl::FunctionRef<absl::Status(Link&)> work,
     absl::Status status = link.ok() ? work(**link) : link.status();
     if (!absl::IsUnavailable(status)) return status;
     if (absl::Now() >= deadline) {
+      if (DetailOf(status).reason == kDaemonSilent) return status;
       return absl::UnavailableError(absl::StrFormat(
           "the gpumemd in %s has stopped, and left a stale socket (%s); start "
           "it again with `gpumemctl up`",

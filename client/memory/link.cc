@@ -4,9 +4,12 @@
 
 #include <cerrno>
 
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
 #include "platform/directory.h"
 #include "platform/errors.h"
 #include "platform/process.h"
+#include "platform/stopped_process.h"
 #include "platform/text.h"
 
 namespace gpumemd {
@@ -14,6 +17,7 @@ namespace {
 
 // The daemon answers on fd.sock at once, unless it is stopped or stuck.
 constexpr absl::Duration kControlPatience = absl::Minutes(1);
+constexpr absl::Duration kQuietWait = absl::Seconds(5);
 
 }  // namespace
 
@@ -46,7 +50,10 @@ absl::StatusOr<std::shared_ptr<Link>> Link::Open(
 absl::Status Link::Call(const RpcChannel::Message& request,
                         RpcChannel::Message& response,
                         absl::Duration patience) {
-  absl::Status status = channel_->Call(request, response, patience);
+  const absl::Time start = absl::Now();
+  absl::Status status =
+      channel_->Call(request, response, patience, [&] { ExplainWait(start); });
+  if (status.ok()) explained_ = false;
   // gRPC has many ways to say that the other end has gone.
   if (absl::IsCancelled(status) || absl::IsUnknown(status) ||
       absl::IsUnauthenticated(status) ||
@@ -61,15 +68,25 @@ absl::StatusOr<Received<v1::ControlReply>> Link::Exchange(
   const std::lock_guard lock(mutex_);
   // A daemon that refuses the connection says why, and closes it.
   const bool sent = SendMessage(control_.get(), request, descriptors).ok();
+  const absl::Time start = absl::Now();
   while (true) {
+    while (sent && absl::Now() < start + kControlPatience &&
+           !AwaitReadable(control_.get(), absl::Seconds(1))) {
+      ExplainWait(start);
+    }
     absl::StatusOr<Received<v1::ControlReply>> reply =
-        ReceiveMessage<v1::ControlReply>(
-            control_.get(), sent ? kControlPatience : absl::ZeroDuration());
+        ReceiveMessage<v1::ControlReply>(control_.get(), absl::ZeroDuration());
     if (absl::IsDeadlineExceeded(reply.status())) {
       // A late reply must not pass for the next one.
       shutdown(control_.get(), SHUT_RDWR);
-      return absl::UnavailableError("the daemon does not answer");
+      const std::string cause = CauseOfSilence();
+      return WithDetail(
+          absl::UnavailableError(cause.empty()
+                                     ? "the daemon does not answer; see its log"
+                                     : cause),
+          {kDaemonSilent});
     }
+    explained_ = false;
     RETURN_IF_ERROR(reply.status());
     if (reply->message.nudge()) {
       ++nudges_;
@@ -116,6 +133,22 @@ bool Link::Poll() {
 bool Link::PollIfIdle() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   return !lock.owns_lock() || Poll();
+}
+
+void Link::ExplainWait(absl::Time start) {
+  if (absl::Now() - start < kQuietWait) return;
+  const std::string cause = CauseOfSilence();
+  if (cause.empty() || explained_.exchange(true)) return;
+  absl::FPrintF(stderr, "gpumemd: still waiting: %s\n", cause);
+}
+
+std::string Link::CauseOfSilence() const {
+  const pid_t daemon = PeerCredentials(control_.get()).value_or(ucred{}).pid;
+  // In another container, or hidden from this user.
+  if (!CanInspect(daemon)) {
+    return "the daemon is busy or stopped; `gpumemctl status` says which";
+  }
+  return IsStopped(daemon) ? StoppedDaemon(daemon) : "";
 }
 
 }  // namespace gpumemd

@@ -18,6 +18,9 @@
 
 namespace gpumemd {
 
+// The reason of the UNAVAILABLE that says a daemon is there, but silent.
+inline constexpr char kDaemonSilent[] = "DAEMON_SILENT";
+
 // Both sockets to one run of the daemon. Thread-safe. Once that has ended,
 // every call is UNAVAILABLE.
 class Link {
@@ -50,8 +53,15 @@ class Link {
   bool PollIfIdle();
 
  private:
+  // For a call that has waited since `start`. Says on standard error if the
+  // daemon is stopped, or may be, once until it answers again.
+  void ExplainWait(absl::Time start);
+  // Empty if the daemon is known to be running.
+  std::string CauseOfSilence() const;
+
   const UniqueFd control_;
   std::atomic<uint64_t>& nudges_;
+  std::atomic<bool> explained_ = false;
   const ForkExclusion control_exclusion_{control_.get()};
   std::optional<ForkExclusion> channel_exclusion_;
   std::optional<RpcChannel> channel_;

@@ -15,6 +15,7 @@
 #include "absl/time/clock.h"
 #include "daemon/ctl/admin_client.h"
 #include "daemon/ctl/display.h"
+#include "daemon/ctl/tables.h"
 #include "daemon/orphan_words.h"
 #include "daemon/own_files.h"
 #include "daemon/store/keeper_address.h"
@@ -163,6 +164,7 @@ absl::Status Up(const UpOptions& options) {
       absl::StrFormat("gpumemd %s in %s (process %d)\n",
                       running && !options.take_over ? "already runs" : "runs",
                       node->directory(), node->pid());
+  text += GpuTroubles(*node);
   for (const std::string& pool : node->lost_pools()) {
     text +=
         "lost with the last daemon and its keeper: " + Printable(pool) + "\n";

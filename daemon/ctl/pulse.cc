@@ -3,9 +3,9 @@
 #include <sys/socket.h>
 
 #include "absl/strings/str_format.h"
-#include "daemon/stopped_process.h"
 #include "gpumemd/v1/admin_service.pb.h"
 #include "platform/socket.h"
+#include "platform/stopped_process.h"
 
 namespace gpumemd {
 namespace {
@@ -34,9 +34,7 @@ Pulse::~Pulse() {
 absl::Status Pulse::Explain(absl::Status result) const {
   if (result.ok() || !silent_) return result;
   if (IsStopped(daemon_)) {
-    return absl::DeadlineExceededError(absl::StrFormat(
-        "the daemon, process %d, is stopped; continue it with `kill -CONT %d`",
-        daemon_, daemon_));
+    return absl::DeadlineExceededError(StoppedDaemon(daemon_));
   }
   return absl::DeadlineExceededError(absl::StrFormat(
       "the daemon has been silent for %d s, and may yet carry the command out; "

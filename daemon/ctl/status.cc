@@ -35,7 +35,8 @@ std::string Heading(const v1::Node& node) {
       node.keeper_pid() > 0
           ? absl::StrFormat("the keeper, process %d", node.keeper_pid())
           : node.descriptor_store());
-  if (!node.no_gpu_reason().empty()) {
+  text += GpuTroubles(node);
+  if (!node.awaits_gpus() && !node.no_gpu_reason().empty()) {
     text += "no GPU is served: " + Printable(node.no_gpu_reason()) + "\n";
   }
   for (const std::string& pool : node.lost_pools()) {

@@ -110,7 +110,7 @@ std::string TenantTable(const v1::ListTenantsResponse& tenants) {
     return absl::StrFormat("%d/%d", count, limit);
   };
   Table table({"TENANT", "DEVICE", "USED", "QUOTA", "USAGE", "POOLS",
-               "SEGMENTS", "CLIENTS"});
+               "SEGMENTS", "CLIENTS", "RECORDS"});
   DeviceLabels labels;
   for (const v1::Tenant& tenant : tenants.tenants()) {
     for (const auto& usage : tenant.usage()) labels.Add(usage.device());
@@ -126,7 +126,9 @@ std::string TenantTable(const v1::ListTenantsResponse& tenants) {
                  UsageBar(usage.used_bytes(), usage.quota_bytes()),
                  of(tenant.pool_count(), tenant.pool_limit()),
                  of(tenant.segment_count(), tenant.segment_limit()),
-                 of(tenant.connection_count(), tenant.connection_limit())});
+                 of(tenant.connection_count(), tenant.connection_limit()),
+                 FormatBytes(tenant.record_bytes()) + "/" +
+                     FormatBytes(tenant.record_limit_bytes())});
     }
   }
   return table.Render();
@@ -209,6 +211,18 @@ std::string TensorTable(const v1::ListTensorsResponse& tensors) {
                std::to_string(tensor.offset())});
   }
   return table.Render();
+}
+
+std::string GpuTroubles(const v1::Node& node) {
+  std::string text;
+  if (node.awaits_gpus()) {
+    text = "NOT READY: waiting for the GPUs, whose pools are kept: " +
+           Printable(node.no_gpu_reason()) + "\n";
+  }
+  for (const std::string& gpu : node.unserved_gpus()) {
+    text += "not served: " + Printable(gpu) + "\n";
+  }
+  return text;
 }
 
 }  // namespace gpumemd

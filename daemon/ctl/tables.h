@@ -17,6 +17,9 @@ std::string PoolTable(std::span<const v1::Pool* const> pools);
 std::string ProcessTable(const v1::ListPoolsResponse& pools, size_t most);
 std::string TensorTable(const v1::ListTensorsResponse& tensors);
 
+// Lines that say whether the daemon awaits GPUs, and which it leaves out.
+std::string GpuTroubles(const v1::Node& node);
+
 }  // namespace gpumemd
 
 #endif  // GPUMEMD_DAEMON_CTL_TABLES_H_

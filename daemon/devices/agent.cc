@@ -9,10 +9,11 @@
 
 #include "absl/time/clock.h"
 #include "daemon/devices/agent.pb.h"
-#include "daemon/devices/nvml.h"
+#include "daemon/devices/gpu_survey.h"
 #include "platform/errors.h"
 #include "platform/local_device.h"
 #include "platform/nccl_library.h"
+#include "platform/placement.h"
 #include "platform/status_macros.h"
 #include "proto/packets.h"
 
@@ -60,7 +61,11 @@ class Agent {
   absl::Status Answer(const Received<Request>& received, Reply& reply,
                       UniqueFd& result) {
     const Request& request = received.message;
-    if (request.verb() == Request::VERB_LIST_GPUS) return ListGpus(reply);
+    if (request.verb() == Request::VERB_LIST_GPUS) {
+      *reply.mutable_survey() = SurveyGpus();
+      return absl::OkStatus();
+    }
+    reply.set_needs_replacing(!OwnGpu().ok());
     ASSIGN_OR_RETURN(gpu_, OwnGpu());
     switch (request.verb()) {
       case Request::VERB_PROBE:
@@ -68,8 +73,7 @@ class Agent {
       case Request::VERB_ALLOCATE:
         return Allocate(request.bytes(), reply, result);
       case Request::VERB_CHECK:
-        return MapWhole(*gpu_, received.descriptors.at(0), request.bytes())
-            .status();
+        return CheckAdoptable(received.descriptors.at(0), request.bytes());
       case Request::VERB_COPY_TO_HOST:
       case Request::VERB_COPY_TO_GPU:
         return Copy(received, reply);
@@ -86,21 +90,10 @@ class Agent {
   }
 
  private:
-  static absl::Status ListGpus(Reply& reply) {
-    RETURN_IF_ERROR(VisibleGpus().status());
-    for (const LocalDevice* device : *VisibleGpus()) {
-      const DeviceInfo& info = device->info();
-      agent::Gpu& gpu = *reply.add_gpus();
-      gpu.set_uuid(info.id);
-      gpu.set_model(info.model);
-      gpu.set_total_bytes(info.total_bytes);
-      gpu.set_granularity(info.granularity);
-      gpu.set_supports_vmm(info.supports_vmm);
-      gpu.set_supports_multicast(info.supports_multicast);
-      gpu.set_device_file(DeviceFileOf(info.id));
-      if (const auto index = IndexOf(info.id)) gpu.set_index(*index);
-    }
-    return absl::OkStatus();
+  absl::Status CheckAdoptable(const UniqueFd& memory, uint64_t bytes) {
+    ASSIGN_OR_RETURN(const std::unique_ptr<Region> region,
+                     MapWhole(*gpu_, memory, bytes));
+    return CheckPlacement(*region);
   }
 
   // The driver sets up this process's GPU address space for its first mapping,

@@ -39,6 +39,7 @@ absl::StatusOr<Received<agent::Reply>> AgentProcess::Ask(
         "doctor`",
         reply.status().message()));
   }
+  if (reply->message.needs_replacing()) broken_ = true;
   RETURN_IF_ERROR(StatusOf(reply->message));
   return reply;
 }

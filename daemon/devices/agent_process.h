@@ -30,7 +30,7 @@ class AgentProcess {
   // Thread-safe.
   void Release(const std::string& fabric_handle);
   void Kill() const { child_.Signal(SIGKILL); }
-  // False once it has died or stopped answering.
+  // False once it has died, stopped answering, or failed to start CUDA.
   bool usable() const { return !broken_ && !HasEnded(child_.pidfd()); }
 
  private:

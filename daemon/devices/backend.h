@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -90,8 +91,23 @@ std::unique_ptr<Backend> NewHostBackend();
 // writing. It cannot block, whatever the descriptor is.
 bool IsHostMemory(int descriptor);
 
-// One for each GPU, or why there is none.
-absl::StatusOr<std::vector<std::unique_ptr<Backend>>> NewGpuBackends();
+// What keeps GPUs from being served.
+struct MissingGpus {
+  // Why none is served, if none is.
+  std::string reason;
+  // Whether the machine has GPUs to serve, on which CUDA does not start.
+  bool awaited = false;
+  // "CAUSE; REMEDY" for each GPU that is left out.
+  std::vector<std::string> unserved;
+};
+
+struct GpuSearch {
+  std::vector<std::unique_ptr<Backend>> backends;
+  MissingGpus missing;
+};
+
+// Asks a new child each time, which `stop` ends.
+GpuSearch FindGpus(const std::stop_token& stop = {});
 
 }  // namespace gpumemd
 

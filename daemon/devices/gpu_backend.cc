@@ -271,18 +271,31 @@ class GpuBackend final : public Backend {
   std::thread stocker_;
 };
 
-}  // namespace
-
-absl::StatusOr<std::vector<std::unique_ptr<Backend>>> NewGpuBackends() {
+absl::StatusOr<agent::Survey> AskScout(const std::stop_token& stop) {
   ASSIGN_OR_RETURN(const std::shared_ptr<AgentProcess> scout,
                    AgentProcess::Start(""));
+  const std::stop_callback end(stop, [&] { scout->Kill(); });
   ASSIGN_OR_RETURN(const Received<Reply> reply,
                    scout->Ask(Request::VERB_LIST_GPUS));
-  std::vector<std::unique_ptr<Backend>> backends;
-  for (const agent::Gpu& gpu : reply.message.gpus()) {
-    backends.push_back(std::make_unique<GpuBackend>(gpu));
+  return reply.message.survey();
+}
+
+}  // namespace
+
+GpuSearch FindGpus(const std::stop_token& stop) {
+  const absl::StatusOr<agent::Survey> survey = AskScout(stop);
+  // Only a driver makes the scout crash or hang.
+  if (!survey.ok()) {
+    return {.missing = {.reason = MessageOf(survey.status()), .awaited = true}};
   }
-  return backends;
+  GpuSearch search{
+      .missing = {survey->no_gpu_reason(),
+                  survey->awaited(),
+                  {survey->unserved().begin(), survey->unserved().end()}}};
+  for (const agent::Gpu& gpu : survey->gpus()) {
+    search.backends.push_back(std::make_unique<GpuBackend>(gpu));
+  }
+  return search;
 }
 
 }  // namespace gpumemd

@@ -3,6 +3,8 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <array>
+
 #include "absl/strings/str_format.h"
 #include "platform/directory.h"
 #include "platform/status_macros.h"
@@ -48,9 +50,13 @@ absl::Status Check(int result, const char* action) {
                                           : describe(result)));
 }
 
-absl::StatusOr<void*> OpenDevice(const std::string& uuid) {
+absl::Status Start() {
   static const int started = Call("nvmlInitWithFlags", 0U);
-  RETURN_IF_ERROR(Check(started, "start"));
+  return Check(started, "start");
+}
+
+absl::StatusOr<void*> OpenDevice(const std::string& uuid) {
+  RETURN_IF_ERROR(Start());
   void* device = nullptr;
   RETURN_IF_ERROR(
       Check(Call("nvmlDeviceGetHandleByUUID", uuid.c_str(), &device),
@@ -66,6 +72,32 @@ std::optional<int> NumberOf(const std::string& uuid, const char* function) {
 }
 
 }  // namespace
+
+absl::StatusOr<std::vector<NvmlGpu>> ListNvmlGpus() {
+  RETURN_IF_ERROR(Start());
+  unsigned count = 0;
+  RETURN_IF_ERROR(
+      Check(Call("nvmlDeviceGetCount_v2", &count), "count the GPUs"));
+  std::vector<NvmlGpu> gpus;
+  for (unsigned index = 0; index < count; ++index) {
+    void* device = nullptr;
+    std::array<char, 96> uuid{};
+    // The count includes GPUs that we have no permission to open.
+    if (Call("nvmlDeviceGetHandleByIndex_v2", index, &device) != kSuccess ||
+        Call("nvmlDeviceGetUUID", device, uuid.data(), unsigned{uuid.size()}) !=
+            kSuccess) {
+      continue;
+    }
+    // A GPU without MIG refuses the question.
+    unsigned mode = 0;
+    unsigned pending = 0;
+    const bool mig =
+        Call("nvmlDeviceGetMigMode", device, &mode, &pending) == kSuccess &&
+        mode != 0;
+    gpus.push_back({uuid.data(), static_cast<int>(index), mig});
+  }
+  return gpus;
+}
 
 std::string DeviceFileOf(const std::string& uuid) {
   const std::optional<int> minor = NumberOf(uuid, "nvmlDeviceGetMinorNumber");

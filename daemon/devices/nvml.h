@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -11,6 +12,15 @@
 // NVML, loaded at run time. It opens the GPU, so only the daemon's children
 // call this.
 namespace gpumemd {
+
+struct NvmlGpu {
+  std::string uuid;
+  int index = 0;
+  bool mig = false;
+};
+
+// Every GPU that this process may open, whatever CUDA would show it.
+absl::StatusOr<std::vector<NvmlGpu>> ListNvmlGpus();
 
 // Such as "/dev/nvidia3"; empty if NVML does not say or the file is not there.
 std::string DeviceFileOf(const std::string& uuid);

@@ -45,6 +45,8 @@ struct Policy {
   std::map<std::string, TenantPolicy> tenants;
   // The size of each device that is served.
   std::map<std::string, uint64_t> device_bytes;
+  // Why a GPU may be absent from those, with the remedy; empty if unknown.
+  std::string absence;
   uint64_t host_budget = 0;
   // For the whole node, so that no holder of descriptors runs out.
   uint64_t max_segments = 0;

@@ -27,13 +27,13 @@ absl::Status CheckDeviceExists(const Policy& policy,
   if (policy.device_bytes.contains(device)) return absl::OkStatus();
   return WithDetail(
       absl::NotFoundError(absl::StrFormat(
-          "the daemon serves no device %s, only %s; `gpumemctl doctor` says "
-          "why",
-          Quote(device),
+          "the daemon serves no device %s, only %s; %s", Quote(device),
           absl::StrJoin(policy.device_bytes, ", ",
                         [](std::string* out, const auto& entry) {
                           out->append(entry.first);
-                        }))),
+                        }),
+          policy.absence.empty() ? "`gpumemctl doctor` says why"
+                                 : policy.absence)),
       {"DEVICE_NOT_FOUND", {{"device", device}}});
 }
 

@@ -84,7 +84,11 @@ absl::Status AdminApi::Handle(Node::Lock&, const v1::GetNodeRequest&,
   for (const std::string& name : node_.lost_pools()) {
     response.add_lost_pools(name);
   }
-  response.set_no_gpu_reason(node_.no_gpu_reason());
+  const MissingGpus& missing = node_.missing_gpus();
+  response.set_no_gpu_reason(missing.reason);
+  response.set_awaits_gpus(missing.awaited);
+  for (const std::string& gpu : missing.unserved)
+    response.add_unserved_gpus(gpu);
   if (!node_.ledger().orphans().empty()) {
     *response.mutable_orphans() = DescribeOrphans(node_.ledger());
   }
@@ -248,11 +252,12 @@ absl::StatusOr<std::string> AdminApi::FindGpu(const std::string& name) {
 
 void AdminApi::FollowDrain(Node::Lock& lock, const std::string& device) {
   const auto in_service = [&] { return node_.ledger().FindDrain(device) == 0; };
+  Backend& backend = node_.backend(device);
   bool set = false;
   do {
     set = in_service();
     lock.unlock();
-    node_.backend(device).SetInService(set);
+    backend.SetInService(set);
     lock.lock();
   } while (set != in_service());
 }

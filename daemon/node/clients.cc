@@ -98,6 +98,7 @@ absl::StatusOr<const ProcessEntry*> Clients::Connect(
   Presence& presence = presence_.at(process->id);
   ++presence.connections;
   presence.nudge = std::move(nudge);
+  presence.greeted_early = !node_.serves_gpus();
   return process;
 }
 
@@ -164,6 +165,10 @@ absl::Status Clients::CheckAccess(Id process, const std::string& device) const {
   const std::string path = node_.backend(device).device_file();
   if (path.empty() || presence_.at(process).proven_devices.contains(device)) {
     return absl::OkStatus();
+  }
+  // Only the reply to a hello names the device files.
+  if (presence_.at(process).greeted_early) {
+    return absl::UnavailableError("the daemon has found GPUs; say hello again");
   }
   return WithDetail(
       absl::PermissionDeniedError(absl::StrFormat(

@@ -76,6 +76,8 @@ class Clients {
     int connections = 0;
     absl::Time disconnect_time = absl::InfinitePast();
     std::function<void()> nudge;
+    // Whether its last hello came before the node had its GPUs.
+    bool greeted_early = false;
     std::set<std::string> proven_devices;
     std::map<Id, SlowFd> deposits;
   };

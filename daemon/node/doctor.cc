@@ -101,14 +101,17 @@ v1::DiagnoseResponse Diagnose(Node& node, Node::Lock& lock) {
   }
   const Config config = node.config();
   const uint64_t host_budget = node.policy().host_budget;
+  Backend& host = node.backend(kHostDevice);
+  const MissingGpus missing = node.missing_gpus();
+  const bool serves_gpus = node.serves_gpus();
   return Unlocked(lock, [&] {
     if (const std::string risk = LogoutRisk(); !risk.empty()) {
       findings.Warn("logout", risk, kLogoutRemedy);
     }
     CheckPermissions(node.directory(), config, findings);
-    CheckHostMemory(node.backend(kHostDevice), host_budget, findings);
-    if (node.backends().size() == 1)
-      ExplainNoGpu(node.no_gpu_reason(), findings);
+    CheckHostMemory(host, host_budget, findings);
+    if (!serves_gpus) ExplainNoGpu(missing, findings);
+    ExplainUnserved(missing, findings);
     CheckGpus(gpus, findings);
     return findings.response();
   });
@@ -127,13 +130,11 @@ v1::DiagnoseResponse DiagnoseWithoutDaemon(const std::string& directory) {
   const std::unique_ptr<Backend> host = NewHostBackend();
   CheckHostMemory(*host, config.host_budget.Of(host->info().total_bytes),
                   findings);
-  const auto backends = NewGpuBackends();
-  if (!backends.ok() || backends->empty()) {
-    ExplainNoGpu(MessageOf(backends.status()), findings);
-    return findings.response();
-  }
+  const GpuSearch search = FindGpus();
+  if (search.backends.empty()) ExplainNoGpu(search.missing, findings);
+  ExplainUnserved(search.missing, findings);
   std::vector<Backend*> gpus;
-  for (const std::unique_ptr<Backend>& backend : *backends) {
+  for (const std::unique_ptr<Backend>& backend : search.backends) {
     backend->SetInService(true);
     backend->OnFault([](const GpuFault&) {});
     gpus.push_back(backend.get());

@@ -35,8 +35,9 @@ class Findings {
   v1::DiagnoseResponse response_;
 };
 
-// Where no GPU is served, for `reason`.
-void ExplainNoGpu(const std::string& reason, Findings& findings);
+// Where no GPU is served.
+void ExplainNoGpu(const MissingGpus& missing, Findings& findings);
+void ExplainUnserved(const MissingGpus& missing, Findings& findings);
 // Allocates on each. They must be in service.
 void CheckGpus(std::span<Backend* const> gpus, Findings& findings);
 

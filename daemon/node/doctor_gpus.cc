@@ -150,7 +150,8 @@ void CheckNvml(std::span<const Examined> gpus, Findings& findings) {
 
 }  // namespace
 
-void ExplainNoGpu(const std::string& reason, Findings& findings) {
+void ExplainNoGpu(const MissingGpus& missing, Findings& findings) {
+  const std::string& reason = missing.reason;
   const std::string finding =
       "only host memory is served: " +
       (reason.empty() ? "the driver shows no GPU" : reason);
@@ -159,10 +160,23 @@ void ExplainNoGpu(const std::string& reason, Findings& findings) {
     findings.Fail("driver", finding,
                   "let the daemon's user open " + Quote(control) +
                       "; often its group is video");
+  } else if (missing.awaited) {
+    findings.Fail("driver", finding,
+                  "mend that; a daemon keeps its pools and keeps trying, and "
+                  "is not ready "
+                  "meanwhile. To serve only host memory, start it with "
+                  "CUDA_VISIBLE_DEVICES empty");
   } else {
     findings.Warn("driver", finding,
                   "for GPU pools, use a build with CUDA and NVIDIA's driver "
                   "535 or later, check nvidia-smi, and restart the daemon");
+  }
+}
+
+void ExplainUnserved(const MissingGpus& missing, Findings& findings) {
+  for (const std::string& line : missing.unserved) {
+    const size_t split = line.find("; ");
+    findings.Warn("gpus", line.substr(0, split), line.substr(split + 2));
   }
 }
 

@@ -6,15 +6,22 @@
 namespace gpumemd {
 
 FaultMarker::FaultMarker(Node& node) : node_(node) {
-  for (const auto& entry : node_.backends()) {
-    entry.second->OnFault([this, device = entry.first](const GpuFault& fault) {
-      OnFault(device, fault);
-    });
-  }
+  for (Backend* backend : Backends()) Watch(*backend);
 }
 
 FaultMarker::~FaultMarker() {
-  for (const auto& entry : node_.backends()) entry.second->OnFault(nullptr);
+  for (Backend* backend : Backends()) backend->OnFault(nullptr);
+}
+
+void FaultMarker::Watch(Backend& backend) {
+  backend.OnFault([this, device = backend.info().id](const GpuFault& fault) {
+    OnFault(device, fault);
+  });
+}
+
+std::vector<Backend*> FaultMarker::Backends() {
+  const Node::Lock lock = node_.Acquire();
+  return node_.AllBackends();
 }
 
 void FaultMarker::OnFault(const std::string& device, const GpuFault& fault) {

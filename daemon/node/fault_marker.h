@@ -2,6 +2,7 @@
 #define GPUMEMD_DAEMON_NODE_FAULT_MARKER_H_
 
 #include <string>
+#include <vector>
 
 #include "daemon/node/node.h"
 
@@ -15,7 +16,11 @@ class FaultMarker {
   FaultMarker(const FaultMarker&) = delete;
   ~FaultMarker();
 
+  // For a GPU that is about to join the node.
+  void Watch(Backend& backend);
+
  private:
+  std::vector<Backend*> Backends();
   void OnFault(const std::string& device, const GpuFault& fault);
 
   Node& node_;

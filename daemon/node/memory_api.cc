@@ -50,6 +50,10 @@ absl::Status MemoryApi::Handle(Context& context,
                                const v1::OpenPoolRequest& request,
                                v1::OpenPoolResponse& response) {
   const Ledger& ledger = node_.ledger();
+  // The caller has started CUDA, so we may be able to by now.
+  if (request.pool().device().starts_with("GPU-") && !node_.serves_gpus()) {
+    node_.SearchForGpus(context.lock);
+  }
   const absl::Time deadline = DeadlineOf(request.wait());
   while (true) {
     RETURN_IF_ERROR(node_.CheckRunning());

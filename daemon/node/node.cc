@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_join.h"
 #include "daemon/ledger/quota.h"
 #include "platform/status_macros.h"
 
@@ -9,17 +10,30 @@ namespace gpumemd {
 
 Node::Node(Parts& parts)
     : directory_(parts.directory),
-      no_gpu_reason_(parts.no_gpu_reason),
       vault_(std::move(parts.records), std::move(parts.parked), events_) {
   for (std::unique_ptr<Backend>& backend : parts.backends) {
-    const DeviceInfo& info = backend->info();
-    policy_.device_bytes[info.id] = info.total_bytes;
-    backends_[info.id] = std::move(backend);
+    Add(std::move(backend));
   }
+  NoteMissing(std::move(parts.missing_gpus));
   const uint64_t limit =
       std::min(parts.descriptor_limit, vault_.store().capacity);
   policy_.max_segments = SegmentLimit(limit);
   policy_.max_processes = limit / kDescriptorsPerProcess;
+}
+
+void Node::Add(std::unique_ptr<Backend> backend) {
+  const DeviceInfo& info = backend->info();
+  policy_.device_bytes[info.id] = info.total_bytes;
+  backends_[info.id] = std::move(backend);
+}
+
+void Node::NoteMissing(MissingGpus missing) {
+  if (!missing.awaited) ready_ = true;
+  missing.awaited = !ready_;
+  policy_.absence = missing.awaited
+                        ? "it is still waiting for its GPUs: " + missing.reason
+                        : absl::StrJoin(missing.unserved, ". ");
+  missing_gpus_ = std::move(missing);
 }
 
 absl::StatusOr<std::unique_ptr<Node>> Node::Recover(Parts parts) {
@@ -68,12 +82,42 @@ absl::Status Node::CheckRunning() const {
                    : absl::OkStatus();
 }
 
+void Node::SearchForGpus(Lock& lock) {
+  // One that is under way may have begun before the driver was ready.
+  const uint64_t awaited = searches_begun_ + 1;
+  const absl::Time deadline = absl::Now() + absl::Minutes(2);
+  search_wanted_ = true;
+  Notify();
+  while (!serves_gpus() && searches_finished_ < awaited) {
+    if (!Wait(lock, deadline)) return;
+  }
+}
+
+bool Node::AwaitTurnToSearch(Lock& lock, absl::Time deadline) {
+  while (!search_wanted_) {
+    if (!Wait(lock, deadline)) break;
+  }
+  search_wanted_ = false;
+  ++searches_begun_;
+  return !stopping_;
+}
+
+void Node::FinishSearch(GpuSearch search) {
+  for (std::unique_ptr<Backend>& backend : search.backends) {
+    // Neither is slow on a backend that has no agent yet.
+    backend->SetSpares(config_.spares);
+    backend->SetInService(ledger().FindDrain(backend->info().id) == 0);
+    Add(std::move(backend));
+  }
+  NoteMissing(std::move(search.missing));
+  ++searches_finished_;
+  Notify();
+}
+
 void Node::Configure(Config config) {
   SetLogLevel(config.log_level);
-  for (const auto& [device, backend] : backends_) {
-    backend->SetSpares(config.spares);
-  }
-  const Lock lock = Acquire();
+  const std::vector<uint64_t> spares = config.spares;
+  Lock lock = Acquire();
   config_ = std::move(config);
   policy_.defaults = config_.defaults;
   policy_.tenants.clear();
@@ -83,6 +127,16 @@ void Node::Configure(Config config) {
   policy_.host_budget =
       config_.host_budget.Of(policy_.device_bytes.at(kHostDevice));
   Notify();
+  const std::vector<Backend*> backends = AllBackends();
+  lock.unlock();
+  for (Backend* backend : backends) backend->SetSpares(spares);
+}
+
+std::vector<Backend*> Node::AllBackends() const {
+  std::vector<Backend*> all;
+  all.reserve(backends_.size());
+  for (const auto& entry : backends_) all.push_back(entry.second.get());
+  return all;
 }
 
 }  // namespace gpumemd

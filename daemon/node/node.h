@@ -35,7 +35,7 @@ class Node {
     // What was wrong with the ledger, if anything.
     std::string ledger_damage;
     std::vector<std::unique_ptr<Backend>> backends;
-    std::string no_gpu_reason;
+    MissingGpus missing_gpus;
     // This process's.
     uint64_t descriptor_limit = 0;
   };
@@ -68,27 +68,41 @@ class Node {
   // Call without the lock.
   void Configure(Config config);
 
+  // While the node serves no GPU, a GpuFinder searches for some. This has it
+  // search now, and waits for the outcome.
+  void SearchForGpus(Lock& lock);
+  // The finder's side. Waits until a search is asked for, or until `deadline`;
+  // false if the daemon is stopping.
+  bool AwaitTurnToSearch(Lock& lock, absl::Time deadline);
+  void FinishSearch(GpuSearch search);
+  bool serves_gpus() const { return backends_.size() > 1; }
+  // False while it awaits GPUs; once true, it stays so. Thread-safe.
+  bool ready() const { return ready_; }
+
   Vault& vault() { return vault_; }
   Ledger& ledger() { return vault_.ledger(); }
   const Config& config() const { return config_; }
   const Policy& policy() const { return policy_; }
 
   EventLog& events() { return events_; }
-  // By device.
+  // By device. GPUs may be added, so the map needs the lock. None is removed.
   const std::map<std::string, std::unique_ptr<Backend>>& backends() const {
     return backends_;
   }
+  // To use after letting go of the lock.
+  std::vector<Backend*> AllBackends() const;
   Backend& backend(const std::string& device) { return *backends_.at(device); }
   const std::string& directory() const { return directory_; }
-  const std::string& no_gpu_reason() const { return no_gpu_reason_; }
+  const MissingGpus& missing_gpus() const { return missing_gpus_; }
   const std::vector<std::string>& lost_pools() const { return lost_pools_; }
   absl::Time start_time() const { return start_time_; }
 
  private:
   explicit Node(Parts& parts);
+  void Add(std::unique_ptr<Backend> backend);
+  void NoteMissing(MissingGpus missing);
 
   const std::string directory_;
-  const std::string no_gpu_reason_;
   const absl::Time start_time_ = absl::Now();
   std::vector<std::string> lost_pools_;
   std::map<std::string, std::unique_ptr<Backend>> backends_;
@@ -97,6 +111,11 @@ class Node {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::atomic<bool> stopping_ = false;
+  std::atomic<bool> ready_ = false;
+  MissingGpus missing_gpus_;
+  bool search_wanted_ = false;
+  uint64_t searches_begun_ = 0;
+  uint64_t searches_finished_ = 0;
   Config config_;
   Policy policy_;
   Vault vault_;

@@ -132,7 +132,8 @@ class Server final : public GrpcServer {
           "cannot serve " + name +
           "; check that [admin.tcp] has a free address and valid PEM files");
     }
-    server->server_->GetHealthCheckService()->SetServingStatus(name, true);
+    server->server_->GetHealthCheckService()->SetServingStatus(name, false);
+    server->SetReady(false);
     return server;
   }
 
@@ -145,6 +146,10 @@ class Server final : public GrpcServer {
 
   void Serve(UniqueFd connection) override {
     grpc::AddInsecureChannelFromFd(server_.get(), connection.Release());
+  }
+
+  void SetReady(bool ready) override {
+    server_->GetHealthCheckService()->SetServingStatus(ready);
   }
 
  private:

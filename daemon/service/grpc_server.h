@@ -25,6 +25,8 @@ class GrpcServer {
 
   virtual ~GrpcServer() = default;
   virtual void Serve(UniqueFd connection) = 0;
+  // What the health service answers. It starts as not ready.
+  virtual void SetReady(bool ready) = 0;
 };
 
 }  // namespace gpumemd

@@ -53,6 +53,8 @@ void AddNode(Node& node, Samples& samples) {
   samples.Add("build_info", "Always 1.", {{"version", GPUMEMD_VERSION}}, 1);
   samples.Add("start_time_seconds", "When this daemon started.", {},
               absl::ToUnixSeconds(node.start_time()));
+  samples.Add("ready", "0 while CUDA does not start on the node's GPUs.", {},
+              node.ready());
   samples.Add("clients", "Client processes.", {}, total.processes);
   samples.Add("segments", "Segments of all pools.", {}, total.segments);
   samples.Add("segments_limit", "The most segments that the node can hold.", {},
@@ -201,9 +203,24 @@ void HangUpOn(int port) {
   }
 }
 
-struct Server {
+// Takes the node's lock, so that a daemon which is stuck does not pass.
+class Readiness final : public prometheus::Collectable {
+ public:
+  explicit Readiness(Node& node) : node_(node) {}
+
+  std::vector<prometheus::MetricFamily> Collect() const override {
+    const Node::Lock lock = node_.Acquire();
+    return {};
+  }
+
+ private:
+  Node& node_;
+};
+
+struct Server final : MetricsServer {
   Server(Node& node, const std::string& address)
       : metrics(std::make_shared<NodeMetrics>(node)),
+        readiness(std::make_shared<Readiness>(node)),
         // A caller that stalls holds a thread for so long.
         exposer({"listening_ports", address, "num_threads", "4",
                  "request_timeout_ms", "3000"}) {
@@ -212,20 +229,27 @@ struct Server {
 
   // Its threads would otherwise look up only every two seconds, while the next
   // daemon waits.
-  ~Server() {
+  ~Server() override {
     for (const int port : exposer.GetListeningPorts()) HangUpOn(port);
   }
 
+  void SetReady() override {
+    if (!std::exchange(ready, true))
+      exposer.RegisterCollectable(readiness, "/ready");
+  }
+
   const std::shared_ptr<NodeMetrics> metrics;
+  const std::shared_ptr<Readiness> readiness;
+  bool ready = false;
   prometheus::Exposer exposer;
 };
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<void>> ServeMetrics(Node& node,
-                                                   const std::string& address) {
+absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(
+    Node& node, const std::string& address) {
   try {
-    return std::shared_ptr<void>(std::make_shared<Server>(node, address));
+    return std::make_unique<Server>(node, address);
   } catch (const std::runtime_error&) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "cannot serve metrics on %s; give [metrics] an address of this machine "

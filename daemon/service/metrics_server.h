@@ -9,10 +9,17 @@
 
 namespace gpumemd {
 
-// Serves /metrics for Prometheus, read from the ledger at each scrape, until
-// the result is dropped. Drop it without the node's lock.
-absl::StatusOr<std::shared_ptr<void>> ServeMetrics(Node& node,
-                                                   const std::string& address);
+// Serves /metrics for Prometheus, read from the ledger at each scrape. Destroy
+// it without the node's lock.
+class MetricsServer {
+ public:
+  static absl::StatusOr<std::unique_ptr<MetricsServer>> Start(
+      Node& node, const std::string& address);
+
+  virtual ~MetricsServer() = default;
+  // From here on /ready answers too. Until then it is not found.
+  virtual void SetReady() = 0;
+};
 
 }  // namespace gpumemd
 

@@ -2,7 +2,6 @@
 
 #include <chrono>
 
-#include "daemon/service/metrics_server.h"
 #include "platform/status_macros.h"
 
 namespace gpumemd {
@@ -23,6 +22,12 @@ absl::Status TcpListeners::Open() {
 bool TcpListeners::all_open() const {
   return (metrics_address_.empty() || metrics_ != nullptr) &&
          (!admin_tcp_ || admin_ != nullptr);
+}
+
+void TcpListeners::ReportReadiness() {
+  if (!node_.ready()) return;
+  if (metrics_ != nullptr) metrics_->SetReady();
+  if (admin_ != nullptr) admin_->SetReady(true);
 }
 
 absl::Status TcpListeners::CheckSameAddresses(const Config& config) const {
@@ -57,7 +62,8 @@ absl::Status TcpListeners::ReloadTls(const Config& config) {
 
 absl::Status TcpListeners::OpenMetrics() {
   if (metrics_address_.empty() || metrics_ != nullptr) return absl::OkStatus();
-  ASSIGN_OR_RETURN(metrics_, ServeMetrics(node_, metrics_address_));
+  ASSIGN_OR_RETURN(metrics_, MetricsServer::Start(node_, metrics_address_));
+  ReportReadiness();
   return absl::OkStatus();
 }
 
@@ -66,6 +72,7 @@ absl::Status TcpListeners::OpenAdmin() {
   ASSIGN_OR_RETURN(files_, ReadTlsFiles(*admin_tcp_));
   ASSIGN_OR_RETURN(admin_,
                    GrpcServer::Start(admin_api_, admin_tcp_->address, files_));
+  ReportReadiness();
   return absl::OkStatus();
 }
 

@@ -11,6 +11,7 @@
 #include "daemon/config.h"
 #include "daemon/node/node.h"
 #include "daemon/service/grpc_server.h"
+#include "daemon/service/metrics_server.h"
 
 namespace gpumemd {
 
@@ -23,6 +24,8 @@ class TcpListeners {
   // Opens those that are not open.
   absl::Status Open();
   bool all_open() const;
+  // Has the open ones say so, if the node is ready.
+  void ReportReadiness();
 
   // FAILED_PRECONDITION if `config` has other addresses.
   absl::Status CheckSameAddresses(const Config& config) const;
@@ -38,7 +41,7 @@ class TcpListeners {
   AdminApi& admin_api_;
   const std::string metrics_address_;
   std::optional<AdminTcpConfig> admin_tcp_;
-  std::shared_ptr<void> metrics_;
+  std::unique_ptr<MetricsServer> metrics_;
   std::unique_ptr<GrpcServer> admin_;
   // What `admin_` was started with.
   TlsFiles files_;

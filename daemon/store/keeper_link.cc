@@ -10,7 +10,6 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "daemon/log.h"
-#include "daemon/stopped_process.h"
 #include "daemon/store/descriptor_store.h"
 #include "daemon/store/keeper.h"
 #include "daemon/store/keeper_address.h"
@@ -19,6 +18,7 @@
 #include "platform/process.h"
 #include "platform/socket.h"
 #include "platform/status_macros.h"
+#include "platform/stopped_process.h"
 #include "platform/text.h"
 
 namespace gpumemd {

@@ -51,12 +51,16 @@ default_timeout() {
   fi
   export GPUMEMD_DIR="${GPUMEMD_DIR:-/run/gpumemd}"
   [ -n "${SLURM_JOB_GPUS:-}" ] && [ -S "$GPUMEMD_DIR/admin.sock" ] || exit
+  mistake=$(timeout "$TIMEOUT" true 2>&1)
+  [ $? -ne 125 ] || { say "nothing moved, since TIMEOUT in $settings has a mistake: $mistake" && exit; }
 
-  # One command for each, so that a GPU which the daemon does not know holds up no other.
+  # One command for each, so that a GPU which the daemon does not know holds up no other. Only
+  # the wait for its report is cut short. It goes on moving in a session of its own, since Slurm
+  # kills this script's process group.
   report=$(
     for number in $(echo "$SLURM_JOB_GPUS" | tr , ' '); do
       if gpu=$(gpu_of "$number"); then
-        timeout "$TIMEOUT" gpumemctl vacate -- "$gpu" 2>&1 ||
+        setsid --fork gpumemctl vacate -- "$gpu" </dev/null 2>&1 | timeout "$TIMEOUT" cat ||
           [ $? -ne 124 ] || echo "stopped waiting for GPU $gpu after $TIMEOUT s" &
       else
         echo "Slurm's GPU $number is unknown; see GPUS in $settings"
@@ -65,7 +69,7 @@ default_timeout() {
   )
   say "$report"
   if [ "$DRAIN" = yes ] && [ "${SLURM_SCRIPT_CONTEXT:-}" = prolog_slurmd ] &&
-    printf '%s\n' "$report" | grep -q '^stuck '; then
+    printf '%s\n' "$report" | grep -Eq '^(stuck|stopped waiting) '; then
     exit 42
   fi
 )

@@ -188,6 +188,22 @@ def test_upgrade_that_hides_the_gpus_loses_no_pool(machine):
         assert actor("read w") == "7"
 
 
+def test_daemon_whose_driver_is_late_is_alive_but_not_ready(machine):
+    if not machine.gpus:
+        pytest.skip("the fake driver needs a build with CUDA's headers")
+    started(machine, "keeper")
+    daemon = started(machine, "daemon")
+    daemon.terminate()
+    late = machine.gpus.directory / "not-ready"
+    late.touch()
+    late.chmod(0o666)
+    daemon.start()
+    eventually(lambda: daemon.passes("startupProbe"))
+    assert (daemon.passes("livenessProbe"), daemon.passes("readinessProbe")) == (True, False)
+    late.unlink()
+    eventually(lambda: daemon.passes("readinessProbe"))
+
+
 def test_claim_decides_the_tenant_and_the_hosts_users_are_kept_out(machine):
     started(machine, "keeper")
     daemon = started(machine, "daemon")

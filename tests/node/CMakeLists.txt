@@ -7,6 +7,13 @@ add_executable(node_actor actor.cc)
 target_link_libraries(node_actor PRIVATE gpumemd_memory gpumemd_platform)
 add_dependencies(node_actor gpumemd_test_support)
 
+# It needs the fake driver, so test_eight_gpus.py runs it.
+if(TARGET gpumemd_fake_runtime)
+  add_executable(sixth_gpu_test sixth_gpu_test.cc)
+  target_link_libraries(sixth_gpu_test PRIVATE gpumemd_fake_runtime
+    gpumemd_worker gpumemd_test_support GTest::gmock GTest::gtest_main)
+endif()
+
 gpumemd_test(config_test SOURCES config_test.cc LIBRARIES gpumemd_config)
 
 gpumemd_test(ledger_test

@@ -83,8 +83,8 @@ PoolOptions OptionsOf(const Command& command) {
   return options;
 }
 
-absl::Status Fill(const Tensor& tensor, int64_t value) {
-  ASSIGN_OR_RETURN(LocalDevice* const device, LocalDeviceOf(tensor.device()));
+absl::Status Fill(const Tensor& tensor, int64_t value, Device from) {
+  ASSIGN_OR_RETURN(LocalDevice* const device, LocalDeviceOf(from));
   const std::string bytes(tensor.bytes(), static_cast<char>(value));
   return device->Copy(tensor.data(), bytes.data(), bytes.size());
 }
@@ -92,12 +92,12 @@ absl::Status Fill(const Tensor& tensor, int64_t value) {
 absl::Status CreateFilled(Pool& pool, const std::string& name, int64_t value) {
   ASSIGN_OR_RETURN(const Tensor tensor,
                    pool.GetOrCreateTensor({name, DType::kUInt8, {3 << 20}}));
-  return Fill(tensor, value);
+  return Fill(tensor, value, tensor.device());
 }
 
 // The value of all its bytes, or "mixed".
-Result Read(const Tensor& tensor) {
-  ASSIGN_OR_RETURN(LocalDevice* const device, LocalDeviceOf(tensor.device()));
+Result Read(const Tensor& tensor, Device from) {
+  ASSIGN_OR_RETURN(LocalDevice* const device, LocalDeviceOf(from));
   std::string bytes(tensor.bytes(), '\0');
   RETURN_IF_ERROR(device->Copy(bytes.data(), tensor.data(), bytes.size()));
   if (bytes.find_first_not_of(bytes[0]) != std::string::npos) return "mixed";
@@ -209,13 +209,19 @@ class Actor {
 
   Result OnTensor(const Command& command) {
     ASSIGN_OR_RETURN(const Tensor tensor, pool_->FindTensor(command[1]));
-    if (command[0] == "fill") return Done(Fill(tensor, command.Number(2)));
+    // The device that does the copying.
+    Device from = tensor.device();
+    if (!command.Option("from").empty()) {
+      ASSIGN_OR_RETURN(from, Device::Parse(command.Option("from")));
+    }
+    if (command[0] == "fill")
+      return Done(Fill(tensor, command.Number(2), from));
     if (command[0] == "store") {
       const std::array words = {command.Number(2), command.Number(3)};
       std::memcpy(tensor.data(), words.data(), sizeof(words));
       return "";
     }
-    if (command[0] == "read") return Read(tensor);
+    if (command[0] == "read") return Read(tensor, from);
     if (command[0] == "imported") return tensor.imported() ? "yes" : "no";
     return absl::StrFormat("%p", tensor.data());
   }

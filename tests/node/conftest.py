@@ -17,7 +17,7 @@ def _sees_gpu(bin_dir):
 def _started_node(bin_dir, kind):
     # sanitize.sh has builds of its own.
     bin_dir = pathlib.Path(os.environ.get("GPUMEMD_NODE_BIN", bin_dir))
-    if kind == "fake" and not (bin_dir / "fake_driver").exists():
+    if kind in ("fake", "eight") and not (bin_dir / "fake_driver").exists():
         pytest.skip("the fake driver needs a build with CUDA's headers")
     if kind == "gpu" and not _sees_gpu(bin_dir):
         pytest.skip("needs a GPU")
@@ -35,12 +35,12 @@ def _started_node(bin_dir, kind):
 _REAL_GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
 
-@pytest.fixture(params=["host", "fake", _REAL_GPU])
+@pytest.fixture(params=["host", "eight", _REAL_GPU])
 def node(bin_dir, request):
     yield from _started_node(bin_dir, request.param)
 
 
-@pytest.fixture(params=["fake", _REAL_GPU])
+@pytest.fixture(params=["eight", _REAL_GPU])
 def gpu_node(bin_dir, request):
     yield from _started_node(bin_dir, request.param)
 
@@ -48,6 +48,11 @@ def gpu_node(bin_dir, request):
 @pytest.fixture
 def host_node(bin_dir):
     yield from _started_node(bin_dir, "host")
+
+
+@pytest.fixture
+def eight_gpu_node(bin_dir):
+    yield from _started_node(bin_dir, "eight")
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import time
 
 MIB = 1 << 20
 PATIENCE = 60
-FAKE_UUIDS = [f"GPU-fa4e0000-0000-0000-0000-00000000000{gpu}" for gpu in (0, 1)]
+FAKE_UUIDS = [f"GPU-fa4e0000-0000-0000-0000-00000000000{gpu}" for gpu in range(8)]
 
 
 def eventually(condition):
@@ -105,20 +105,25 @@ class Actor:
 
 
 class FakeGpus:
-    """The files of tests/support/fake_driver/machine.h."""
+    """The files of tests/support/fake_driver/machine.h.
 
-    def __init__(self, directory, bin_dir):
+    `gpu` is the one that the methods mean, unless they are given another.
+    """
+
+    def __init__(self, directory, bin_dir, count=2, gpu=0):
+        self.count = count
+        self.gpu = gpu
         self.directory = directory
         directory.mkdir()
         directory.chmod(0o777)
-        for name in ("nvidia0", "nvidia1", "faults"):
+        for name in (*(f"nvidia{number}" for number in range(count)), "faults"):
             (directory / name).write_bytes(bytes(16))
             (directory / name).chmod(0o666)
         driver = bin_dir / "fake_driver"
         self.environment = {
             "GPUMEMD_DEVICE_DIR": str(directory),
             "GPUMEMD_NCCL_LIBRARY": str(driver / "libcuda.so.1"),
-            "CUDA_VISIBLE_DEVICES": "0,1",
+            "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count))),
             "LD_LIBRARY_PATH": f"{driver}:{os.environ.get('LD_LIBRARY_PATH', '')}",
         }
 
@@ -131,12 +136,12 @@ class FakeGpus:
                 return os.fstat(file.fileno()).st_size
         return 0
 
-    def held_memory(self, gpu=0):
+    def held_memory(self, gpu=None):
         """The size of each allocation that is alive, by its path."""
-        paths = self.directory.glob(f"nvidia-memory-{gpu}*")
+        paths = self.directory.glob(f"nvidia-memory-{self.gpu if gpu is None else gpu}*")
         return {path: size for path in paths if (size := self._held_bytes(path))}
 
-    def used_bytes(self, gpu=0):
+    def used_bytes(self, gpu=None):
         """Without the 2 MiB that the daemon's agent keeps for itself."""
         held = self.held_memory(gpu)
         anchors = [size for path, size in held.items() if "anchor" in path.name]
@@ -144,14 +149,14 @@ class FakeGpus:
 
     @contextlib.contextmanager
     def foreign_memory(self, size):
-        """Holds memory on GPU 0 that the daemon does not know of."""
-        with (self.directory / "nvidia-memory-0-foreign").open("w") as file:
+        """Holds memory on the GPU that the daemon does not know of."""
+        with (self.directory / f"nvidia-memory-{self.gpu}-foreign").open("w") as file:
             fcntl.flock(file, fcntl.LOCK_SH)
             file.truncate(size)
             yield
 
-    def is_open(self, gpu=0):
-        return self._held_bytes(self.directory / f"nvidia{gpu}") > 0
+    def is_open(self, gpu=None):
+        return self._held_bytes(self.directory / f"nvidia{self.gpu if gpu is None else gpu}") > 0
 
     def fail_call(self, number):
         """Makes that call from now fail, in whichever process; 0 makes none."""
@@ -164,16 +169,20 @@ class FakeGpus:
 
 
 class Node:
-    """A daemon in `root`, and the clients that a test starts."""
+    """A daemon in `root`, and the clients that a test starts.
+
+    `kind` is "host", "gpu", "fake" for two fake GPUs, or "eight", whose pools lie on the sixth.
+    """
 
     def __init__(self, bin_dir, root, kind):
         self.bin_dir = bin_dir
         self.root = root
         self.kind = kind
-        self.device = "host" if kind == "host" else "cuda:0"
+        self.device = {"host": "host", "eight": "cuda:5"}.get(kind, "cuda:0")
         self.directory = root / "run"
         self.environment = os.environ | {"GPUMEMD_DIR": str(self.directory)}
-        self.gpus = FakeGpus(root / "dev", bin_dir) if kind == "fake" else None
+        fakes = {"fake": (2, 0), "eight": (8, 5)}
+        self.gpus = FakeGpus(root / "dev", bin_dir, *fakes[kind]) if kind in fakes else None
         if self.gpus:
             self.environment |= self.gpus.environment
         elif kind == "host":
@@ -223,7 +232,7 @@ class Node:
             kill_and_wait(pid)
         self.stop()
         if self.gpus:
-            assert not self.gpus.held_memory(0) | self.gpus.held_memory(1)
+            assert not any(self.gpus.held_memory(gpu) for gpu in range(self.gpus.count))
 
     def log(self):
         return (self.root / "log").read_text()
@@ -271,10 +280,10 @@ class Node:
         )
 
     def assert_gpu_is_let_go(self):
-        """That none of our processes holds fake GPU 0, or memory on it."""
+        """That none of our processes holds the fake GPU, or memory on it."""
         assert (self.gpus.held_memory(), self.gpus.is_open()) == ({}, False)
         for pid in (self.daemon.pid, self.keeper_pid()):
-            assert not any("nvidia-memory-0" in target for target in open_files(pid))
+            assert not any(f"nvidia-memory-{self.gpus.gpu}" in target for target in open_files(pid))
 
     def held_segments(self):
         """How many segments the daemon holds, and how many its keeper."""

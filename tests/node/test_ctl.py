@@ -62,6 +62,17 @@ def test_usage_bars_show_the_share_of_the_limit(host_node):
     assert f"[{'#' * 20}] 200%" in host_node.ctl("quota", ME, "host", "2Mi")
 
 
+def test_status_shows_what_a_tenants_records_take(host_node):
+    host_node.opener().write("w", 1)
+    [tenant] = host_node.status()["tenants"]
+    taken, limit = row(host_node.ctl("status"), ME)[-1].split("/")
+    number, unit = taken.split()
+    assert float(number) * {"B": 1, "KiB": 1024}[unit] == pytest.approx(
+        int(tenant["recordBytes"]), rel=0.05
+    )
+    assert limit == "1 GiB"
+
+
 def test_top_prints_frames_to_a_pipe(host_node):
     assert host_node.ctl("top").count("\nDEVICE ") == 1
     frames = host_node.ctl("top", "--json", "--count", "3", "--interval", "10ms").splitlines()

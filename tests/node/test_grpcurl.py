@@ -128,7 +128,7 @@ def test_every_method(fake_node):
 
 def test_each_list_is_paged(fake_node):
     fake_node.start(TENANTS)
-    assert pages(fake_node, "ListDevices", "devices", page_size=2) == [FAKE_UUIDS, ["host"]]
+    assert pages(fake_node, "ListDevices", "devices", page_size=2) == [FAKE_UUIDS[:2], ["host"]]
     assert pages(fake_node, "ListTenants", "tenants", page_size=1) == [["a"], ["b"], ["c"]]
     writer = fake_node.opener()
     for number in range(101):

@@ -1,6 +1,8 @@
 """Pools and leases outlive the daemon."""
 
 import os
+import pathlib
+import signal
 import subprocess
 
 import pytest
@@ -34,6 +36,21 @@ def test_new_daemon_has_every_pool_and_lease(node, how):
     writer.write("x", 3)
     assert node.opener("busy", "read_only")("read x") == "3"
     assert node.opener("idle")("read w") == "1"
+
+
+@pytest.mark.parametrize("command", ["open q host", "create x 3000000"])
+def test_client_of_a_stopped_daemon_says_so_and_goes_on(host_node, capfd, command):
+    writer = host_node.opener()
+    pid = host_node.daemon.pid
+    host_node.daemon.send_signal(signal.SIGSTOP)
+    try:
+        eventually(lambda: "State:\tT" in pathlib.Path(f"/proc/{pid}/status").read_text())
+        writer.send(command)
+        said = eventually(lambda: capfd.readouterr().err)
+    finally:
+        host_node.daemon.send_signal(signal.SIGCONT)
+    assert f"process {pid}, is stopped; continue it with `kill -CONT {pid}`" in said
+    writer.result()
 
 
 def test_client_computes_on_and_its_call_waits_for_the_daemon(node):

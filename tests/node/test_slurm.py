@@ -1,6 +1,7 @@
 """`gpumemctl vacate`, and Slurm's prolog and epilog, on two fake GPUs."""
 
 import json
+import os
 import pathlib
 import signal
 import subprocess
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from admin_harness import HOSTILE_NAMES, refused, reload, report, run
-from node_harness import FAKE_UUIDS, MIB, PATIENCE, eventually
+from node_harness import FAKE_UUIDS, MIB, eventually
 
 SCRIPT = pathlib.Path(__file__).parents[2] / "deploy/slurm/vacate.sh"
 pytestmark = pytest.mark.skipif(not SCRIPT.exists(), reason="needs the source tree")
@@ -34,10 +35,13 @@ def hook(node, gpus="0", settings=None, context="epilog_slurmd", **environment):
     given = {"SLURM_JOB_ID": "17", "SLURM_SCRIPT_CONTEXT": context, "SLURM_JOB_GPUS": gpus}
     given |= {"GPUMEMD_SLURM_SETTINGS": path, "GPUMEMD_DIR": node.directory, "PATH": node.bin_dir}
     given = {name: value for name, value in (given | environment).items() if value is not None}
-    done = subprocess.run(
-        [SCRIPT], env=given, capture_output=True, text=True, timeout=PATIENCE, check=False
-    )
-    return done.returncode, done.stderr
+    with subprocess.Popen(
+        [SCRIPT], env=given, stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as script:
+        # Unreaped, it keeps its group's number from being used again.
+        eventually(lambda: os.waitid(os.P_PID, script.pid, os.WEXITED | os.WNOWAIT | os.WNOHANG))
+        os.killpg(script.pid, signal.SIGKILL)  # As slurmd does.
+        return script.wait(), script.stderr.read()
 
 
 def test_epilog_clears_the_jobs_gpu_and_no_other(fake_node):
@@ -125,6 +129,24 @@ def test_pool_that_cannot_move_drains_only_if_asked_and_only_in_the_prolog(fake_
     assert asleep(fake_node) == {"a", "b"}
 
 
+@pytest.mark.parametrize(
+    ("context", "drain", "status"),
+    [("prolog", "no", 0), ("prolog", "yes", 1), ("epilog", "yes", 0)],
+)
+def test_pools_go_on_moving_after_the_time_is_up(fake_node, context, drain, status):
+    for name in ("a", "b"):
+        leave_pool(fake_node, name)
+    stall = fake_node.gpus.directory / "stall"
+    stall.touch()
+    try:
+        settings = f"TIMEOUT=0.5\nDRAIN={drain}".encode()
+        said = "job 17: stopped waiting for GPU 0 after 0.5 s\n"
+        assert hook(fake_node, settings=settings, context=f"{context}_slurmd") == (status, said)
+    finally:
+        stall.unlink()
+    eventually(lambda: asleep(fake_node) == {"a", "b"})
+
+
 def test_nothing_else_fails_the_prolog(fake_node):
     leave_pool(fake_node, "p")
 
@@ -142,11 +164,6 @@ def test_nothing_else_fails_the_prolog(fake_node):
     assert "has a mistake" in prolog(settings=b'GPUS="open')
     assert "has a mistake" in prolog(settings=b"TIMEOUT = 5")
     assert "invalid time" in prolog(settings=b"TIMEOUT=soon")
-    fake_node.daemon.send_signal(signal.SIGSTOP)
-    try:
-        assert "stopped waiting" in prolog("7", b"TIMEOUT=0.2")
-    finally:
-        fake_node.daemon.send_signal(signal.SIGCONT)
     fake_node.kill()
     assert "no gpumemd runs" in prolog()
     fake_node.start()

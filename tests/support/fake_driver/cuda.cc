@@ -1,50 +1,37 @@
-// libcuda and libnccl, as far as gpumemd calls them. They keep the rules that
-// the real ones were seen to, and new memory holds garbage, as CUDA allows.
+// libcuda's devices, contexts, streams and events, as far as gpumemd calls
+// them. They keep the rules that the real ones are documented or were seen to.
 #include <cuda.h>
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstring>
-#include <filesystem>
 #include <fstream>
 #include <map>
 #include <mutex>
-#include <random>
+#include <optional>
 #include <sstream>
 #include <vector>
 
 #include "tests/support/fake_driver/machine.h"
+#include "tests/support/fake_driver/process.h"
 
 namespace gpumemd::fake {
 namespace {
 
-namespace fs = std::filesystem;
-
-constexpr size_t kGranularity = size_t{2} << 20;
-constexpr std::string_view kMemoryPrefix = "nvidia-memory-";
-constexpr int kFabricType = 0x8;
-
-struct Memory {
-  int fd = -1;
-  std::string name;
-  bool imported = false;
-  int references = 1;
-
-  int gpu() const { return name[kMemoryPrefix.size()] - '0'; }
-  size_t bytes() const { return lseek(fd, 0, SEEK_END); }
-};
-
 struct Process {
-  std::recursive_mutex mutex;
+  std::mutex mutex;
+  // Of the first cuInit, which every later one repeats.
+  std::optional<CUresult> start;
   std::vector<int> gpus;  // By ordinal.
-  std::array<bool, kGpuCount> has_context{};
-  std::map<CUdeviceptr, Memory*> mappings;
+  // A context's handle points at its element.
+  std::array<bool, kMostGpus> has_context{};
+  // The ordinal that each stream and event was made on, by its handle.
+  std::map<const void*, int> owners;
 };
 
 Process& Self() {
@@ -54,11 +41,73 @@ Process& Self() {
 
 thread_local std::vector<CUcontext> context_stack;
 
-Memory& MemoryOf(CUmemGenericAllocationHandle handle) {
-  return *reinterpret_cast<Memory*>(handle);
+// CUDA reads CUDA_VISIBLE_DEVICES up to the first name that it does not know.
+std::vector<int> ChosenGpus() {
+  const char* chosen = std::getenv("CUDA_VISIBLE_DEVICES");
+  std::istringstream list(chosen == nullptr ? "0,1,2,3,4,5,6,7" : chosen);
+  std::vector<int> gpus;
+  for (std::string name; std::getline(list, name, ',');) {
+    int gpu = GpuCount() - 1;
+    while (gpu >= 0 && name != std::to_string(gpu) && name != UuidOf(gpu))
+      --gpu;
+    if (gpu < 0) break;
+    if (!Is("faulty", gpu)) gpus.push_back(gpu);
+  }
+  // It shows one MIG instance, and then nothing else.
+  for (const int gpu : gpus) {
+    if (Is("mig", gpu)) return {gpu};
+  }
+  return gpus;
 }
 
-void* Pointer(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
+CUresult Start() {
+  const std::vector<int> gpus = ChosenGpus();
+  if (gpus.empty()) return CUDA_ERROR_NO_DEVICE;
+  if (Exists("not-ready")) {
+    const int count = OpenLocked("not-ready", O_APPEND);
+    const bool counted = write(count, ".", 1) == 1;
+    close(count);
+    if (counted) return CUDA_ERROR_SYSTEM_NOT_READY;
+  }
+  if (const CUresult result = Fallible()) return result;
+  for (const int gpu : gpus) OpenLocked("nvidia" + std::to_string(gpu));
+  Self().gpus = gpus;
+  return CUDA_SUCCESS;
+}
+
+CUresult Known(CUdevice device) {
+  if (VisibleCount() == 0) return CUDA_ERROR_NOT_INITIALIZED;
+  return GpuOf(device) < 0 ? CUDA_ERROR_INVALID_DEVICE : CUDA_SUCCESS;
+}
+
+CUresult Examine(CUdevice device) {
+  const CUresult result = Known(device);
+  return result != CUDA_SUCCESS ? result : Fallible();
+}
+
+template <typename Handle>
+CUresult Create(Handle* handle) {
+  if (const CUresult result = InContext()) return result;
+  const std::lock_guard lock(Self().mutex);
+  *handle = reinterpret_cast<Handle>(new char);
+  Self().owners[*handle] = CurrentOrdinal();
+  return CUDA_SUCCESS;
+}
+
+CUresult Destroy(void* handle) {
+  const std::lock_guard lock(Self().mutex);
+  if (Self().owners.erase(handle) == 0) return CUDA_ERROR_INVALID_HANDLE;
+  delete static_cast<char*>(handle);
+  return CUDA_SUCCESS;
+}
+
+bool IsOfAnotherContext(const void* handle) {
+  const std::lock_guard lock(Self().mutex);
+  const auto owner = Self().owners.find(handle);
+  return owner != Self().owners.end() && owner->second != CurrentOrdinal();
+}
+
+}  // namespace
 
 bool ShallFail() {
   static auto* const counters = [] {
@@ -70,7 +119,7 @@ bool ShallFail() {
   return counters != MAP_FAILED && ++counters[0] == counters[1];
 }
 
-CUresult Fallible(bool valid = true) {
+CUresult Fallible(bool valid) {
   if (ShallFail()) return CUDA_ERROR_UNKNOWN;
   return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
@@ -79,76 +128,46 @@ CUresult InContext() {
   return context_stack.empty() ? CUDA_ERROR_INVALID_CONTEXT : Fallible();
 }
 
-// The lock follows the open file, through sockets and mappings too.
-int OpenLocked(const std::string& name, int flags = 0) {
+CUresult OnStream(CUstream stream) {
+  if (const CUresult result = InContext()) return result;
+  return IsOfAnotherContext(stream) ? CUDA_ERROR_INVALID_HANDLE : CUDA_SUCCESS;
+}
+
+int VisibleCount() { return static_cast<int>(Self().gpus.size()); }
+
+int GpuOf(int ordinal) {
+  return ordinal >= 0 && ordinal < VisibleCount() ? Self().gpus[ordinal] : -1;
+}
+
+int OrdinalOf(int gpu) {
+  const std::vector<int>& gpus = Self().gpus;
+  const auto found = std::ranges::find(gpus, gpu);
+  return found == gpus.end() ? -1 : static_cast<int>(found - gpus.begin());
+}
+
+int CurrentOrdinal() {
+  if (context_stack.empty()) return -1;
+  return static_cast<int>(reinterpret_cast<bool*>(context_stack.back()) -
+                          Self().has_context.data());
+}
+
+bool ArePeers(int gpu, int other) {
+  return gpu != other && !Is("apart", gpu) && !Is("apart", other);
+}
+
+int OpenLocked(const std::string& name, int flags) {
   const int fd = open(PathOf(name).c_str(), O_RDWR | O_CLOEXEC | flags, 0666);
   flock(fd, LOCK_SH);
   return fd;
 }
 
-bool IsHeld(const fs::path& path) {
-  const int fd = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  const bool held = fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) != 0;
-  if (!held) unlink(path.c_str());
-  close(fd);
-  return held;
-}
-
-size_t UsedBytes(int gpu) {
-  const std::string prefix = std::string(kMemoryPrefix) + std::to_string(gpu);
-  size_t used = 0;
-  std::error_code gone;
-  for (const fs::path& path : fs::directory_iterator(PathOf(""), gone)) {
-    if (path.filename().string().starts_with(prefix) && IsHeld(path)) {
-      const size_t bytes = fs::file_size(path, gone);
-      used += gone ? 0 : bytes;
-    }
-  }
-  return used;
-}
-
-Memory* NewMemory(int gpu, size_t bytes) {
-  if (UsedBytes(gpu) + bytes > kGpuBytes) return nullptr;
-  std::random_device random;
-  std::array<char, 16> program{};
-  prctl(PR_GET_NAME, program.data());
-  const bool is_anchor = std::string_view(program.data()) == "gpumemd-agent" &&
-                         Self().mappings.empty();
-  const std::string id = (is_anchor ? "anchor" : "") +
-                         std::to_string(random()) + std::to_string(random());
-  auto* memory =
-      new Memory{OpenLocked("new-" + id, O_CREAT),
-                 std::string(kMemoryPrefix) + std::to_string(gpu) + "-" + id};
-  const std::string garbage(kGranularity, '\xA5');
-  for (size_t at = 0; at < bytes; at += kGranularity) {
-    if (write(memory->fd, garbage.data(), garbage.size()) < 0) std::abort();
-  }
-  fs::rename(PathOf("new-" + id), PathOf(memory->name));
-  return memory;
-}
-
-std::vector<int> VisibleGpus() {
-  const char* chosen = std::getenv("CUDA_VISIBLE_DEVICES");
-  std::istringstream list(chosen == nullptr ? "0,1" : chosen);
-  std::vector<int> gpus;
-  for (std::string name; std::getline(list, name, ',');) {
-    for (int gpu = 0; gpu < kGpuCount; ++gpu) {
-      if (name == std::to_string(gpu) || name == UuidOf(gpu))
-        gpus.push_back(gpu);
-    }
-  }
-  return gpus;
-}
-
-}  // namespace
-
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 extern "C" {
 
 CUresult cuInit(unsigned) {
-  Self().gpus = VisibleGpus();
-  for (const int gpu : Self().gpus) OpenLocked("nvidia" + std::to_string(gpu));
-  return Self().gpus.empty() ? CUDA_ERROR_NO_DEVICE : Fallible();
+  const std::lock_guard lock(Self().mutex);
+  if (!Self().start) Self().start = Start();
+  return *Self().start;
 }
 
 CUresult cuDriverGetVersion(int* version) {
@@ -157,53 +176,77 @@ CUresult cuDriverGetVersion(int* version) {
 }
 
 CUresult cuGetErrorName(CUresult error, const char** name) {
-  *name = error == CUDA_ERROR_NOT_PERMITTED ? "CUDA_ERROR_NOT_PERMITTED"
-          : error == CUDA_ERROR_UNKNOWN     ? "CUDA_ERROR_UNKNOWN"
-                                            : "CUDA_ERROR_INVALID_VALUE";
-  return CUDA_SUCCESS;
+#define GPUMEMD_NAME(error) {error, #error}
+  static const auto* const names = new std::map<CUresult, const char*>{
+      GPUMEMD_NAME(CUDA_ERROR_ILLEGAL_ADDRESS),
+      GPUMEMD_NAME(CUDA_ERROR_INVALID_CONTEXT),
+      GPUMEMD_NAME(CUDA_ERROR_INVALID_DEVICE),
+      GPUMEMD_NAME(CUDA_ERROR_INVALID_HANDLE),
+      GPUMEMD_NAME(CUDA_ERROR_INVALID_VALUE),
+      GPUMEMD_NAME(CUDA_ERROR_NO_DEVICE),
+      GPUMEMD_NAME(CUDA_ERROR_NOT_INITIALIZED),
+      GPUMEMD_NAME(CUDA_ERROR_NOT_PERMITTED),
+      GPUMEMD_NAME(CUDA_ERROR_SYSTEM_NOT_READY),
+      GPUMEMD_NAME(CUDA_ERROR_TOO_MANY_PEERS),
+      GPUMEMD_NAME(CUDA_ERROR_UNKNOWN)};
+#undef GPUMEMD_NAME
+  *name = names->contains(error) ? names->at(error) : nullptr;
+  return *name == nullptr ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetCount(int* count) {
-  *count = static_cast<int>(Self().gpus.size());
-  return Fallible();
+  *count = VisibleCount();
+  return Examine(0);
 }
 
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   *device = ordinal;
-  return Fallible();
+  return Examine(ordinal);
 }
 
 CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) {
-  *uuid = {{'\xfa', '\x4e'}};
-  uuid->bytes[15] = static_cast<char>(Self().gpus[device]);
-  return Fallible();
+  // A MIG instance has a UUID of its own.
+  *uuid = {{'\xfa', Is("mig", GpuOf(device)) ? '\x11' : '\x4e'}};
+  uuid->bytes[15] = static_cast<char>(GpuOf(device));
+  return Examine(device);
 }
 
-CUresult cuDeviceGetName(char* name, int length, CUdevice) {
+CUresult cuDeviceGetName(char* name, int length, CUdevice device) {
   std::strncpy(name, "Fake GPU", length);
-  return Fallible();
+  return Examine(device);
 }
 
-CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) {
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice device) {
   *bytes = kGpuBytes;
-  return Fallible();
+  return Examine(device);
 }
 
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute name, CUdevice) {
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute name,
+                              CUdevice device) {
   *value = name == CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED ? 0 : 1;
-  return CUDA_SUCCESS;
+  return Known(device);
+}
+
+CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
+  *can = ArePeers(GpuOf(device), GpuOf(peer)) ? 1 : 0;
+  return Known(device) != CUDA_SUCCESS ? Known(device) : Known(peer);
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  if (const CUresult result = Known(device)) return result;
   if (ShallFail()) return CUDA_ERROR_OUT_OF_MEMORY;
   const std::lock_guard lock(Self().mutex);
-  std::ofstream(PathOf("context-" + std::to_string(getpid()))).flush();
+  if (!Self().has_context[device]) {
+    std::ofstream(PathOf("context-" + std::to_string(getpid())), std::ios::app)
+        << GpuOf(device);
+  }
   Self().has_context[device] = true;
   *context = reinterpret_cast<CUcontext>(&Self().has_context[device]);
   return CUDA_SUCCESS;
 }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned*, int* active) {
+  if (const CUresult result = Known(device)) return result;
   const std::lock_guard lock(Self().mutex);
   *active = Self().has_context[device] ? 1 : 0;
   return CUDA_SUCCESS;
@@ -220,204 +263,29 @@ CUresult cuCtxPopCurrent(CUcontext*) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  *context = context_stack.empty() ? nullptr : context_stack.back();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  if (!context_stack.empty()) context_stack.pop_back();
+  if (context != nullptr) context_stack.push_back(context);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuCtxSynchronize() { return InContext(); }
-CUresult cuStreamCreate(CUstream*, unsigned) { return InContext(); }
-CUresult cuStreamSynchronize(CUstream) { return InContext(); }
-CUresult cuEventCreate(CUevent*, unsigned) { return InContext(); }
-CUresult cuEventRecord(CUevent, CUstream) { return InContext(); }
+CUresult cuStreamCreate(CUstream* stream, unsigned) { return Create(stream); }
+CUresult cuStreamDestroy(CUstream stream) { return Destroy(stream); }
+CUresult cuStreamSynchronize(CUstream stream) { return OnStream(stream); }
+CUresult cuEventCreate(CUevent* event, unsigned) { return Create(event); }
 CUresult cuEventQuery(CUevent) { return CUDA_SUCCESS; }
 CUresult cuEventSynchronize(CUevent) { return CUDA_SUCCESS; }
-CUresult cuEventDestroy(CUevent) { return CUDA_SUCCESS; }
+CUresult cuEventDestroy(CUevent event) { return Destroy(event); }
 
-CUresult cuMemHostRegister(void*, size_t, unsigned) {
-  const fs::path stall = PathOf("stall");
-  if (fs::exists(stall)) std::ofstream(stall, std::ios::app) << '.';
-  while (fs::exists(stall)) usleep(1000);
-  return InContext();
-}
-
-CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes,
-                         CUstream) {
-  const CUresult result = InContext();
-  if (result == CUDA_SUCCESS) std::memset(Pointer(to), value, bytes);
-  return result;
-}
-
-CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes,
-                       CUstream) {
-  const CUresult result = InContext();
-  if (result == CUDA_SUCCESS) std::memcpy(Pointer(to), Pointer(from), bytes);
-  return result;
-}
-
-CUresult cuMemGetAllocationGranularity(size_t* bytes,
-                                       const CUmemAllocationProp*,
-                                       CUmemAllocationGranularity_flags) {
-  *bytes = kGranularity;
-  return Fallible();
-}
-
-CUresult cuMemAddressReserve(CUdeviceptr* address, size_t bytes, size_t,
-                             CUdeviceptr, unsigned long long) {  // NOLINT
-  if (const CUresult result =
-          Fallible(bytes > 0 && bytes % kGranularity == 0)) {
-    return result;
-  }
-  *address = reinterpret_cast<CUdeviceptr>(
-      mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-  return CUDA_SUCCESS;
-}
-
-CUresult cuMemAddressFree(CUdeviceptr address, size_t bytes) {
-  munmap(Pointer(address), bytes);
-  return CUDA_SUCCESS;
-}
-
-CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset,
-                  CUmemGenericAllocationHandle handle,
-                  unsigned long long) {  // NOLINT
-  const std::lock_guard lock(Self().mutex);
-  Memory& memory = MemoryOf(handle);
-  if (const CUresult result = Fallible(offset == 0 && bytes == memory.bytes() &&
-                                       !Self().mappings.contains(address))) {
-    return result;
-  }
-  if (mmap(Pointer(address), bytes, PROT_NONE, MAP_SHARED | MAP_FIXED,
-           memory.fd, 0) == MAP_FAILED) {
-    return CUDA_ERROR_OUT_OF_MEMORY;
-  }
-  madvise(Pointer(address), bytes, MADV_DONTFORK);
-  ++memory.references;
-  Self().mappings[address] = &memory;
-  return CUDA_SUCCESS;
-}
-
-CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes,
-                        const CUmemAccessDesc* access, size_t) {
-  const bool writable = access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-  mprotect(Pointer(address), bytes, PROT_READ | (writable ? PROT_WRITE : 0));
-  return Fallible();
-}
-
-CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
-  const std::lock_guard lock(Self().mutex);
-  Memory* memory = &MemoryOf(handle);
-  if (--memory->references == 0) {
-    close(memory->fd);
-    delete memory;
-  }
-  return CUDA_SUCCESS;
-}
-
-CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
-  const std::lock_guard lock(Self().mutex);
-  const auto mapping = Self().mappings.extract(address);
-  if (mapping.empty()) return CUDA_ERROR_INVALID_VALUE;
-  if (mmap(Pointer(address), bytes, PROT_NONE,
-           MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED) {
-    return CUDA_ERROR_OUT_OF_MEMORY;
-  }
-  return cuMemRelease(
-      reinterpret_cast<CUmemGenericAllocationHandle>(mapping.mapped()));
-}
-
-CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle,
-                                     void* data) {
-  if (ShallFail()) return CUDA_ERROR_UNKNOWN;
-  const std::lock_guard lock(Self().mutex);
-  Memory* memory = Self().mappings.at(reinterpret_cast<CUdeviceptr>(data));
-  ++memory->references;
-  *handle = reinterpret_cast<CUmemGenericAllocationHandle>(memory);
-  return CUDA_SUCCESS;
-}
-
-CUresult cuPointerGetAttribute(void* value, CUpointer_attribute,
-                               CUdeviceptr address) {
-  const std::lock_guard lock(Self().mutex);
-  *static_cast<size_t*>(value) = Self().mappings.at(address)->bytes();
-  return Fallible();
-}
-
-CUresult cuMemGetAllocationPropertiesFromHandle(
-    CUmemAllocationProp* properties, CUmemGenericAllocationHandle handle) {
-  const std::vector<int>& gpus = Self().gpus;
-  properties->location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-  properties->location.id = static_cast<int>(
-      std::ranges::find(gpus, MemoryOf(handle).gpu()) - gpus.begin());
-  return Fallible();
-}
-
-CUresult cuMemExportToShareableHandle(void* shared,
-                                      CUmemGenericAllocationHandle handle,
-                                      CUmemAllocationHandleType type,
-                                      unsigned long long) {  // NOLINT
-  const Memory& memory = MemoryOf(handle);
-  if (const CUresult result = Fallible(!memory.imported)) return result;
-  if (type != kFabricType) {
-    *static_cast<int*>(shared) = dup(memory.fd);
-    return CUDA_SUCCESS;
-  }
-  if (!fs::exists(PathOf("imex"))) return CUDA_ERROR_NOT_PERMITTED;
-  memory.name.copy(static_cast<char*>(shared), 63);
-  return CUDA_SUCCESS;
-}
-
-CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle,
-                                        void* shared,
-                                        CUmemAllocationHandleType type) {
-  const bool fabric = type == kFabricType;
-  if (fabric && (!fs::exists(PathOf("imex")) ||
-                 std::getenv("FAKE_OUTSIDE_IMEX") != nullptr)) {
-    return CUDA_ERROR_NOT_PERMITTED;
-  }
-  const auto fd = static_cast<int>(reinterpret_cast<intptr_t>(shared));
-  std::error_code ignored;
-  const std::string name =
-      fabric ? static_cast<char*>(shared)
-             : fs::read_symlink("/proc/self/fd/" + std::to_string(fd), ignored)
-                   .filename()
-                   .string();
-  if (const CUresult result =
-          Fallible(name.starts_with(kMemoryPrefix) && IsHeld(PathOf(name)))) {
-    return result;
-  }
-  if (fabric) std::ofstream(PathOf("imex"), std::ios::app) << '.';
-  *handle = reinterpret_cast<CUmemGenericAllocationHandle>(new Memory{
-      fabric ? OpenLocked(name) : fcntl(fd, F_DUPFD_CLOEXEC, 0), name, true});
-  return CUDA_SUCCESS;
-}
-
-int ncclGetVersion(int* version) {
-  *version = 22809;
-  return 0;
-}
-
-int ncclMemFree(void* data) {
-  const std::lock_guard lock(Self().mutex);
-  const auto address = reinterpret_cast<CUdeviceptr>(data);
-  Memory* memory = Self().mappings.at(address);
-  const size_t bytes = memory->bytes();
-  cuMemUnmap(address, bytes);
-  cuMemRelease(reinterpret_cast<CUmemGenericAllocationHandle>(memory));
-  return cuMemAddressFree(address, bytes);
-}
-
-int ncclMemAlloc(void** data, size_t bytes) {
-  bytes = (bytes + kGranularity - 1) / kGranularity * kGranularity;
-  const ptrdiff_t ordinal =
-      context_stack.empty() ? 0
-                            : reinterpret_cast<bool*>(context_stack.back()) -
-                                  Self().has_context.data();
-  Memory* memory =
-      ShallFail() ? nullptr : NewMemory(Self().gpus[ordinal], bytes);
-  if (memory == nullptr) return 1;
-  *data =
-      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory->fd, 0);
-  madvise(*data, bytes, MADV_DONTFORK);
-  const std::lock_guard lock(Self().mutex);
-  ++memory->references;
-  Self().mappings[reinterpret_cast<CUdeviceptr>(*data)] = memory;
-  return 0;
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  if (const CUresult result = OnStream(stream)) return result;
+  return IsOfAnotherContext(event) ? CUDA_ERROR_INVALID_HANDLE : CUDA_SUCCESS;
 }
 
 }  // extern "C"

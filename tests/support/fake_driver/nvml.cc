@@ -1,10 +1,12 @@
-// libnvidia-ml, as far as gpumemd calls it.
+// libnvidia-ml, as far as gpumemd calls it. It shows every GPU, whatever
+// CUDA_VISIBLE_DEVICES says, and before CUDA can start.
 #include <fcntl.h>
 #include <sys/file.h>
 #include <unistd.h>
 
 #include <array>
 #include <cstdint>
+#include <utility>
 
 #include "tests/support/fake_driver/machine.h"
 
@@ -12,12 +14,13 @@ namespace gpumemd::fake {
 namespace {
 
 constexpr int kSuccess = 0;
+constexpr int kInvalidArgument = 2;
 constexpr int kNotSupported = 3;
 constexpr int kNotFound = 6;
 constexpr int kTimeout = 10;
 
 // A device's handle points at its number.
-constexpr std::array<unsigned, kGpuCount> kDevices = {0, 1};
+constexpr std::array<unsigned, kMostGpus> kDevices = {0, 1, 2, 3, 4, 5, 6, 7};
 
 // It follows one GPU.
 struct EventSet {
@@ -31,8 +34,6 @@ struct EventData {
   uint64_t data;
 };
 
-bool IsAbsent() { return access(PathOf("no-nvml").c_str(), F_OK) == 0; }
-
 }  // namespace
 
 extern "C" {
@@ -42,11 +43,33 @@ const char* nvmlErrorString(int result) {
 }
 
 int nvmlInitWithFlags(unsigned) {
-  return IsAbsent() ? kNotSupported : kSuccess;
+  return Exists("no-nvml") ? kNotSupported : kSuccess;
+}
+
+int nvmlDeviceGetCount_v2(unsigned* count) {
+  *count = GpuCount();
+  return kSuccess;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, const unsigned** device) {
+  if (std::cmp_greater_equal(index, GpuCount())) return kInvalidArgument;
+  *device = &kDevices[index];
+  return kSuccess;
+}
+
+int nvmlDeviceGetUUID(const unsigned* device, char* uuid, unsigned length) {
+  uuid[UuidOf(static_cast<int>(*device)).copy(uuid, length - 1)] = '\0';
+  return kSuccess;
+}
+
+int nvmlDeviceGetMigMode(const unsigned* device, unsigned* current,
+                         unsigned* pending) {
+  *current = *pending = Is("mig", static_cast<int>(*device)) ? 1 : 0;
+  return kSuccess;
 }
 
 int nvmlDeviceGetHandleByUUID(const char* uuid, const unsigned** device) {
-  for (int gpu = 0; gpu < kGpuCount; ++gpu) {
+  for (int gpu = 0; gpu < GpuCount(); ++gpu) {
     if (UuidOf(gpu) != uuid) continue;
     *device = &kDevices[gpu];
     return kSuccess;

@@ -73,12 +73,12 @@ Takes (list $ RESOURCES IMAGE).
 {{- end -}}
 
 {{/*
-Takes a probe's handler. One that was taken over from fails it: its pod is then deleted, or, if
-the successor has gone instead, it is started again and takes over. Freeing a whole GPU can keep
-either process busy for half a minute.
+Takes (list ALIVE READY), two probes' handlers. One that was taken over from fails both: its pod is
+then deleted, or, if the successor has gone instead, it is started again and takes over. Freeing a
+whole GPU can keep either process busy for half a minute.
 */}}
 {{- define "gpumemd.probes" -}}
-startupProbe: {{ merge (dict "periodSeconds" 2 "timeoutSeconds" 10 "failureThreshold" 150) . | toJson }}
-readinessProbe: {{ merge (dict "periodSeconds" 10 "timeoutSeconds" 10 "failureThreshold" 4) . | toJson }}
-livenessProbe: {{ merge (dict "periodSeconds" 10 "timeoutSeconds" 10 "failureThreshold" 9) . | toJson }}
+startupProbe: {{ merge (dict "periodSeconds" 2 "timeoutSeconds" 10 "failureThreshold" 150) (first .) | toJson }}
+readinessProbe: {{ merge (dict "periodSeconds" 10 "timeoutSeconds" 10 "failureThreshold" 4) (last .) | toJson }}
+livenessProbe: {{ merge (dict "periodSeconds" 10 "timeoutSeconds" 10 "failureThreshold" 9) (first .) | toJson }}
 {{- end -}}

@@ -55,7 +55,9 @@ spec:
           ports:
             - {name: metrics, containerPort: {{ int .Values.metrics.port }}}
           {{- /* The sockets would answer for whichever pod serves. A scrape takes the node's lock. */}}
-          {{- include "gpumemd.probes" (dict "httpGet" (dict "path" "/metrics" "port" "metrics")) | nindent 10 }}
+          {{- $alive := dict "httpGet" (dict "path" "/metrics" "port" "metrics") }}
+          {{- $ready := dict "httpGet" (dict "path" "/ready" "port" "metrics") }}
+          {{- include "gpumemd.probes" (list $alive $ready) | nindent 10 }}
           resources: {{ toJson .Values.daemon.resources }}
           securityContext:
             {{- include "gpumemd.confinement" . | nindent 12 }}

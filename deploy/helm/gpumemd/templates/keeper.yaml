@@ -32,7 +32,8 @@ spec:
           command: [gpumemd, --keeper, --takeover, --linger]
           env:
             - {name: GPUMEMD_DIR, value: /run/gpumemd/node}
-          {{- include "gpumemd.probes" (dict "exec" (dict "command" (list "gpumemd" "--check-keeper"))) | nindent 10 }}
+          {{- $check := dict "exec" (dict "command" (list "gpumemd" "--check-keeper")) }}
+          {{- include "gpumemd.probes" (list $check $check) | nindent 10 }}
           resources: {{ toJson .Values.keeper.resources }}
           securityContext:
             {{- include "gpumemd.confinement" . | nindent 12 }}
