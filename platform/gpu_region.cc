@@ -181,8 +181,7 @@ absl::Status GpuRegion::SetAccess(bool read_only) {
   RETURN_IF_ERROR(grant(ordinal_));
   for (int peer = 0; peer < std::ssize(*VisibleGpus()); ++peer) {
     if (peer == ordinal_ || !CanReach(driver_, peer, ordinal_)) continue;
-    // A peer that is full or faulty must not cost a GPU the use of its own
-    // pool.
+    // A full or faulty peer must not cost a GPU the use of its own pool.
     static std::atomic<bool> said = false;
     if (const absl::Status status = grant(peer);
         !status.ok() && !said.exchange(true)) {

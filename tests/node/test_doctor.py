@@ -28,6 +28,7 @@ def suspects(node):
 
 def test_gpu_passes_with_and_without_a_daemon(gpu_node):
     running = checks(gpu_node)
+    assert "gpus" not in running, "NVML and CUDA list different GPUs"
     gpu_node.stop()
     stopped = checks(gpu_node)
     for name in ("driver", "vmm", "allocation", "assignment", "faults", "permissions"):
