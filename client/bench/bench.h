@@ -3,7 +3,6 @@
 #ifndef GPUMEMD_CLIENT_BENCH_BENCH_H_
 #define GPUMEMD_CLIENT_BENCH_BENCH_H_
 
-#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -12,6 +11,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "gpumemd/communicator.h"
+#include "gpumemd/registration.h"
 
 namespace gpumemd::bench {
 
@@ -34,6 +34,8 @@ struct Options {
   bool json = false;
   std::string directory;  // The daemon's.
   double timeout_seconds = 60;
+  // How the names of its pools begin.
+  std::string pool_prefix = "bench/";
 };
 
 struct Timing {
@@ -55,8 +57,16 @@ struct Row {
 struct Sweep {
   std::string buffers;
   std::vector<Row> rows;
-  std::string path;  // What NCCL was seen to do, and why nothing better.
+  // What NCCL was seen to do with this rank's buffers, unless they are plain.
+  std::optional<BufferReport> report;
 };
+
+// Elements, over all ranks and sizes.
+uint64_t WrongIn(const Sweep& sweep);
+// Such as "NVLS".
+std::string NameOf(BufferPath path);
+// The path, and why NCCL took no better one; empty for plain buffers.
+std::string PathOf(const Sweep& sweep);
 
 absl::StatusOr<Sweep> RunSweep(Communicator& group, const Options& options,
                                const std::string& buffers);

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <cstring>
 #include <string>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/float_type.h"
+#include "platform/local_device.h"
 #include "platform/status_macros.h"
 #include "platform/text.h"
 
@@ -18,25 +18,6 @@ namespace gpumemd::bench {
 namespace {
 
 constexpr uint64_t kChunk = kPeriod << 12;
-
-#if GPUMEMD_HAS_CUDA
-absl::Status Check(cudaError_t error) {
-  if (error == cudaSuccess) return absl::OkStatus();
-  return absl::InternalError(
-      absl::StrCat("CUDA failed: ", cudaGetErrorString(error)));
-}
-#endif
-
-absl::Status Copy([[maybe_unused]] Device device, void* to, const void* from,
-                  uint64_t bytes) {
-#if GPUMEMD_HAS_CUDA
-  if (!device.is_host()) {
-    return Check(cudaMemcpy(to, from, bytes, cudaMemcpyDefault));
-  }
-#endif
-  std::memcpy(to, from, bytes);
-  return absl::OkStatus();
-}
 
 // The low bytes are the element's.
 uint64_t Encode(DType dtype, int value) {
@@ -73,9 +54,19 @@ std::string Spell(DType dtype, const Pattern& pattern, uint64_t count) {
 
 absl::Status UseDevice([[maybe_unused]] Device device) {
 #if GPUMEMD_HAS_CUDA
-  if (!device.is_host()) return Check(cudaSetDevice(device.ordinal()));
+  if (device.is_host()) return absl::OkStatus();
+  if (const cudaError_t error = cudaSetDevice(device.ordinal())) {
+    return absl::InternalError(absl::StrCat("cannot use ", device.ToString(),
+                                            ": ", cudaGetErrorString(error)));
+  }
 #endif
   return absl::OkStatus();
+}
+
+absl::Status Copy(Device device, void* to, const void* from, uint64_t bytes) {
+  if (device.is_host()) return HostDevice().Copy(to, from, bytes);
+  RETURN_IF_ERROR(VisibleGpus().status());
+  return VisibleGpus()->at(device.ordinal())->Copy(to, from, bytes);
 }
 
 absl::StatusOr<std::shared_ptr<void>> AllocatePlain(Device device,
@@ -89,7 +80,7 @@ absl::StatusOr<std::shared_ptr<void>> AllocatePlain(Device device,
 #endif
   return absl::ResourceExhaustedError(
       absl::StrCat(device.ToString(), " has no room for ", FormatBytes(bytes),
-                   "; lower -e"));
+                   "; choose a smaller size"));
 }
 
 absl::Status Buffer::Fill(const Pattern& pattern) const {

@@ -15,14 +15,20 @@ namespace gpumemd::bench {
 // Makes a GPU this thread's.
 absl::Status UseDevice(Device device);
 
+// Has `device` make the copy. It returns when that is done, and does not wait
+// for the work on any stream.
+absl::Status Copy(Device device, void* to, const void* from, uint64_t bytes);
+
 // From cudaMalloc or malloc, as a program without gpumemd has it.
 absl::StatusOr<std::shared_ptr<void>> AllocatePlain(Device device,
                                                     uint64_t bytes);
 
-// Element i's value, a small whole number that repeats every kPeriod elements.
+// Element i's value, a whole number that the dtype holds exactly. It repeats
+// every kPeriod elements.
 using Pattern = std::function<int(uint64_t i)>;
 inline constexpr uint64_t kPeriod = 251;
 
+// It is written and read with Copy.
 struct Buffer {
   absl::Status Fill(const Pattern& pattern) const;
   absl::StatusOr<uint64_t> CountWrong(const Pattern& pattern) const;

@@ -8,6 +8,8 @@
 #include "absl/strings/str_format.h"
 #include "client/bench/bench.h"
 #include "client/bench/buffer.h"
+#include "client/bench/processes.h"
+#include "client/bench/selftest/selftest.h"
 #include "gpumemd/client.h"
 #include "platform/files.h"
 #include "platform/status_macros.h"
@@ -108,16 +110,6 @@ absl::Status CheckMachine(const Options& options, int local_ranks) {
           std::string(daemon.message()) + " (--buffers plain needs no daemon)"};
 }
 
-uint64_t WrongIn(const Sweep& sweep) {
-  uint64_t wrong = 0;
-  for (const Row& row : sweep.rows) {
-    for (const auto& timing : {row.out_of_place, row.in_place}) {
-      if (timing) wrong += timing->wrong.value_or(0);
-    }
-  }
-  return wrong;
-}
-
 absl::Status RunRank(const Options& options, CommunicatorOptions joining) {
   joining.timeout = absl::Seconds(options.timeout_seconds);
   ASSIGN_OR_RETURN(const Communicator host,
@@ -157,6 +149,7 @@ absl::StatusOr<int> Run(const Options& options, const Role& role, int argc,
                         char** argv) {
   const auto& [rank, size, directory] = role;
   if (size > 0) {
+    EndWithParent();
     RETURN_IF_ERROR(RunRank(options, {rank, size, directory}));
     return 0;
   }
@@ -182,6 +175,9 @@ int Complain(const std::string& message, int code) {
 }
 
 int Main(int argc, char** argv) {
+  if (const std::optional<int> code = selftest::RunIfAsked(argc, argv)) {
+    return *code;
+  }
   CLI::App app("Times a collective on plain, registered and symmetric buffers.",
                "gpumemctl bench");
   Options options;

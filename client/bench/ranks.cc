@@ -1,31 +1,19 @@
-#include <sys/prctl.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
-#include <cerrno>
-#include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <set>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "client/bench/bench.h"
+#include "client/bench/processes.h"
+#include "platform/status_macros.h"
 
 namespace gpumemd::bench {
-namespace {
-
-// As execv wants them.
-std::vector<char*> Pointers(std::vector<std::string>& words) {
-  std::vector<char*> pointers;
-  pointers.reserve(words.size() + 1);
-  for (std::string& word : words) pointers.push_back(word.data());
-  pointers.push_back(nullptr);
-  return pointers;
-}
-
-}  // namespace
 
 absl::StatusOr<int> StartRanks(int ranks, int argc, char** argv) {
+  CatchInterrupts();
   std::error_code error;
   std::string directory =
       std::filesystem::temp_directory_path(error) / "gpumemd-bench-XXXXXX";
@@ -33,35 +21,26 @@ absl::StatusOr<int> StartRanks(int ranks, int argc, char** argv) {
     return absl::FailedPreconditionError(
         "cannot make a temporary directory; check TMPDIR");
   }
-  std::set<pid_t> running;
-  int code = 0;
-  for (int rank = 0; rank < ranks && code == 0; ++rank) {
-    std::vector<std::string> words(argv, argv + argc);
+  const absl::Cleanup remove_directory = [&] {
+    std::filesystem::remove_all(directory, error);
+  };
+  Processes processes;
+  std::set<int> running;
+  for (int rank = 0; rank < ranks; ++rank) {
+    std::vector<std::string> words(argv + 1, argv + argc);
     words.insert(words.end(), {"--as-rank", absl::StrCat(rank),
                                absl::StrCat(ranks), directory});
-    const std::vector<char*> arguments = Pointers(words);
-    const pid_t child = fork();
-    if (child == 0) {
-      prctl(PR_SET_PDEATHSIG, SIGKILL);
-      execv("/proc/self/exe", arguments.data());
-      _exit(EXIT_FAILURE);
-    }
-    if (child > 0) running.insert(child);
-    if (child < 0) code = EXIT_FAILURE;
+    RETURN_IF_ERROR(processes.Add(std::move(words), STDOUT_FILENO));
+    running.insert(rank);
   }
   while (!running.empty()) {
-    if (code != 0) {
-      for (const pid_t child : running) kill(child, SIGKILL);
-    }
-    int status = 0;
-    const pid_t ended = wait(&status);
-    if (ended < 0 && errno != EINTR) break;
-    if (running.erase(ended) > 0 && code == 0) {
-      code = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
-    }
+    const auto ended = processes.AwaitAny(running, absl::InfiniteFuture());
+    if (!ended.ok()) return 128 + Interruption();
+    ASSIGN_OR_RETURN(const int code, processes.ExitCode(*ended));
+    if (code != 0) return code;
+    running.erase(*ended);
   }
-  std::filesystem::remove_all(directory, error);
-  return code;
+  return 0;
 }
 
 }  // namespace gpumemd::bench

@@ -81,7 +81,7 @@ void PrintSweep(const Options& options, const Sweep& sweep) {
     }
   }
   absl::PrintF("# Avg bus bandwidth    : %.4g\n", total / timings);
-  if (!sweep.path.empty()) absl::PrintF("# Path on rank 0: %s\n", sweep.path);
+  if (sweep.report) absl::PrintF("# Path on rank 0: %s\n", PathOf(sweep));
   std::fflush(stdout);
 }
 
@@ -109,7 +109,7 @@ void PrintJson(const Options& options, const std::string& backend, int ranks,
                                  {"type", options.type}};
   for (const Sweep& sweep : sweeps) {
     auto& entry = json["buffers"][sweep.buffers];
-    entry["path"] = sweep.path;
+    entry["path"] = PathOf(sweep);
     for (const Row& row : sweep.rows) {
       entry["rows"].push_back({{"bytes", row.bytes},
                                {"count", row.count},

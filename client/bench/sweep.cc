@@ -1,6 +1,5 @@
-#include <unistd.h>
-
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <map>
 
@@ -10,6 +9,7 @@
 #include "gpumemd/client.h"
 #include "gpumemd/registration.h"
 #include "platform/status_macros.h"
+#include "platform/text.h"
 
 namespace gpumemd::bench {
 namespace {
@@ -172,10 +172,12 @@ absl::StatusOr<Memory> Allocate(Communicator& group, const Options& options,
     ASSIGN_OR_RETURN(memory.plain, AllocatePlain(group.device(), bytes));
     return memory;
   }
+  // Containers can have the same process ids.
+  const std::string name =
+      absl::StrCat(options.pool_prefix, buffers, "-", RandomToken());
   ASSIGN_OR_RETURN(Client client, Client::Connect({options.directory}));
-  ASSIGN_OR_RETURN(
-      Pool pool, client.OpenPool(absl::StrCat("bench/", buffers, "-", getpid()),
-                                 group.device(), {.adopt = true}));
+  ASSIGN_OR_RETURN(Pool pool,
+                   client.OpenPool(name, group.device(), {.adopt = true}));
   ASSIGN_OR_RETURN(
       memory.tensor,
       pool.GetOrCreateTensor(
@@ -186,17 +188,28 @@ absl::StatusOr<Memory> Allocate(Communicator& group, const Options& options,
   return memory;
 }
 
-std::string PathOf(const Memory& memory) {
-  if (!memory.registration) return "";
-  const std::vector<BufferReport> reports = memory.registration->Report();
-  if (reports.empty()) return "";
-  const BufferReport& report = reports.front();
-  std::string path = kPathNames.at(static_cast<size_t>(report.path));
-  if (!report.reason.empty()) absl::StrAppend(&path, " (", report.reason, ")");
-  return path;
+}  // namespace
+
+uint64_t WrongIn(const Sweep& sweep) {
+  uint64_t wrong = 0;
+  for (const Row& row : sweep.rows) {
+    for (const auto& timing : {row.out_of_place, row.in_place}) {
+      if (timing) wrong += timing->wrong.value_or(0);
+    }
+  }
+  return wrong;
 }
 
-}  // namespace
+std::string NameOf(BufferPath path) {
+  return kPathNames.at(static_cast<size_t>(path));
+}
+
+std::string PathOf(const Sweep& sweep) {
+  if (!sweep.report) return "";
+  const std::string& reason = sweep.report->reason;
+  return NameOf(sweep.report->path) +
+         (reason.empty() ? "" : " (" + reason + ")");
+}
 
 absl::StatusOr<Sweep> RunSweep(Communicator& group, const Options& options,
                                const std::string& buffers) {
@@ -215,7 +228,10 @@ absl::StatusOr<Sweep> RunSweep(Communicator& group, const Options& options,
         sweep.rows.emplace_back(),
         Trial(group, options, dtype, bytes).Measure(data, data + each));
   }
-  sweep.path = PathOf(memory);
+  if (memory.registration) {
+    const std::vector<BufferReport> reports = memory.registration->Report();
+    if (!reports.empty()) sweep.report = reports.front();
+  }
   RETURN_IF_ERROR(group.Barrier());
   if (memory.registration) RETURN_IF_ERROR(memory.registration->End());
   return sweep;

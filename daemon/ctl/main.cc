@@ -13,6 +13,7 @@
 #include "daemon/ctl/admin_client.h"
 #include "daemon/ctl/commands.h"
 #include "daemon/ctl/lifecycle.h"
+#include "daemon/ctl/selftest.h"
 #include "platform/directory.h"
 #include "platform/errors.h"
 #include "platform/files.h"
@@ -66,6 +67,7 @@ class CommandLine {
     AddNodeChanges();
     AddSnapshots();
     AddBench();
+    AddSelfTest();
   }
 
   int Run(int argc, char** argv) {
@@ -260,12 +262,24 @@ class CommandLine {
         ->set_help_flag();
   }
 
+  void AddSelfTest() {
+    CLI::App& test =
+        Add("selftest", "Try pools, copies, collectives and a killed job",
+            [this](const Arguments& given) -> absl::Status {
+              ASSIGN_OR_RETURN(auto words, SelfTestArguments(self_test_));
+              RETURN_IF_ERROR(RequireAnswer(given.directory));
+              return Become("gpumemd-bench", given, std::move(words));
+            });
+    DeclareSelfTest(test, self_test_);
+  }
+
   CLI::App app_{"Starts, inspects and stops gpumemd.", "gpumemctl"};
   std::string directory_;
   std::string path_;
   std::string staging_ = "auto";
   Arguments arguments_;
   UpOptions up_;
+  SelfTestOptions self_test_;
   Command chosen_;
 };
 
