@@ -16,14 +16,14 @@ namespace {
 
 constexpr char kSupervisorFlag[] = "--selftest";
 
-struct Part {
+struct Stage {
   const char* name;
   std::unique_ptr<Task> (*make_task)();
   // Null for the two that always run.
   void (*check)(const Plan&, Report&) = nullptr;
 };
 
-constexpr auto kParts = std::to_array<Part>({
+constexpr auto kStages = std::to_array<Stage>({
     {kNode, MakeNodeTask},
     {kPools, MakePoolsTask, CheckPools},
     {kCopies, MakeCopiesTask, CheckCopies},
@@ -55,9 +55,9 @@ int Supervise(int argc, char** argv) {
   bench::CatchInterrupts();
   Report report(json);
   if (const auto plan = PlanForNode(settings, ranks, host, report)) {
-    for (const Part& part : kParts) {
-      const bool wanted = only.empty() || only.contains(part.name);
-      if (wanted && part.check != nullptr) part.check(*plan, report);
+    for (const Stage& stage : kStages) {
+      const bool wanted = only.empty() || only.contains(stage.name);
+      if (wanted && stage.check != nullptr) stage.check(*plan, report);
     }
     CleanUp(*plan, report);
   }
@@ -72,8 +72,8 @@ std::optional<int> RunIfAsked(int argc, char** argv) {
     return Supervise(argc, argv);
   }
   if (words.size() != 3 || words[1] != kMemberFlag) return std::nullopt;
-  for (const Part& part : kParts) {
-    if (words[2] == part.name) Serve(*part.make_task());
+  for (const Stage& stage : kStages) {
+    if (words[2] == stage.name) Serve(*stage.make_task());
   }
   return EXIT_FAILURE;
 }
