@@ -12,6 +12,8 @@
 
 #if GPUMEMD_HAS_CUDA
 #include <cuda_runtime_api.h>
+
+#include "platform/cuda_driver.h"
 #endif
 
 namespace gpumemd::bench {
@@ -61,6 +63,24 @@ absl::Status UseDevice([[maybe_unused]] Device device) {
   }
 #endif
   return absl::OkStatus();
+}
+
+absl::StatusOr<bool> CanAccessPeer([[maybe_unused]] Device from,
+                                   [[maybe_unused]] Device to) {
+  int can = 0;
+#if GPUMEMD_HAS_CUDA
+  const absl::StatusOr<CudaDriver>& driver = CudaDriver::Get();
+  RETURN_IF_ERROR(driver.status());
+  CUdevice device = 0;
+  CUdevice peer = 0;
+  CUresult result = driver->cuDeviceGet(&device, from.ordinal());
+  if (result == CUDA_SUCCESS) result = driver->cuDeviceGet(&peer, to.ordinal());
+  if (result == CUDA_SUCCESS) {
+    result = driver->cuDeviceCanAccessPeer(&can, device, peer);
+  }
+  RETURN_IF_ERROR(driver->Check(result, "ask for peer access"));
+#endif
+  return can != 0;
 }
 
 absl::Status Copy(Device device, void* to, const void* from, uint64_t bytes) {

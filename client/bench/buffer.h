@@ -15,6 +15,9 @@ namespace gpumemd::bench {
 // Makes a GPU this thread's.
 absl::Status UseDevice(Device device);
 
+// Whether one GPU can address the memory of another.
+absl::StatusOr<bool> CanAccessPeer(Device from, Device to);
+
 // Has `device` make the copy. It returns when that is done, and does not wait
 // for the work on any stream.
 absl::Status Copy(Device device, void* to, const void* from, uint64_t bytes);

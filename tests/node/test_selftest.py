@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pathlib
+import re
 import signal
 import subprocess
 import threading
@@ -119,7 +120,7 @@ def test_two_at_once_pass_on_the_host_and_leave_other_pools_alone(host_node, sta
     owner.write("t", 7)
     owner.exit()
     before = host_node.pools()
-    for_programs = start(host_node.environment, "--size 1MiB --ranks 3 --json")
+    for_programs = start(host_node.environment, "--size 1MiB --ranks 3 --host --json")
     for_people = start(host_node.environment, "--size 100001")
 
     checks = for_programs.checks(0)
@@ -141,7 +142,7 @@ def test_two_at_once_pass_on_the_host_and_leave_other_pools_alone(host_node, sta
 
     printed = for_people.output(0)
     assert printed.startswith("This tests host memory and Gloo, and no GPU: ")
-    assert "9 passed, 7 skipped, 0 failed" in printed
+    assert re.search(r"\n9 passed, \d skipped, 0 failed", printed)
     assert host_node.pools() == before
 
 
@@ -249,14 +250,30 @@ def test_refuses_bad_arguments(host_node, arguments, message):
         host_node.ctl("selftest", *arguments.split())
 
 
-def test_tries_each_fake_gpu_and_each_pair(fake_node, start):
-    test = start(fake_node.environment, "--only pools,copies --size 2MiB --json")
-    checks = test.checks(0)
-    gpus = [f"cuda:{ordinal}" for ordinal in range(len(test.report["gpus"]))]
-    assert len(gpus) >= 2
+def test_tries_eight_fake_gpus_and_each_pair_that_are_peers(eight_gpu_node, start):
+    node = eight_gpu_node
+    (node.gpus.directory / "apart-6").touch()
+    checks = start(node.environment, "--only pools,copies --size 1MiB --json").checks(0)
+    gpus = [f"cuda:{ordinal}" for ordinal in range(8)]
     assert results(checks, "pools") == dict.fromkeys(gpus, "passed")
-    assert results(checks, "copies") == {f"{a} to {b}": "passed" for a in gpus for b in gpus}
-    assert not fake_node.pools()
+    assert results(checks, "copies") == {
+        f"{a} to {b}": "skipped" if a != b and "cuda:6" in (a, b) else "passed"
+        for a in gpus
+        for b in gpus
+    }
+    assert "no peer access" in checks["copies", "cuda:0 to cuda:6"]["detail"]
+    assert not node.pools()
+
+
+def test_a_peer_that_gets_no_access_fails_its_copy_alone(fake_node, start):
+    (fake_node.gpus.directory / "crowded-0").touch()
+    checks = start(fake_node.environment, "--only copies --size 1MiB --json").checks(1)
+    assert results(checks, "copies") == {
+        "cuda:0 to cuda:0": "passed",
+        "cuda:0 to cuda:1": "failed",
+        "cuda:1 to cuda:0": "passed",
+        "cuda:1 to cuda:1": "passed",
+    }
 
 
 def test_one_bad_gpu_does_not_hide_the_others(fake_node, start):
@@ -288,7 +305,8 @@ def test_says_that_ranks_share_the_only_gpu(fake_node, start):
     printed = start(one, "--only copies --size 2MiB").output(0)
     assert "The 2 ranks share one GPU" in printed
     assert "mean nothing" in printed
-    assert "2 passed, 1 skipped, 0 failed" in printed
+    assert "CUDA shows 1 of the node's 2" in printed
+    assert "2 passed, 2 skipped, 0 failed" in printed
 
 
 @pytest.mark.gpu

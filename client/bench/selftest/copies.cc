@@ -1,7 +1,5 @@
 // One process has a pool on each device, and copies from each to each.
 
-#include <dlfcn.h>
-
 #include <chrono>
 #include <map>
 
@@ -19,18 +17,6 @@ constexpr int kTimedCopies = 10;
 // A stuck GPU would otherwise cost the time limit for each of its pairs.
 constexpr int kMaxHangs = 2;
 
-absl::StatusOr<bool> CanAccessPeer(Device from, Device to) {
-  // Counting the GPUs has loaded the driver. A CUdevice is its ordinal.
-  void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-  const auto ask = reinterpret_cast<int (*)(int*, int, int)>(
-      dlsym(driver, "cuDeviceCanAccessPeer"));
-  int can = 0;
-  if (ask == nullptr || ask(&can, from.ordinal(), to.ordinal()) != 0) {
-    return absl::InternalError("CUDA cannot tell whether they are peers");
-  }
-  return can != 0;
-}
-
 bench::Pattern ContentsOn(Device device) { return Noise(device.ordinal() + 1); }
 
 class CopiesTask final : public Task {
@@ -44,7 +30,7 @@ class CopiesTask final : public Task {
     ASSIGN_OR_RETURN(const Tensor source, TensorOn(from, "source", member));
     ASSIGN_OR_RETURN(const Tensor target, TensorOn(to, "target", member));
     if (from != to) {
-      ASSIGN_OR_RETURN(const bool peers, CanAccessPeer(from, to));
+      ASSIGN_OR_RETURN(const bool peers, bench::CanAccessPeer(from, to));
       if (!peers) return Json();
     }
     RETURN_IF_ERROR(WordsOf(source).Fill(ContentsOn(from)));

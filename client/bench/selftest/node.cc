@@ -37,18 +37,34 @@ class NodeTask final : public Task {
   }
 };
 
-// Whether the driver has a file for a GPU, and the user has not hidden them
-// all.
-bool ShouldHaveGpu() {
-  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  if (visible != nullptr && (*visible == '\0' || *visible == '-')) return false;
+// By the driver's files, which also show the GPUs that CUDA cannot use.
+int GpusOfNode() {
   const std::filesystem::path prefix = DriverFilePrefix();
   const std::string start = prefix.filename();
-  return std::ranges::any_of(ListDirectory(prefix.parent_path()),
-                             [&](const std::string& name) {
-                               return name.starts_with(start) &&
-                                      absl::ascii_isdigit(name[start.size()]);
-                             });
+  return static_cast<int>(std::ranges::count_if(
+      ListDirectory(prefix.parent_path()), [&](const std::string& name) {
+        return name.starts_with(start) &&
+               absl::ascii_isdigit(name[start.size()]);
+      }));
+}
+
+// Keeps a test of some of the GPUs, or of none, from passing for one of all.
+void ReportMissingGpus(int seen, const std::string& why_none, Report& report) {
+  const int present = GpusOfNode();
+  if (seen >= present) return;
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  const bool all_hidden =
+      visible != nullptr && (*visible == '\0' || *visible == '-');
+  if (seen == 0 && !all_hidden) {
+    return report.Fail(
+        {kNode, "GPUs"},
+        absl::UnavailableError("the node has GPUs, but " + why_none));
+  }
+  report.Skip({kNode, "other GPUs"},
+              absl::StrFormat("CUDA shows %d of the node's %d; if "
+                              "CUDA_VISIBLE_DEVICES or a scheduler does not "
+                              "explain that, see nvidia-smi",
+                              seen, present));
 }
 
 void UseGpus(const Json& node, Plan& plan, Report& report) {
@@ -96,10 +112,7 @@ std::optional<Plan> PlanForNode(const Settings& settings, int ranks, bool host,
   report.Set("ranks", plan.ranks);
   report.Set("ranks_share_gpus", plan.sharing != Sharing::kNone);
   report.Set("bytes", settings.bytes);
-  if (gpus == 0 && !host && ShouldHaveGpu()) {
-    report.Fail({kNode, "GPUs"},
-                absl::UnavailableError("the node has GPUs, but " + why_none));
-  }
+  if (!host) ReportMissingGpus(gpus, why_none, report);
   return plan;
 }
 
