@@ -5,6 +5,7 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <csignal>
 #include <cstdlib>
@@ -18,6 +19,7 @@ namespace gpumemd::bench {
 namespace {
 
 constexpr char kProgramName[] = "gpumemd-bench";
+constexpr std::array kInterrupts = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGPIPE};
 constexpr int kPollMilliseconds = 50;
 // Letting go of GPUs takes a while, and for ever if the driver is stuck.
 constexpr absl::Duration kTimeToEnd = absl::Seconds(30);
@@ -39,7 +41,7 @@ void NoteInterruption(int signal) {
 }  // namespace
 
 void CatchInterrupts() {
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGPIPE}) {
+  for (const int signal : kInterrupts) {
     // One that is ignored, as under nohup, stays so.
     if (std::signal(signal, NoteInterruption) == SIG_IGN) {
       std::signal(signal, SIG_IGN);
@@ -49,7 +51,11 @@ void CatchInterrupts() {
 
 int Interruption() { return interruption; }
 
-void FinishDespiteInterrupts() { heed_interrupts = false; }
+void FinishDespiteInterrupts() {
+  heed_interrupts = false;
+  // New processes inherit this. Each is in our process group for an instant.
+  for (const int signal : kInterrupts) std::signal(signal, SIG_IGN);
+}
 
 bool IsCancelled() { return heed_interrupts && interruption != 0; }
 

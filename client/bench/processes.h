@@ -22,7 +22,7 @@ inline constexpr int kChannelToParent = 3;
 void CatchInterrupts();
 // The first such signal, or 0.
 int Interruption();
-// From now on, no wait ends for a signal.
+// From now on, such signals end no wait, and no process that starts.
 void FinishDespiteInterrupts();
 // Whether waits end at once.
 bool IsCancelled();

@@ -210,9 +210,10 @@ def test_a_full_quota_is_a_failure_that_names_it(host_node, start):
 def test_an_interruption_leaves_nothing_behind(host_node, start, interrupt):
     test = start(host_node.environment, "--only job --ranks 3 --json")
     eventually(lambda: len(job_pools(host_node)) == 6)
-    os.killpg(test.process.pid, interrupt)
-    eventually(lambda: not test.members("job"))
-    os.killpg(test.process.pid, interrupt)
+    # As from someone who holds the keys down.
+    while test.process.poll() is None:
+        os.killpg(test.process.pid, interrupt)
+        time.sleep(0.0001)
     checks = test.checks(128 + interrupt)
     assert test.report["interrupted"]
     assert not failures(checks)
