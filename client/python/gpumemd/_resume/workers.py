@@ -79,10 +79,10 @@ class StartWorker:
     def __call__(self, number: int) -> None:
         worker = this_worker()
         if self._dataset is not None:
-            vars(worker)["dataset"] = self._dataset
+            object.__setattr__(worker, "dataset", self._dataset)  # It is frozen.
         states = pickle.loads(self._states[number]) if number in self._states else {}
         if "seed" in states:  # A persistent worker keeps the seed of its first epoch.
-            vars(worker)["seed"] = states["seed"]
+            object.__setattr__(worker, "seed", states["seed"])
             torch.default_generator.manual_seed(states["seed"])
         if self._users is not None:
             self._users(number)
