@@ -1,3 +1,4 @@
+#include <array>
 #include <utility>
 
 #include "client/capi/boundary.h"
@@ -81,6 +82,21 @@ int gpumemd_allocator_keep(gpumemd_allocator* allocator,
     REQUIRE(allocator);
     REQUIRE(registration);
     allocator->slot->Keep(registration->registration);
+    return absl::OkStatus();
+  });
+}
+
+int gpumemd_allocator_set_sleep_check(gpumemd_allocator* allocator,
+                                      int (*check)(char* error)) {
+  return Guard([&] {
+    REQUIRE(allocator);
+    REQUIRE(check);
+    allocator->slot->SetSleepCheck([check] {
+      std::array<char, 1024> error = {};
+      if (check(error.data()) == 0) return absl::OkStatus();
+      error.back() = '\0';
+      return absl::FailedPreconditionError(error.data());
+    });
     return absl::OkStatus();
   });
 }

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "client/capi/boundary.h"
+#include "client/worker/collectives/collectives.h"
 
 using gpumemd::Registration;
 using gpumemd::capi::Guard;
@@ -22,6 +23,16 @@ int gpumemd_registration_create(gpumemd_pool* pool,
         Registration created,
         Registration::Create(pool->pool, communicator->communicator, options));
     *registration = new gpumemd_registration{std::move(created)};
+    return absl::OkStatus();
+  });
+}
+
+int gpumemd_registration_may_use_nvls(gpumemd_communicator* communicator,
+                                      int32_t* may_use) {
+  return Guard([&] {
+    REQUIRE(communicator);
+    REQUIRE(may_use);
+    *may_use = communicator->communicator.collectives().MayUseNvls() ? 1 : 0;
     return absl::OkStatus();
   });
 }

@@ -72,7 +72,8 @@ AROUND = {
     ),
     "optimizers.md#optimizers-and-mixed-precision python": ("", TRAINED),
     "registration.md#registration-and-pytorchs-allocator python": (
-        'os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")',
+        'os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")\n'
+        'os.environ["LOCAL_RANK"] = "0"',
         "assert values.mean() == 1 and pool.statistics().allocated_bytes >= values.nbytes",
     ),
     "resume.md#resume python": ("", TRAINED),

@@ -3,6 +3,9 @@
 import datetime
 import os
 import signal
+import subprocess
+import sys
+import time
 
 import collective_cases
 import gradient_cases
@@ -158,3 +161,75 @@ def test_a_cuda_graph_captures_a_step_with_its_averaging(tmp_path):
     with Crew(2) as crew:
         crew.run(join, 2, tmp_path)
         assert crew.run(replay_a_graph) == [[1 - 1 - 10 - 10] * 3] * 2
+
+
+KEEPS_A_GRAPH = """
+import ctypes, os, sys, time
+import gpumemd, torch
+
+rank, ending = int(sys.argv[1]), sys.argv[3]
+os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_HOSTID=f"rank{rank}")
+comm = gpumemd.create_communicator(rank=rank, size=2, rendezvous=sys.argv[2], timeout=60)
+values = comm.all_reduce(torch.ones(1 << 18, device="cuda"))
+comm.synchronize()
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    comm.all_reduce(values)
+if ending == "leak":
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(graph))
+comm.barrier()
+# Rank 0 leaves while its replay still waits for rank 1.
+time.sleep(2 * rank)
+graph.replay()
+if rank == 1:
+    comm.synchronize()
+    print(values.unique().tolist())
+if ending == "close":
+    comm.close()
+"""
+
+
+@GPU
+@pytest.mark.parametrize("ending", ["exit", "close", "leak"])
+def test_ranks_that_keep_a_graph_in_a_global_finish_its_replay_and_exit(ending, tmp_path):
+    commands = [[sys.executable, "-c", KEEPS_A_GRAPH, rank, tmp_path, ending] for rank in "01"]
+    ranks = [subprocess.Popen(each, stdout=subprocess.PIPE, text=True) for each in commands]
+    try:
+        said = [rank.communicate(timeout=90)[0] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [0, 0]
+    assert "[4.0]" in said[1].splitlines()
+
+
+def leave_after_a_last_call(state, call, has_left):
+    comm, values = state["comm"], torch.zeros(1 << 16, device="cuda")
+    for value in 1, 2:  # The first call connects the two, which waits for both.
+        comm.barrier()
+        if comm.rank == 0:
+            values.fill_(value)
+        elif value == 2:
+            time.sleep(3)
+        if call == "broadcast":
+            comm.broadcast(values)
+        else:
+            comm.send(values, 1) if comm.rank == 0 else comm.recv(values, 0)
+    if comm.rank == 0:
+        comm.close()
+        has_left.touch()
+    else:
+        comm.synchronize()
+        # Rank 0 must not need this rank to close too.
+        deadline = time.monotonic() + 20
+        while not has_left.exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+    return values.unique().tolist(), has_left.exists()
+
+
+@GPU
+@pytest.mark.parametrize("call", ["send", "broadcast"])
+def test_a_late_peer_gets_the_data_of_a_rank_that_has_closed(call, tmp_path):
+    with Crew(2) as crew:
+        crew.run(join, 2, tmp_path)
+        assert crew.run(leave_after_a_last_call, call, tmp_path / "left") == [([2], True)] * 2

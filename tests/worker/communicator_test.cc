@@ -5,7 +5,9 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <csignal>
+#include <cstdio>
 #include <cstdlib>
 #include <future>
 #include <latch>
@@ -18,8 +20,11 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "client/worker/collectives/background_call.h"
 #include "client/worker/collectives/collectives.h"
+#include "client/worker/collectives/deliveries.h"
 #include "client/worker/collectives/poison.h"
+#include "client/worker/collectives/receipts.h"
 #include "client/worker/collectives/side_channel.h"
 #include "tests/worker/ranks_in_threads.h"
 
@@ -85,6 +90,86 @@ TEST(GlooTest, TellsAFarewellFromAnAlarmAndFromALostPeer) {
       EXPECT_EQ(host.Listen(), sent);
     });
   }
+}
+
+// Asks until `done`, and returns whether that came.
+template <typename Condition>
+bool Await(Condition done, absl::Duration limit = absl::Seconds(60)) {
+  for (const absl::Time deadline = absl::Now() + limit; !done();) {
+    if (absl::Now() > deadline) return false;
+    absl::SleepFor(absl::Milliseconds(1));
+  }
+  return true;
+}
+
+TEST(ReceiptsTest, ASenderWaitsForItsLateReceiverAndForNobodyElse) {
+  const Collective sum = {.kind = Collective::Kind::kAllReduce};
+  const Collective send = {.kind = Collective::Kind::kSendReceive, .to = 1};
+  const Collective receive = {.kind = Collective::Kind::kSendReceive,
+                              .from = 0};
+  std::atomic<bool> is_late = true;
+  std::atomic<bool> has_left = false;
+  OnRanks(3, [&](Communicator& group) {
+    Receipts& receipts = *group.collectives().receipts();
+    Deliveries calls(3);
+    calls.Started(sum, false);
+    calls.Finished(sum);
+    if (group.rank() == 0) {
+      calls.Started(send, false);
+      calls.Finished(send);
+      const auto collect = [&] { return receipts.Collect(calls.sent()); };
+      EXPECT_FALSE(Await(collect, absl::Milliseconds(200)));
+      is_late = false;
+      EXPECT_TRUE(Await(collect));
+      has_left = true;
+      return;
+    }
+    const auto answer_until = [&](std::atomic<bool>& flag, bool value) {
+      EXPECT_TRUE(Await([&] {
+        receipts.Give(calls.received());
+        return flag == value;
+      }));
+    };
+    answer_until(is_late, false);
+    if (group.rank() == 1) calls.Finished(receive);
+    answer_until(has_left, true);
+  });
+}
+
+TEST(ReceiptsTest, AGraphsSendsAreAnsweredOnlyByThePeersClosing) {
+  std::atomic<bool> has_waited = false;
+  OnRanks(2, [&](Communicator& group) {
+    Receipts& receipts = *group.collectives().receipts();
+    Deliveries calls(2);
+    const auto collect = [&] { return receipts.Collect(calls.sent()); };
+    calls.Started({.kind = Collective::Kind::kAllReduce}, true);
+    EXPECT_THAT(calls.sent(), ElementsAre(0, 0));
+    calls.Started({.kind = Collective::Kind::kBroadcast}, true);
+    calls.Started({.kind = Collective::Kind::kAllReduce}, false);
+    calls.Finished({.kind = Collective::Kind::kAllReduce});
+    if (group.rank() == 0) {
+      EXPECT_FALSE(Await(collect, absl::Milliseconds(200)));
+      has_waited = true;
+    }
+    EXPECT_TRUE(Await([&] {
+      receipts.Give(calls.received());
+      return has_waited.load();
+    }));
+    EXPECT_TRUE(Await(collect));
+  });
+}
+
+TEST(BackgroundCallDeathTest, ExitFinishesACallThatCanEnd) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto leave = [] {
+    CallInBackground([] {
+      absl::SleepFor(absl::Milliseconds(100));
+      std::fputs("it has ended", stderr);
+    });
+    CallInBackground([] { absl::SleepFor(absl::InfiniteDuration()); });
+    std::exit(0);
+  };
+  EXPECT_EXIT(leave(), testing::ExitedWithCode(0), "it has ended");
 }
 
 // Stands for a framework's process group, which only its own thread may call.

@@ -41,6 +41,7 @@ class Recorder final : public Collectives {
   absl::Status Synchronize(Stream) override { return absl::OkStatus(); }
   void Shut() override { NotifyClosing(); }
   void* NcclComm() override { return comm; }
+  bool MayUseNvls() const override { return has_nvls; }
 
   absl::StatusOr<RangeHandle> RegisterRange(void* data, uint64_t bytes,
                                             bool window) override {
@@ -62,6 +63,7 @@ class Recorder final : public Collectives {
   void* comm = this;
   uint64_t refused_bytes = 0;
   bool declines_windows = false;
+  bool has_nvls = false;
   absl::Status deregistering;
 
  private:
@@ -281,6 +283,36 @@ TEST_P(RegistrationTest, SleepRefusedOnOneRankIsUndoneOnAll) {
     reader.reset();
     Must(Register(pool, nccl, true));
     EXPECT_THAT(nccl.Take(), ElementsAre("+4w", "-4", "+4w"));
+  });
+}
+
+TEST_P(RegistrationTest, PlainBuffersSleepOnOneRankOnlyWithoutNvls) {
+  OnTwo([](Pool& pool, Recorder& nccl) {
+    const Registration registration = Must(Register(pool, nccl, false));
+    Must(pool.AllocateSegment(4 * kMiB));
+    if (nccl.rank() == 0) {
+      Must(pool.Sleep());
+      Must(pool.Wake());
+      EXPECT_THAT(nccl.Take(), ElementsAre("+4", "-4", "+4"));
+    }
+  });
+}
+
+TEST_P(RegistrationTest, PlainBuffersSleepOnAllRanksOrNoneIfOneHasNvls) {
+  OnTwo([](Pool& pool, Recorder& nccl) {
+    nccl.has_nvls = nccl.rank() == 1;
+    const Registration registration = Must(Register(pool, nccl, false));
+    Must(pool.AllocateSegment(4 * kMiB));
+    Must(pool.Sleep());
+    Must(pool.Wake());
+    EXPECT_THAT(nccl.Take(), ElementsAre("+4", "-4", "+4"));
+    // Rank 0 could sleep, and must not.
+    std::optional<Pool> reader;
+    if (nccl.rank() == 1) reader = Open(1, {.read_only = true});
+    EXPECT_THAT(
+        pool.Sleep({.timeout = absl::Milliseconds(1)}).status().ToString(),
+        HasSubstr("'1' stays awake"));
+    EXPECT_FALSE(pool.asleep());
   });
 }
 

@@ -55,7 +55,8 @@ struct BufferReport {
 
 // Keeps a pool's present and future segments registered with a communicator, in
 // order of creation. Each is deregistered before it is unmapped, and registered
-// again when the pool wakes; a failure then is that of the pool's call.
+// again when the pool wakes; a failure then is that of the pool's call. Where
+// a rank's GPU has NVLS, a sleep is collective for plain buffers too.
 //
 // Copies share it. It keeps the lease alive but not the communicator, and ends
 // with its last copy or when the communicator closes. Thread-safe.

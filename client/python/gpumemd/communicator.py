@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from gpumemd import _native, _torch
-from gpumemd._collectives import abi, averaging, process_group
+from gpumemd._collectives import abi, averaging, process_group, torch_groups
 from gpumemd._collectives.buckets import Settings
 from gpumemd._collectives.group import Group
 from gpumemd._collectives.native import NativeCommunicator, resolve_device
@@ -280,6 +280,7 @@ def create_communicator(
     if group is None:
         communicator = Communicator(join(rank, size, rendezvous, name, address, timeout), settings)
     else:
+        torch_groups.expect_gpu(target)
         communicator = Communicator(process_group.wrap(group), settings)
     if target is not None:
         communicator._on(target)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from gpumemd import _native, registration
-from gpumemd._collectives import process_group
+from gpumemd._collectives import abi, process_group, torch_groups
 from gpumemd._native import Handle, library
 from gpumemd.errors import Error, InvalidArgumentError
 from gpumemd.pool import Pool
@@ -54,6 +54,7 @@ _native.declare(
         "allocator_get_counters": [_P, _P],
         "allocator_pool": [_P, ctypes.c_int32, ctypes.c_char_p, _P],
         "allocator_keep": [_P, _P],
+        "allocator_set_sleep_check": [_P, _P],
     },
     {"allocator_release": (None, [_P]), "allocators_stop": (None, [])},
 )
@@ -65,11 +66,37 @@ _default_pools: dict[torch.device, "NcclMemPool"] = {}
 _this_thread = threading.local()
 
 
+def _require_unregistered() -> None:
+    """PyTorch's own registrations would outlast a sleep, and leave peers on the old memory."""
+    if (name := torch_groups.registers_mem_pools()) is not None:
+        raise Error(
+            f"PyTorch has registered this MemPool with process group {name!r}, whose peers would "
+            "go on using its old memory after a sleep; keep tensors that must sleep in a pool "
+            "from gpumemd.open_pool, or call destroy_process_group first"
+        )
+
+
+_sleep_check = ctypes.CFUNCTYPE(ctypes.c_int, _P)(
+    lambda error: abi.answer(error, _require_unregistered)
+)
+
+
+class _MemPoolSource(Pool):
+    """A pool whose segments PyTorch's caching allocator knows."""
+
+    def sleep(self, discard: bool = False, timeout: float = 30.0) -> None:
+        _require_unregistered()
+        super().sleep(discard, timeout)
+
+
 class _Slot:
     """A native allocator. Its memory goes once this and its last block have."""
 
     def __init__(self, flags: int) -> None:
         self.handle = Handle("allocator", library.gpumemd_allocator_create, flags)
+        self._serves_mem_pools = flags != _CACHING
+        if self._serves_mem_pools:
+            library.gpumemd_allocator_set_sleep_check(self.handle, _sleep_check)
         addresses = (_P * 4)()
         library.gpumemd_allocator_get_hooks(self.handle, addresses)
         self.hooks = tuple(addresses)
@@ -90,7 +117,7 @@ class _Slot:
     def pool(self, index: int) -> Pool:
         name = ctypes.create_string_buffer(256)
         handle = Handle("pool", library.gpumemd_allocator_pool, self.handle, index, name)
-        return Pool(handle, name.value.decode())
+        return (_MemPoolSource if self._serves_mem_pools else Pool)(handle, name.value.decode())
 
     def statistics(self) -> Statistics:
         counters = _Counters()
@@ -153,7 +180,7 @@ def init() -> None:
     # NCCL's default uses NVLS wherever it works; 1 would make it an error where it does not.
     os.environ.setdefault("NCCL_NVLS_ENABLE", "2")
     # PyTorch would register every segment again, in its own order.
-    os.environ["TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"] = "0"
+    os.environ[torch_groups.REGISTER_EVERYTHING] = "0"
 
 
 def create_nccl_mem_pool(symmetric: bool | None = None, device: Any = None) -> NcclMemPool:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from gpumemd import _native
-from gpumemd._collectives import process_group
+from gpumemd._collectives import process_group, torch_groups
 from gpumemd._collectives.group import Group, native_communicator
 from gpumemd._collectives.native import NativeCommunicator, resolve_device
 from gpumemd._collectives.rendezvous import join_beside
@@ -50,13 +50,14 @@ _ReportCallback = ctypes.CFUNCTYPE(None, ctypes.POINTER(_BufferReport), _P)
 _native.declare(
     {
         "registration_create": [_P, _P, ctypes.c_int32, _P, _P],
+        "registration_may_use_nvls": [_P, _P],
         "registration_end": [_P],
         "registration_report": [_P, _ReportCallback, _P],
     },
     {"registration_release": (None, [_P])},
 )
 
-# By a torch group's native handle, the group on which its ranks compare their windows.
+# By a torch group's native handle, the group on which its ranks compare their windows and sleeps.
 _agreements: "weakref.WeakKeyDictionary[NativeCommunicator, NativeCommunicator]" = (
     weakref.WeakKeyDictionary()
 )
@@ -118,8 +119,8 @@ def register_mem_pool(pool: Any, group: Any = None, symmetric: bool | None = Non
     group = _resolve(group, pool)
     device = resolve_device(source.device)
     native = native_communicator(group, device)
-    ballot = [symmetric, unfit, _lacks_agreement(native)]
-    symmetric_ranks, unfit_ranks, lacking_ranks = _vote(group, device, ballot)
+    ballot = [symmetric, unfit, _lacks_agreement(native), _may_use_nvls(native)]
+    symmetric_ranks, unfit_ranks, lacking_ranks, nvls_ranks = _vote(group, device, ballot)
     if unfit_ranks:
         raise InvalidArgumentError(f"on {unfit_ranks} of {native.size} ranks, {_UNORDERED}")
     # The next steps differ by it, and would wait for each other.
@@ -129,7 +130,7 @@ def register_mem_pool(pool: Any, group: Any = None, symmetric: bool | None = Non
             "symmetric; register alike on every rank"
         )
     agreement = None
-    if symmetric and not isinstance(group, Group):
+    if (symmetric or (nvls_ranks and native.size > 1)) and not isinstance(group, Group):
         if lacking_ranks:
             _form_agreement(group, native)
         agreement = _agreements[native]
@@ -215,7 +216,7 @@ def _vote(group: Any, device: torch.device, ballot: list[bool]) -> list[int]:
         group = lender
     backends = dist.get_backend_config(group)
     if f"{device.type}:" not in backends:
-        device = resolve_device("cuda" if device.type == "cpu" else "cpu")
+        device = torch_groups.gpu_of(group) if device.type == "cpu" else torch.device("cpu")
     elif f"{device.type}:nccl" in backends and not hasattr(group._get_backend(device), "_comm_ptr"):
         raise Error(
             "this PyTorch hides its NCCL communicator; upgrade it, or register with a group from "
@@ -224,6 +225,12 @@ def _vote(group: Any, device: torch.device, ballot: list[bool]) -> list[int]:
         )
     dist.all_reduce(votes := torch.tensor(ballot, dtype=torch.int64, device=device), group=group)
     return votes.tolist()
+
+
+def _may_use_nvls(native: NativeCommunicator) -> bool:
+    may_use = ctypes.c_int32()
+    library.gpumemd_registration_may_use_nvls(native, ctypes.byref(may_use))
+    return bool(may_use.value)
 
 
 def _lacks_agreement(native: NativeCommunicator) -> bool:
@@ -235,7 +242,10 @@ def _lacks_agreement(native: NativeCommunicator) -> bool:
 
 
 def _form_agreement(group: Any, native: NativeCommunicator) -> None:
-    """Windows are made inside PyTorch's allocator, where its own collectives cannot run."""
+    """Windows are made inside PyTorch's allocator, where its own collectives cannot run.
+
+    Nor can they during a sleep, when they might allocate in the pool that sleeps.
+    """
     if (failed := _agreements.pop(native, None)) is not None:
         library.gpumemd_communicator_abort(failed)
     backend = group._get_backend(group._device_types[0])

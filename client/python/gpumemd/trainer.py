@@ -13,6 +13,7 @@ import torch
 from torch.optim import Optimizer
 
 from gpumemd import _log, _native
+from gpumemd._collectives import process_group, torch_groups
 from gpumemd._resume.batches import Batches
 from gpumemd._resume.run import Run
 from gpumemd._resume.start import resume
@@ -104,11 +105,15 @@ class Trainer:
                 _log.warning("distributed is off, so each of the launcher's ranks trains alone")
             given = create_communicator(size=1)
         # A torch process group on NCCL uses the current GPU, so that is chosen first if it can be.
+        group = process_group.lender_of(given._host) if given else process_group.default_group()
+        bound = None if group is None else torch_groups.bound_gpu(group)
         told = os.environ.get("LOCAL_RANK", "")
-        device = environment.choose_device(config, int(told)) if told.isdecimal() else None
+        device = environment.choose_device(config, int(told), bound) if told.isdecimal() else None
+        if device is None and group is not None and config.gpu_ids:
+            torch_groups.expect_gpu(f"cuda:{config.gpu_ids[group.rank() % len(config.gpu_ids)]}")
         communicator = given or create_communicator(timeout=config.timeout)
         self._check_size(communicator.size)
-        device = device or environment.choose_device(config, communicator.intra_rank)
+        device = device or environment.choose_device(config, communicator.intra_rank, bound)
         for name, value in (config.averaging or {}).items():
             communicator.set_config(name, value)
         if communicator.size > 1:

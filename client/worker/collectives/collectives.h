@@ -29,6 +29,8 @@ enum class Tidings {
   kAlarm,  // A peer is about to abort its GPU's collectives.
 };
 
+class Receipts;
+
 // One library's collectives on one device. Communicator has the contracts, and
 // has checked the arguments.
 class Collectives {
@@ -42,7 +44,8 @@ class Collectives {
   virtual std::string Name() const = 0;
   virtual absl::Status Run(const Collective& call, Stream stream) = 0;
   virtual absl::Status Synchronize(Stream stream) = 0;
-  // Waits for the collectives that are queued, or for their failure.
+  // Waits until the queued collectives have ended and the peers have their
+  // data, or until they have failed.
   virtual void Drain() {}
   // Calls NotifyClosing, then lets go of the library. Calls fail from then on.
   virtual void Shut() = 0;
@@ -50,6 +53,8 @@ class Collectives {
   // For a watchdog, on the host's collectives. Thread-safe, and never wait.
   virtual Tidings Listen() { return Tidings::kNone; }
   virtual void RaiseAlarm() {}
+  // Null unless the connections are our own.
+  virtual Receipts* receipts() { return nullptr; }
 
   // The rest is for whoever registers memory, and is thread-safe.
 
@@ -57,6 +62,8 @@ class Collectives {
   absl::Status status() const;
   // The live ncclComm_t, which NCCL's log prints; null if there is none.
   virtual void* NcclComm() { return nullptr; }
+  // Whether NCCL may bind registered memory to an NVSwitch's multicast group.
+  virtual bool MayUseNvls() const { return false; }
   // Registering a window is collective.
   virtual absl::StatusOr<RangeHandle> RegisterRange(void* data, uint64_t bytes,
                                                     bool window);

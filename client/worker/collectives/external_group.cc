@@ -61,6 +61,10 @@ class ExternalCollectives final : public Collectives {
   }
 
 #if GPUMEMD_HAS_CUDA
+  bool MayUseNvls() const override {
+    return !device_.is_host() && OffersNvls(device_.ordinal());
+  }
+
   absl::StatusOr<RangeHandle> RegisterRange(void* data, uint64_t bytes,
                                             bool window) override {
     RETURN_IF_ERROR(status());

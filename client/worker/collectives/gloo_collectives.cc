@@ -20,6 +20,7 @@
 #include "client/worker/collectives/gloo_sockets.h"
 #include "client/worker/collectives/host_reduce.h"
 #include "client/worker/collectives/last_words.h"
+#include "client/worker/collectives/receipts.h"
 #include "client/worker/collectives/sigpipe_guard.h"
 #include "platform/status_macros.h"
 #include "platform/text.h"
@@ -33,7 +34,7 @@ using Kind = Collective::Kind;
 constexpr uint64_t kScratchBytes = 8 << 20;
 // How long a rank that leaves waits for the others to have read its data.
 constexpr absl::Duration kFarewell = absl::Milliseconds(500);
-// LastWords has 0x12.
+// LastWords has 0x12, and Receipts 0x14 and 0x15.
 constexpr uint64_t kSignatureSlot = uint64_t{0x10} << 56;
 constexpr uint64_t kPeerSignatureSlot = uint64_t{0x11} << 56;
 constexpr uint64_t kDataSlot = uint64_t{0x13} << 56;
@@ -131,7 +132,8 @@ class GlooCollectives final : public Collectives {
       : Collectives(options.rank, options.size),
         timeout_(options.timeout),
         mesh_(std::move(mesh)),
-        last_words_(mesh_.get()) {}
+        last_words_(mesh_.get()),
+        receipts_(mesh_.get()) {}
 
   std::string Name() const override { return "Gloo"; }
   absl::Status Synchronize(Stream) override { return status(); }
@@ -172,6 +174,7 @@ class GlooCollectives final : public Collectives {
 
   Tidings Listen() override { return last_words_.Heard(); }
   void RaiseAlarm() override { last_words_.Say(LastWords::kAlarm); }
+  Receipts* receipts() override { return &receipts_; }
 
   void Shut() override {
     NotifyClosing();
@@ -196,6 +199,7 @@ class GlooCollectives final : public Collectives {
 
   void Disconnect() {
     last_words_.Stop();
+    receipts_.Stop();
     if (mesh_ != nullptr) mesh_->HangUp();
     mesh_.reset();
   }
@@ -372,6 +376,7 @@ class GlooCollectives final : public Collectives {
   std::mutex mutex_;
   std::shared_ptr<Mesh> mesh_;
   LastWords last_words_;
+  Receipts receipts_;
   std::mutex waiting_mutex_;
   std::vector<gloo::transport::UnboundBuffer*> waiting_;
   std::vector<uint64_t> scratch_;

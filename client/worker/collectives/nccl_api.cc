@@ -2,13 +2,16 @@
 
 #include <dlfcn.h>
 
+#include <cstdlib>
 #include <memory>
 #include <mutex>
+#include <string_view>
 #include <thread>
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "client/memory/local_devices.h"
 #include "kernels/cuda/runtime.h"
 #include "platform/nccl_library.h"
 #include "platform/status_macros.h"
@@ -68,6 +71,13 @@ absl::StatusOr<const NcclApi*> NcclApi::Load() {
     loaded = new NcclApi(std::move(api));
   }
   return loaded;
+}
+
+bool OffersNvls(int ordinal) {
+  const char* setting = std::getenv("NCCL_NVLS_ENABLE");
+  if (setting != nullptr && std::string_view(setting) == "0") return false;
+  const absl::StatusOr<LocalDevice*> gpu = LocalDeviceOf(Device::Gpu(ordinal));
+  return gpu.ok() && (*gpu)->info().supports_multicast;
 }
 
 void PausePolling(absl::Duration waited) {

@@ -59,6 +59,9 @@ struct NcclHandle {
   absl::Duration timeout;
 };
 
+// Whether the GPU has multicast, and the environment lets NCCL use it.
+bool OffersNvls(int ordinal);
+
 // One turn of a polling loop that has lasted `waited`.
 void PausePolling(absl::Duration waited);
 

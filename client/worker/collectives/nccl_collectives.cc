@@ -5,6 +5,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <deque>
+#include <future>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -12,8 +13,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "client/worker/collectives/background_call.h"
+#include "client/worker/collectives/deliveries.h"
 #include "client/worker/collectives/nccl_api.h"
 #include "client/worker/collectives/poison.h"
+#include "client/worker/collectives/receipts.h"
 #include "kernels/cuda/runtime.h"
 #include "platform/status_macros.h"
 
@@ -30,6 +34,8 @@ constexpr auto kWatchPeriod = std::chrono::milliseconds(50);
 constexpr absl::Duration kAfterLoss = absl::Milliseconds(500);
 // How long the peers get to learn of an abort before it happens.
 constexpr absl::Duration kBeforeAbort = absl::Seconds(1);
+// How long Shut waits for an abort that a CUDA graph may hold up.
+constexpr auto kForGraphs = std::chrono::seconds(2);
 // A launch into a full queue blocks inside NCCL, where no abort can reach it.
 constexpr size_t kMaxQueued = 256;
 constexpr std::array kOps = {ncclSum, ncclAvg, ncclMin, ncclMax, ncclProd};
@@ -59,6 +65,12 @@ ncclDataType_t NcclType(DType dtype) {
   }
 }
 
+// Or this thread's calls would spoil another thread's graph capture.
+void IgnoreCaptures() {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+}
+
 // The communicator is non-blocking, since only such a one aborts safely. A
 // watchdog thread times the queued collectives, and is the one that aborts, so
 // that a caller who waits in cudaStreamSynchronize is released too.
@@ -68,7 +80,10 @@ ncclDataType_t NcclType(DType dtype) {
 class NcclCollectives final : public Collectives {
  public:
   NcclCollectives(const NcclHandle& nccl, Collectives& host)
-      : Collectives(host.rank(), host.size()), peers_(host), nccl_(nccl) {}
+      : Collectives(host.rank(), host.size()),
+        peers_(host),
+        nccl_(nccl),
+        deliveries_(host.size()) {}
   ~NcclCollectives() override { Shut(); }
 
   absl::Status Join(const ncclUniqueId& id) {
@@ -96,7 +111,8 @@ class NcclCollectives final : public Collectives {
     in_graphs_ = in_graphs_ || captured;
     RETURN_IF_ERROR(RecordFailure(
         nccl_.Settle(Launch(call, stream), "start a collective")));
-    return captured ? absl::OkStatus() : Track(stream);
+    deliveries_.Started(call, captured);
+    return captured ? absl::OkStatus() : Track(call, stream);
   }
 
   absl::Status Synchronize(Stream stream) override {
@@ -123,7 +139,10 @@ class NcclCollectives final : public Collectives {
   void Drain() override {
     const DeviceScope scope(nccl_.ordinal);
     // Now, since a farewell comes next and only the first word counts.
-    if (!AwaitQueueUnder(1).ok() || !status().ok()) peers_.RaiseAlarm();
+    if (!AwaitQueueUnder(1).ok() || !AwaitReplays().ok() || !status().ok()) {
+      return peers_.RaiseAlarm();
+    }
+    AwaitReceipts();
   }
 
   void Shut() override {
@@ -131,7 +150,7 @@ class NcclCollectives final : public Collectives {
     {
       const std::lock_guard lock(mutex_);
       // With work still queued, deregistering could wait for it.
-      if (!queued_.empty()) RecordFailure(Closed()).IgnoreError();
+      if (IsBusy()) RecordFailure(Closed()).IgnoreError();
       shutting_ = true;
     }
     wake_.notify_one();
@@ -142,6 +161,8 @@ class NcclCollectives final : public Collectives {
     const std::lock_guard lock(mutex_);
     return nccl_.comm;
   }
+
+  bool MayUseNvls() const override { return OffersNvls(nccl_.ordinal); }
 
   absl::StatusOr<RangeHandle> RegisterRange(void* data, uint64_t bytes,
                                             bool window) override {
@@ -164,6 +185,7 @@ class NcclCollectives final : public Collectives {
   struct Queued {
     Event done;
     absl::Time since;
+    Collective call;
   };
 
   ncclResult_t Launch(const Collective& call, Stream stream) const {
@@ -204,14 +226,14 @@ class NcclCollectives final : public Collectives {
     return api.group_end();
   }
 
-  absl::Status Track(Stream stream) {
+  absl::Status Track(const Collective& call, Stream stream) {
     if (spare_.empty()) {
       ASSIGN_OR_RETURN(Event event, kernels::cuda::CreateEvent(nccl_.ordinal));
       spare_.push_back(std::move(event));
     }
     RETURN_IF_ERROR(ToStatus(cudaEventRecord(spare_.back().get(), stream),
                              "use the stream"));
-    queued_.push_back({std::move(spare_.back()), absl::Now()});
+    queued_.push_back({std::move(spare_.back()), absl::Now(), call});
     spare_.pop_back();
     return absl::OkStatus();
   }
@@ -229,19 +251,22 @@ class NcclCollectives final : public Collectives {
         return RecordFailure(nccl_.Late("finish a collective"));
       }
       RETURN_IF_ERROR(RecordFailure(ToStatus(error, "finish a collective")));
+      deliveries_.Finished(queued_.front().call);
       spare_.push_back(std::move(queued_.front().done));
       queued_.pop_front();
       if (!queued_.empty()) queued_.front().since = absl::Now();
     }
+    peers_.receipts()->Give(deliveries_.received());
     // A peer that is lost may merely have exited after its last collective.
     const Tidings tidings = peers_.Listen();
     if (tidings == Tidings::kLost) lost_at_ = std::min(lost_at_, absl::Now());
-    const bool in_vain =
-        !queued_.empty() && absl::Now() - lost_at_ > kAfterLoss;
+    const bool in_vain = IsBusy() && absl::Now() - lost_at_ > kAfterLoss;
     if (tidings == Tidings::kAlarm || in_vain)
       return RecordFailure(PeerFailed());
     return absl::OkStatus();
   }
+
+  bool IsBusy() const { return !queued_.empty() || awaiting_replays_; }
 
   static absl::Status PeerFailed() {
     return absl::UnavailableError(
@@ -259,11 +284,61 @@ class NcclCollectives final : public Collectives {
     }
   }
 
+  // A graph may be replayed on any stream, so this waits for the whole GPU.
+  absl::Status AwaitReplays() {
+    std::unique_lock lock(mutex_);
+    if (!in_graphs_ || !status().ok()) return status();
+    awaiting_replays_ = true;
+    const auto idle = CallInBackground([ordinal = nccl_.ordinal] {
+      const DeviceScope scope(ordinal);
+      cudaDeviceSynchronize();
+    });
+    const absl::Time deadline = absl::Now() + nccl_.timeout;
+    while (true) {
+      lock.unlock();
+      const bool ended =
+          idle.wait_for(kWatchPeriod) == std::future_status::ready;
+      lock.lock();
+      if (ended) break;
+      RETURN_IF_ERROR(Inspect());
+      if (absl::Now() > deadline) {
+        return RecordFailure(nccl_.Late("finish the queued work"));
+      }
+    }
+    awaiting_replays_ = false;
+    return absl::OkStatus();
+  }
+
+  // Gives up after the timeout, or once the group has broken.
+  void AwaitReceipts() {
+    for (const absl::Time start = absl::Now();;) {
+      std::unique_lock lock(mutex_);
+      const absl::Duration waited = absl::Now() - start;
+      if (peers_.receipts()->Collect(deliveries_.sent()) || !status().ok() ||
+          peers_.Listen() != Tidings::kNone || waited > nccl_.timeout) {
+        return;
+      }
+      lock.unlock();
+      PausePolling(waited);
+    }
+  }
+
+  // NCCL ends its kernels at once, but returns only when every CUDA graph that
+  // has captured one is destroyed, which a program may never do.
+  void Abort(ncclComm_t comm, bool in_graphs) const {
+    const auto abort = [nccl = nccl_, comm] {
+      const DeviceScope scope(nccl.ordinal);
+      IgnoreCaptures();
+      // ncclCommDestroy would wait for peers that may be dead.
+      nccl.api->abort(comm);
+    };
+    if (!in_graphs) return abort();
+    CallInBackground(abort).wait_for(kForGraphs);
+  }
+
   void Watch() {
     const DeviceScope scope(nccl_.ordinal);
-    // Or a query would spoil another thread's graph capture.
-    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    cudaThreadExchangeStreamCaptureMode(&mode);
+    IgnoreCaptures();
     std::unique_lock lock(mutex_);
     while (!shutting_ && Inspect().ok()) wake_.wait_for(lock, kWatchPeriod);
     const bool failed = !status().ok();
@@ -276,9 +351,9 @@ class NcclCollectives final : public Collectives {
     lock.lock();
     RecordFailure(Closed()).IgnoreError();
     ncclComm_t comm = std::exchange(nccl_.comm, nullptr);
+    const bool in_graphs = in_graphs_;
     lock.unlock();
-    // ncclCommDestroy would wait for peers that may be dead.
-    if (comm != nullptr) nccl_.api->abort(comm);
+    if (comm != nullptr) Abort(comm, in_graphs);
   }
 
   Collectives& peers_;
@@ -286,7 +361,9 @@ class NcclCollectives final : public Collectives {
   NcclHandle nccl_;
   std::deque<Queued> queued_;
   std::vector<Event> spare_;
+  Deliveries deliveries_;
   bool in_graphs_ = false;
+  bool awaiting_replays_ = false;
   absl::Time lost_at_ = absl::InfiniteFuture();
   bool shutting_ = false;
   std::condition_variable wake_;

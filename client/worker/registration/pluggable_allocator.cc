@@ -63,6 +63,7 @@ absl::StatusOr<PluggableAllocator*> PluggableAllocator::Claim(Options options) {
     slot.state_ = State::kClaimed;
     slot.options_ = options;
     slot.counters_ = {};
+    slot.sleep_check_ = nullptr;
     return &slot;
   }
   return absl::ResourceExhaustedError(absl::StrFormat(
@@ -111,12 +112,18 @@ absl::StatusOr<Pool> PluggableAllocator::PoolOn(int device) {
       Pool pool,
       client.OpenPool(name, device < 0 ? Device::Host() : Device::Gpu(device),
                       {.adopt = true}));
+  observations_.push_back(pool.Observe({.may_consent = sleep_check_}));
   return pools_.emplace(device, std::move(pool)).first->second;
 }
 
 void PluggableAllocator::Keep(Registration registration) {
   const std::lock_guard lock(mutex_);
   kept_.push_back(std::move(registration));
+}
+
+void PluggableAllocator::SetSleepCheck(std::function<absl::Status()> check) {
+  const std::lock_guard lock(mutex_);
+  sleep_check_ = std::move(check);
 }
 
 void* PluggableAllocator::Allocate(size_t bytes, int device, Stream stream) {
@@ -202,6 +209,7 @@ void PluggableAllocator::VacateIfDone(std::unique_lock<std::mutex> lock) {
   }
   // They end after the lock, and the registrations first.
   const auto pools = std::exchange(pools_, {});
+  const auto observations = std::exchange(observations_, {});
   const auto kept = std::exchange(kept_, {});
   state_ = State::kFree;
   lock.unlock();

@@ -3,7 +3,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -51,6 +53,7 @@ class PluggableAllocator {
   Counters counters();
   absl::StatusOr<Pool> PoolOn(int device);
   void Keep(Registration registration);
+  void SetSleepCheck(std::function<absl::Status()> check);
 
  private:
   enum class State { kFree, kClaimed, kReleased };
@@ -76,7 +79,9 @@ class PluggableAllocator {
   // Without caching, each block's segment's size.
   std::map<void*, uint64_t> segment_bytes_;
   std::map<int, Pool> pools_;
+  std::vector<std::shared_ptr<void>> observations_;
   std::vector<Registration> kept_;
+  std::function<absl::Status()> sleep_check_;
 };
 
 }  // namespace gpumemd

@@ -179,6 +179,13 @@ absl::Status Registration::Impl::Begin(const RegistrationOptions& options,
   // It may replace one that has failed.
   if (options.agreement) options_.agreement = options.agreement;
   if (number_ == 0) number_ = registry_->NumberRegistration();
+  if (options_.symmetric || collectives_->size() == 1) return status;
+  // The ranks' nodes may differ, and any rank's obstacle is returned to all.
+  ASSIGN_OR_RETURN(
+      const std::string nvls,
+      Agree(GroupFor(options_),
+            {.obstacle = collectives_->MayUseNvls() ? "NVLS" : ""}));
+  nvls_ = comm_ != nullptr && !nvls.empty();
   return status;
 }
 
@@ -220,7 +227,7 @@ void Registration::Impl::AfterFailure(const absl::Status& failure) {
 
 absl::Status Registration::Impl::AfterSleep(const absl::Status& outcome) {
   const std::lock_guard lock(mutex_);
-  if (!InStep()) return absl::OkStatus();
+  if (!SleepsInStep()) return absl::OkStatus();
   return WithContext(
       Agree(GroupFor(options_), {outcome, "puts a pool to sleep"}).status(),
       "pool " + Quote(pool_.name()) + " sleeps on all ranks or on none");
@@ -228,15 +235,20 @@ absl::Status Registration::Impl::AfterSleep(const absl::Status& outcome) {
 
 absl::Status Registration::Impl::MayConsent() {
   const std::lock_guard lock(mutex_);
-  if (!InStep()) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      "it is registered as symmetric, so it cannot sleep on one rank; have "
-      "every rank put it to sleep, or deregister it");
+  if (!SleepsInStep()) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "it is registered %s, so it cannot sleep on one rank; have "
+      "every rank put it to sleep, or deregister it",
+      options_.symmetric ? "as symmetric" : "on GPUs with NVLS"));
 }
 
 bool Registration::Impl::InStep() const {
   return options_.symmetric && collectives_ != nullptr && number_ != 0 &&
          collectives_->size() > 1;
+}
+
+bool Registration::Impl::SleepsInStep() const {
+  return InStep() || (nvls_ && collectives_ != nullptr);
 }
 
 Collectives& Registration::Impl::GroupFor(

@@ -91,6 +91,10 @@ class Registration::Impl {
   // These need `mutex_`.
   // Whether the other ranks take part in every change.
   bool InStep() const;
+  // Whether they take part in a sleep. Windows need that, and so does NVLS: if
+  // one rank registers anew, NCCL makes new bindings on all, and never releases
+  // the old ones of those that had not deregistered.
+  bool SleepsInStep() const;
   Collectives& GroupFor(const RegistrationOptions& options) const;
   std::vector<Segment*> Unregistered();
   // Collective: registers the segments on all ranks or on none.
@@ -119,6 +123,8 @@ class Registration::Impl {
   Collectives* collectives_;
   // 0 until the ranks have first agreed.
   uint64_t number_ = 0;
+  // Whether NCCL may use NVLS for plain buffers, on any rank.
+  bool nvls_ = false;
   // Those that are mapped, by id.
   std::map<uint64_t, Segment> segments_;
   // By id, why the ranks have agreed to leave a segment unregistered until

@@ -59,6 +59,12 @@ int gpumemd_allocator_pool(gpumemd_allocator* allocator, int32_t device,
 // Keeps the registration for as long as the allocator's pools.
 int gpumemd_allocator_keep(gpumemd_allocator* allocator,
                            gpumemd_registration* registration);
+// Has each safe point call `check` before it consents to the sleep of a pool
+// that the allocator opens from here on. Unless that returns 0, the pool stays
+// awake, for the reason that it has left in `error`, which holds 1024 bytes. It
+// must not use the pool.
+int gpumemd_allocator_set_sleep_check(gpumemd_allocator* allocator,
+                                      int (*check)(char* error));
 // From here on, freeing does nothing. For the time of exit, when PyTorch's
 // objects die in any order.
 void gpumemd_allocators_stop(void);

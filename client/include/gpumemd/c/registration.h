@@ -35,6 +35,10 @@ int gpumemd_registration_create(gpumemd_pool* pool,
                                 int32_t symmetric,
                                 gpumemd_communicator* agreement,
                                 gpumemd_registration** registration);
+// Whether this rank's GPU has NVLS. If any rank's has, the pool's sleep is
+// collective, and uses `agreement`, for plain buffers too.
+int gpumemd_registration_may_use_nvls(gpumemd_communicator* communicator,
+                                      int32_t* may_use);
 // The handle must still be released.
 int gpumemd_registration_end(gpumemd_registration* registration);
 void gpumemd_registration_release(gpumemd_registration* registration);

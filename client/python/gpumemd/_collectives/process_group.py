@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from gpumemd import _native
-from gpumemd._collectives import abi
+from gpumemd._collectives import abi, torch_groups
 from gpumemd._collectives.native import NativeCommunicator
 from gpumemd._collectives.raw_memory import view_bytes
 from gpumemd._native import library
@@ -62,10 +62,9 @@ class _Lent:
         self._group = weakref.ref(group)
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self.ranks = dist.get_process_group_ranks(group)
-        self.backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+        self.backends = torch_groups.backend_names(group)
         self.name = f"torch.distributed ({dist.get_backend(group)})".encode()
         self.life = _Life.of(group)
-        self.last_gpu: torch.device | None = None
 
     def describe(self) -> abi.ExternalGroup:
         key = next(_keys)
@@ -86,13 +85,12 @@ class _Lent:
             return _CPU if self.backends.get("cuda", "gloo") == "gloo" else device
         if "cpu" in self.backends:
             return _CPU
-        bound = getattr(self.group(), "bound_device_id", None)
-        return bound or self.last_gpu or torch.device("cuda", torch.cuda.current_device())
+        return torch_groups.gpu_of(self.group())
 
     def run(self, call: Any, device: torch.device) -> None:
         scope: Any = contextlib.nullcontext()
         if device.type == "cuda":
-            self.last_gpu = device
+            torch_groups.expect_gpu(device)
             stream: Any = torch.cuda.default_stream(device)
             if call.stream:
                 stream = torch.cuda.ExternalStream(call.stream, device)  # type: ignore[no-untyped-call, unused-ignore]
@@ -196,7 +194,7 @@ class _Lent:
                 ctypes.memmove(part, ctypes.byref(described), ctypes.sizeof(described))
 
     def nccl_comm(self, device: torch.device) -> int | None:
-        if self.backends.get("cuda") != "nccl":
+        if not torch_groups.uses_nccl(self.group()):
             return None
         with torch.cuda.device(device):
             return self.group()._get_backend(device)._comm_ptr() or None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from gpumemd import _native
+from gpumemd._collectives import torch_groups
 from gpumemd._collectives.group import native_communicator
 from gpumemd._resume.agreement import on_all_or_none
 from gpumemd._resume.job import Job, default_group
@@ -92,6 +93,7 @@ def resume(
         [] if optimizer is None else optimizer if isinstance(optimizer, Sequence) else [optimizer]
     )
     group = default_group(given) if group is None else group
+    torch_groups.expect_gpu(device)
     with on_all_or_none(native_communicator(group, "cpu"), f"resume {name!r}"):
         if not isinstance(model, torch.nn.Module):
             raise InvalidArgumentError("the model must be a Module; wrap several in a ModuleDict")

@@ -10,8 +10,8 @@ from gpumemd._trainer.config import Config
 from gpumemd.errors import Error
 
 
-def choose_device(config: Config, local_rank: int) -> torch.device:
-    """Makes a GPU the current one."""
+def choose_device(config: Config, local_rank: int, bound: torch.device | None) -> torch.device:
+    """Makes a GPU the current one. `bound` is the only one that the process group takes, if any."""
     gpus = torch.cuda.device_count()
     if config.device == "cpu" or (config.device == "auto" and gpus == 0 and not config.gpu_ids):
         return torch.device("cpu")
@@ -22,6 +22,14 @@ def choose_device(config: Config, local_rank: int) -> torch.device:
                 "GPU for each rank of a node"
             )
         index = config.gpu_ids[local_rank]
+        if bound is not None and bound.index != index:
+            raise Error(
+                f"gpu_ids gives local rank {local_rank} GPU {index}, and PyTorch has bound its "
+                f"process group to {bound}; give that GPU to init_process_group as device_id, or "
+                "choose the GPUs with CUDA_VISIBLE_DEVICES"
+            )
+    elif bound is not None:
+        index = bound.index
     else:
         # Slurm and Ray show each rank its own GPU alone.
         index = 0 if gpus == 1 and "CUDA_VISIBLE_DEVICES" in os.environ else local_rank
