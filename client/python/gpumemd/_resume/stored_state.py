@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gpumemd._resume import generators
+from gpumemd._resume import generators, pickled_storage
 from gpumemd.errors import Error, InvalidArgumentError
 
 # These start the pickled record of a commit, now and in release 0.1.0.
@@ -32,13 +32,6 @@ _PLAIN_DATA = {
     "torch._utils": {"_rebuild_parameter", "_rebuild_tensor_v2", "_rebuild_tensor_v3"},
     "torch.serialization": {"_get_layout"},
 }
-
-
-def _load_storage(device: torch.device, stored: bytes) -> Any:
-    def place(storage: Any, location: str) -> Any:
-        return storage if location == "cpu" or device.type == "cpu" else storage.cuda(device.index)
-
-    return torch.load(io.BytesIO(stored), map_location=place, weights_only=True)
 
 
 def _checked_sparse_tensor(*arguments: Any) -> Any:
@@ -160,7 +153,7 @@ class _Unpickler(_TrustingUnpickler):
         if (module, name) == _OWN_OBJECT:
             return self._find
         if (module, name) == ("torch.storage", "_load_from_bytes"):
-            return partial(_load_storage, self._device)  # PyTorch's own would unpickle freely.
+            return partial(pickled_storage.load, self._device)
         if (module, name) == (pickle.loads.__module__, "loads"):
             return partial(loads, device=self._device)
         if (module, name) == ("torch._utils", "_rebuild_sparse_tensor"):
