@@ -199,8 +199,9 @@ def check_abort(_):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dist.ProcessGroup, "abort", lambda _: events.append("abort"))
         patch.setattr(library, "gpumemd_poison_runs", events.append)
-        abort_watch.start(torch.device("cuda:3"), ranks=4)()
+        stop = abort_watch.start(torch.device("cuda:3"), ranks=4)
         dist.group.WORLD.abort()
+        stop()
     assert events == [b"cuda:3", "abort"]
 
 

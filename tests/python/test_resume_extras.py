@@ -316,6 +316,8 @@ def scheduler_that_holds_another(device):
 
 @case
 def torchscript(device):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("needs a PyTorch with TorchScript")
     script = usual(device, model=torch.jit.script(net(device, nn.BatchNorm1d(8))))
     # TorchScript optimizes a graph after its first runs, which changes the bits.
     script.body = torch.jit.optimized_execution(False)(script.body)
