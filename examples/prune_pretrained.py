@@ -30,7 +30,8 @@ def resnet18(args: argparse.Namespace) -> None:
     with torch.no_grad():
         dense = model(images)
         start = time.perf_counter()
-        print(ASP.prune_trained_model(model, allow_recompute_mask=True, effort=args.effort))
+        options = {"effort": args.effort, "example_inputs": images}
+        print(ASP.prune_trained_model(model, allow_recompute_mask=True, **options))
         print(f"Pruning took {time.perf_counter() - start:.1f} s.")
         ASP.restore_pruned_weights(model)
         change = (model(images) - dense).norm() / dense.norm()
@@ -79,7 +80,9 @@ def distilgpt2(args: argparse.Namespace) -> None:
 
     model = copy.deepcopy(dense)
     optimizer = FusedAdam(model.parameters(), lr=args.lr, max_grad_norm=1.0)
-    print(ASP.prune_trained_model(model, optimizer, effort=args.effort))
+    print(
+        ASP.prune_trained_model(model, optimizer, effort=args.effort, example_inputs=training[:1])
+    )
     measure("pruned with permutation", model)
     fine_tune(model, optimizer, training)
     measure("pruned with permutation, and fine-tuned", model)

@@ -95,6 +95,8 @@ GPUMEMD_PORTABLE void DecideTensor(const Step& step, const Verdict& verdict,
   const double factor = UnscaleFactor(step) * verdict.clip_factor;
   decision.masked = input.masked;
   decision.step_count = count;
+  decision.unscale =
+      group.unscale_gradients ? static_cast<float>(UnscaleFactor(step)) : 1;
   switch (step.rule) {
     case Rule::kAdam:
       decision.coefficients = Adam::Prepare(group, count, factor);

@@ -47,6 +47,7 @@ struct TensorDecision {
   int64_t step_count;
   Coefficients coefficients;
   float gradient_norm;
+  float unscale;  // The gradient is written back times this, unless it is 1.
   bool active;
   bool masked;
 };

@@ -61,7 +61,7 @@ gpumemd_parameter ToC(const gpumemd::Parameter& p) {
 }
 
 absl::StatusOr<gpumemd::GroupOptions> FromC(const gpumemd_group_options& g) {
-  if (g.flags >= 2 * GPUMEMD_GROUP_NORM_STARTS_AT_ZERO) {
+  if (g.flags >= 2 * GPUMEMD_GROUP_UNSCALE_GRADIENTS) {
     return absl::InvalidArgumentError(
         "this library does not know one of the group's flags; upgrade it");
   }
@@ -80,7 +80,8 @@ absl::StatusOr<gpumemd::GroupOptions> FromC(const gpumemd_group_options& g) {
       .always_adapt = has(GPUMEMD_GROUP_ALWAYS_ADAPT),
       .max_norm = has(GPUMEMD_GROUP_MAX_NORM),
       .norm_starts_at_zero = has(GPUMEMD_GROUP_NORM_STARTS_AT_ZERO),
-      .device_learning_rate = g.device_learning_rate};
+      .device_learning_rate = g.device_learning_rate,
+      .unscale_gradients = has(GPUMEMD_GROUP_UNSCALE_GRADIENTS)};
 }
 
 int WithInput(gpumemd_optimizer* optimizer, const gpumemd_step_input* input,

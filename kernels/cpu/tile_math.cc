@@ -126,14 +126,16 @@ class Tile {
 
   template <typename Pass>
   void Compute(Floats in, Floats out) {
-    const void* source = step_.inputs[owner_].gradient;
-    const float* gradient =
-        Pass::kReadsGradient
-            ? Load({const_cast<void*>(source), nullptr, tensor_.gradient_type},
-                   extent_, gradient_)
-            : nullptr;
-    Apply(Pass{}, step_.decisions[owner_].coefficients, in, gradient,
-          extent_.size, out);
+    const TensorDecision& decision = step_.decisions[owner_];
+    const Column column = {const_cast<void*>(step_.inputs[owner_].gradient),
+                           nullptr, tensor_.gradient_type};
+    float* gradient =
+        Pass::kReadsGradient ? Load(column, extent_, gradient_) : nullptr;
+    Apply(Pass{}, decision.coefficients, in, gradient, extent_.size, out);
+    if (Pass::kReadsGradient && decision.unscale != 1) {
+      Combine(decision.unscale, gradient, 0, nullptr, extent_.size, gradient);
+      Store(column, extent_, gradient);
+    }
     if (mask() == nullptr) return;
     ZeroDropped(mask(), extent_.size, out.weight);
     if (!Pass::kWritesMoments) return;

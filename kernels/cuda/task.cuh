@@ -117,6 +117,11 @@ __device__ __forceinline__ void Compute(const Task& task, Access access,
   const Quad<float> g = access.Widen(gradient_column, gradient);
   const Quad<float> m = access.Widen(tensor.first_moment, first);
   const Quad<float> v = access.Widen(tensor.second_moment, second);
+  if (Pass::kReadsGradient && task.decision.unscale != 1) {
+    Quad<float> unscaled = g;
+    for (float& value : unscaled.values) value *= task.decision.unscale;
+    access.Store(gradient_column, unscaled);
+  }
   next.weight_squares = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {

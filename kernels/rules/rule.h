@@ -29,6 +29,7 @@ struct Group {
   bool always_adapt;
   bool max_norm;
   bool norm_starts_at_zero;
+  bool unscale_gradients;
 };
 
 struct Element {

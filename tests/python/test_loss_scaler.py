@@ -49,7 +49,7 @@ def test_clipping_sees_unscaled_gradients(device, scaler):
     optimizer = FusedAdam([p], lr=0.1, max_grad_norm=1.0)
     scaler.scale(p @ torch.tensor([3.0, 4.0], device=device)).backward()
     scaler.step(optimizer)
-    assert p.grad.tolist() == [3072, 4096]
+    assert p.grad.tolist() == [3, 4]
     assert optimizer.last_grad_norm.item() == pytest.approx(5)
     assert optimizer.state[p]["exp_avg"].tolist() == pytest.approx([0.06, 0.08], rel=1e-5)
 

@@ -45,6 +45,10 @@ def mlp(device="cpu"):
     return nn.Sequential(nn.Linear(32, 48), nn.ReLU(), nn.Linear(48, 16)).to(device)
 
 
+def example(model):
+    return torch.linspace(-1, 1, 64).view(2, 32).to(next(model.parameters()))
+
+
 def mask_of(module):
     return getattr(module, MASK)
 
@@ -190,8 +194,8 @@ def test_a_closure_and_a_scheduler_work(device):
 def test_weights_are_restored_and_pruned_again(device, make_optimizer):
     model, x = mlp(device), torch.randn(4, 32, device=device)
     dense, optimizer = model(x), make_optimizer(model.parameters())
-    ASP.prune_trained_model(model, optimizer, allow_recompute_mask=True)
-    ASP.compute_sparse_masks(model, seed=1)
+    ASP.prune_trained_model(model, optimizer, allow_recompute_mask=True, example_inputs=x)
+    ASP.compute_sparse_masks(model, seed=1, example_inputs=x)
     assert is_two_of_four(model[2].weight)
     ASP.restore_pruned_weights()
     assert not ASP.is_sparsity_enabled()
@@ -486,5 +490,5 @@ def test_apexs_switch_for_permutation(allow):
     ASP.set_permutation_saving_params(allow_permutation=allow)
     with pytest.raises(InvalidArgumentError, match="no graph to save"):
         ASP.set_permutation_saving_params(save_permutation_graph=True)
-    ASP.compute_sparse_masks()
+    ASP.compute_sparse_masks(example_inputs=example(model))
     assert ASP.report(model).layers["2.weight"].permuted == allow

@@ -421,12 +421,16 @@ def exact(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
-def permute(model, optimizer=None, **options):
-    """Permutes without pruning, and returns the layers whose inputs moved."""
+def permute(model, inputs=None, undone=False):
+    """Permutes without pruning, and returns the layers whose inputs moved.
+
+    Unless `undone`, the trace alone must have been right.
+    """
+    if inputs is None:
+        inputs = torch.randn(VECTOR, device=next(model.parameters()).device)
     ASP.init_model_for_pruning(model, torch.ones_like, verbosity=0)
-    if optimizer is not None:
-        ASP.init_optimizer_for_pruning(optimizer)
-    report = ASP.compute_sparse_masks(model, effort=0.05, **options)
+    report = ASP.compute_sparse_masks(model, effort=0.05, example_inputs=inputs)
+    assert undone == any("changed the" in row.permutation_note for row in report.layers.values())
     return {name.rpartition(".")[0] for name, row in report.layers.items() if row.permuted}
 
 
@@ -442,7 +446,7 @@ def test_the_output_is_unchanged(device, case):
     make, shape, expected = CASES[case]
     model, x = randomized(make()).to(device), torch.randn(shape, device=device)
     original = copy.deepcopy(model)
-    assert permute(model) == set(expected.split())
+    assert permute(model, x) == set(expected.split())
     assert all(module.training for module in model.modules())
     for training in (False, True):
         ours, theirs = model.train(training)(x), original.train(training)(x)
@@ -466,7 +470,7 @@ def test_the_mlps_of_hugging_face_models_are_permuted(family):
         "OPT": "decoder.layers.{}.fc2",
         "Albert": "encoder.albert_layer_groups.0.albert_layers.0.ffn_output",
     }[family]
-    assert permute(model) >= {name.format(0), name.format(1)}
+    assert permute(model, tokens) >= {name.format(0), name.format(1)}
     torch.testing.assert_close(model(tokens).last_hidden_state, before, rtol=1e-4, atol=1e-4)
 
 
@@ -488,7 +492,7 @@ def test_moments_and_gradients_move_with_their_weights(device, make):
             optimizer.zero_grad()
             net(x).square().mean().backward()
             if step == 2 and net is model:
-                assert permute(model, optimizer) == {"3"}
+                assert permute(model) == {"3"}
             optimizer.step()
     torch.testing.assert_close(model(x), twin(x))
 
@@ -497,21 +501,32 @@ def test_state_that_cannot_be_moved_keeps_the_order():
     model = mlp()
     optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2)
     optimizer.step(lambda: (loss := model(torch.ones(32)).sum(), loss.backward())[0])
-    assert not permute(model, optimizer)
+    assert not permute(model)
     assert "LBFGS's state" in ASP.report(model).layers["2.weight"].permutation_note
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def with_flat_norm():
+    return randomized(nn.Sequential(linear(), nn.BatchNorm1d(32), linear())).eval()
+
+
 def test_a_batch_norm_over_another_dimension_is_noticed():
-    model = randomized(nn.Sequential(linear(), nn.BatchNorm1d(32), linear())).eval()
-    checked, x = copy.deepcopy(model), torch.randn(2, 32, 32)
-    before = model(x)
-    assert not permute(checked, example_inputs=x)
+    model, x = with_flat_norm(), torch.randn(2, 32, 32)
+    checked, before = copy.deepcopy(model), model(x)
+    assert not permute(checked, x)
     assert torch.equal(checked(x), before)
-    permute(model)
+    assert permute(model, x[0]) == {"2"}
     with pytest.raises(gpumemd.Error, match=r"permuted as if its input were \[N, C\]"):
         model(x)
-    torch.testing.assert_close(torch.jit.script(model)(x[0]), checked(x[0]))
+    torch.testing.assert_close(model(x[0]), checked(x[0]))
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="this PyTorch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_a_permuted_batch_norm_can_be_scripted():
+    model, x = with_flat_norm(), torch.randn(VECTOR)
+    before = model(x)
+    assert permute(model) == {"2"}
+    torch.testing.assert_close(torch.jit.script(model)(x), before)
 
 
 def test_weights_that_overlap_keep_their_order():
@@ -522,10 +537,10 @@ def test_example_inputs_undo_what_a_trace_got_wrong():
     model = between(lambda m, x: x.flip(-1) if type(x) is torch.Tensor else x)
     x = torch.randn(VECTOR)
     before = model(x)
-    assert not permute(model, example_inputs=(x,))
+    assert not permute(model, (x,), undone=True)
     assert "changed the output" in ASP.report(model).layers["b.weight"].permutation_note
     assert torch.equal(model(x), before)
-    assert permute(mlp(), example_inputs=x) == {"2"}
+    assert permute(mlp(), x) == {"2"}
 
 
 def test_tracing_leaves_nothing_on_the_model():
@@ -554,9 +569,8 @@ STORES = {
 }
 
 
-@pytest.mark.parametrize("example", [None, torch.ones(VECTOR)])
 @pytest.mark.parametrize("kind", STORES)
-def test_a_stored_value_keeps_its_order_and_is_taken_out_again(kind, example):
+def test_a_stored_value_keeps_its_order_and_is_taken_out_again(kind):
     make, write, read = STORES[kind]
 
     def remember(m, x):
@@ -567,7 +581,7 @@ def test_a_stored_value_keeps_its_order_and_is_taken_out_again(kind, example):
 
     state = {"store": make(), "calls": torch.zeros(()), "counts": {"all": torch.zeros(4)}}
     model = between(remember, c=linear(), **state)
-    assert permute(model, example_inputs=example) == {"b"}
+    assert permute(model) == {"b"}
     assert read(model.store) == read(make())
     assert model.calls == model.counts["all"].sum() == 0
 
@@ -617,7 +631,7 @@ class AskedByDefault(Asked):
 def test_an_argument_that_is_tested_by_identity_or_as_a_key(kind, wants_hidden, option, expected):
     model, x = kind(wants_hidden), torch.randn(VECTOR)
     before = model(x, option)
-    assert permute(model) == expected
+    assert permute(model, (x, option)) == expected
     assert torch.equal(model(x, option), before)
 
 
@@ -662,25 +676,25 @@ def test_what_a_flag_leaves_idle_still_reads_the_old_order(case):
 def test_example_inputs_see_into_any_output(wrap):
     inner = between(lambda m, x: x.flip(-1) if type(x) is torch.Tensor else x)
     model = Net(lambda m, x: wrap(m.inner(x)) if len(x) else None, inner=inner)
-    assert not permute(model, example_inputs=torch.randn(VECTOR))
+    assert not permute(model, undone=True)
     assert "changed the output" in ASP.report(model).layers["inner.b.weight"].permutation_note
 
 
 def test_example_inputs_need_an_output_to_compare():
     model = Net(lambda m, x: m.body(x).sum().item(), body=mlp())
     before = copy.deepcopy(model)
-    with pytest.raises(gpumemd.InvalidArgumentError, match="a float that holds no tensor"):
+    with pytest.raises(gpumemd.InvalidArgumentError, match="holds no tensor"):
         ASP.prune_trained_model(model, example_inputs=torch.randn(VECTOR))
     assert all(map(torch.equal, model.parameters(), before.parameters()))
 
 
 @pytest.mark.parametrize("take", [lambda backbone: backbone, copy.deepcopy])
 def test_a_backbone_that_is_already_pruned_stays_under_its_masks(take):
-    backbone = mlp()
-    ASP.prune_trained_model(backbone, effort=0.05)
+    backbone, options = mlp(), {"effort": 0.05, "example_inputs": torch.randn(VECTOR)}
+    ASP.prune_trained_model(backbone, **options)
     model = nn.Sequential(take(backbone), linear(), linear())
     before = copy.deepcopy(model[0].state_dict())
-    report = ASP.prune_trained_model(model, effort=0.05, disallowed_layer_names=["0"])
+    report = ASP.prune_trained_model(model, disallowed_layer_names=["0"], **options)
     torch.testing.assert_close(model[0].state_dict(), before, rtol=0, atol=0)
     assert "another pruning" in report.layers["1.weight"].permutation_note
     assert report.layers["2.weight"].permuted
@@ -689,7 +703,6 @@ def test_a_backbone_that_is_already_pruned_stays_under_its_masks(take):
 def test_a_trunk_that_another_model_shares_keeps_its_order():
     trunk, x = linear(), torch.randn(VECTOR)
     first, second = (nn.Sequential(trunk, linear(), linear()) for _ in range(2))
-    ASP.init_model_for_pruning(second, torch.ones_like)
     before = second(x)
     assert permute(first) == {"2"}
     assert "shares a layer" in ASP.report(first).layers["1.weight"].permutation_note
@@ -700,7 +713,8 @@ def test_pruning_keeps_more_and_says_what_it_left_alone(device, caplog):
     model = nn.Sequential(linear(), linear(), Untraceable(), linear()).to(device)
     twin = copy.deepcopy(model)
     with caplog.at_level(logging.INFO, "gpumemd"):
-        report = ASP.prune_trained_model(model, verbosity=3)
+        x = torch.randn(VECTOR, device=device)
+        report = ASP.prune_trained_model(model, verbosity=3, example_inputs=x)
     plain = ASP.prune_trained_model(twin, allow_permutation=False)
     assert report.kept > plain.kept == report.kept_unpermuted
     assert model[1].weight.abs().sum() > twin[1].weight.abs().sum()

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import Crew
-from test_sparse_asp import is_two_of_four, mask_of, mlp, train
+from test_sparse_asp import example, is_two_of_four, mask_of, mlp, train
 
 import gpumemd
 from gpumemd import optimizers
@@ -46,7 +46,9 @@ def test_masters_keep_their_low_bits_through_permutation_and_restoring(device):
     train(model, optimizer)
     masters = optimizer.state[model[2].weight]["master"].clone()
     assert not torch.equal(masters, model[2].weight.float())
-    ASP.prune_trained_model(model, optimizer, allow_recompute_mask=True)
+    ASP.prune_trained_model(
+        model, optimizer, allow_recompute_mask=True, example_inputs=example(model)
+    )
     kept = mask_of(model[2]).clone()
     ASP.restore_pruned_weights()
     optimizer.param_groups[0]["lr"] = 0
@@ -76,7 +78,7 @@ def job(device, prune_first=False):
     ASP.init_model_for_pruning(model)
     ASP.init_optimizer_for_pruning(optimizer)
     if prune_first:
-        ASP.compute_sparse_masks(model)
+        ASP.compute_sparse_masks(model, example_inputs=example(model))
     return model, optimizer, gpumemd.resume("job", model, optimizer)
 
 
@@ -91,7 +93,7 @@ def test_a_successor_goes_on_with_its_predecessors_masks(daemon, device, prune_f
     with run:
         commit_a_step(model, optimizer, run)
         if not prune_first:
-            ASP.compute_sparse_masks(model)
+            ASP.compute_sparse_masks(model, example_inputs=example(model))
             run.commit()
         commit_a_step(model, optimizer, run)
         masks = [mask_of(layer).clone() for layer in model[::2]]
@@ -119,7 +121,7 @@ def test_pruning_in_a_run_permutes_and_trains_as_it_does_without_one(daemon, dev
         train(model, optimizer, 1)
         if step == 1:
             bias = model[0].bias.detach().clone()
-            ASP.compute_sparse_masks(model)
+            ASP.compute_sparse_masks(model, example_inputs=example(model))
             assert not torch.equal(model[0].bias, bias)
 
     plain, optimizer = build()
@@ -141,7 +143,7 @@ def test_pruning_that_was_never_committed_leaves_no_trace(daemon, device):
     commit_a_step(model, optimizer, run)
     run.protect()
     before = copy.deepcopy(model.state_dict())
-    ASP.compute_sparse_masks(model)
+    ASP.compute_sparse_masks(model, example_inputs=example(model))
     assert is_two_of_four(model[2].weight)
     run.abort()
     model, optimizer, run = job(device)
@@ -167,7 +169,9 @@ def under_ddp(state):
     model = torch.nn.parallel.DistributedDataParallel(mlp())
     optimizer = torch.optim.AdamW(model.parameters())
     # Alone, one rank would search and the other would not.
-    report = ASP.prune_trained_model(model, optimizer, seconds=[0.5, 0][rank])
+    report = ASP.prune_trained_model(
+        model, optimizer, seconds=[0.5, 0][rank], example_inputs=example(model)
+    )
     versions = mask_of(model.module[2])._version
     for _ in range(2):
         model(torch.full((4, 32), rank + 1.0)).sum().backward()
@@ -193,7 +197,9 @@ def sharded(state, options):
     for step in range(7):
         for net, optimizer in ((model, ours), (twin, theirs)):
             if step == 2:
-                report = ASP.prune_trained_model(net, optimizer, allow_recompute_mask=True)
+                report = ASP.prune_trained_model(
+                    net, optimizer, allow_recompute_mask=True, example_inputs=x
+                )
                 assert report.layers["2.weight"].permuted
             if step == 5:
                 assert is_two_of_four(net[0].weight)

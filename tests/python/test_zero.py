@@ -78,7 +78,9 @@ def pruned_by_asp(comm, device):
         ranks = [comm.rank] if sharded else range(comm.size)
         cases.train(optimizer, ps, ranks, [0])
         bias = ps[1].detach().clone()
-        gpumemd.sparsity.ASP.prune_trained_model(model, optimizer)
+        gpumemd.sparsity.ASP.prune_trained_model(
+            model, optimizer, example_inputs=ps[0].detach()[:2].clone()
+        )
         assert not torch.equal(ps[1], bias)
         cases.train(optimizer, ps, ranks, [1, 2])
         assert (ps[2].view(-1, 4) == 0).sum(1).eq(2).all()

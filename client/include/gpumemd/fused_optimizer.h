@@ -45,6 +45,9 @@ struct GroupOptions {
   // Optional, in device memory: read in place of learning_rate, also by each
   // replay of a CUDA graph.
   const float* device_learning_rate = nullptr;
+  // The update writes each gradient back, times the step's gradient_factor and
+  // over its loss_scale, but not clipped. A skipped step writes nothing.
+  bool unscale_gradients = false;
 };
 
 // One value per element of a parameter.
@@ -128,8 +131,9 @@ struct StepInput {
 };
 
 // One update rule on any number of tensors, on a GPU or the host. It needs no
-// daemon, never changes a gradient, and gives the same bits on every run. Not
-// thread-safe; calls on different streams must be ordered by the caller.
+// daemon, changes a gradient only for `unscale_gradients`, and gives the same
+// bits on every run. Not thread-safe; calls on different streams must be
+// ordered by the caller.
 class FusedOptimizer {
  public:
   struct Impl;

@@ -26,6 +26,7 @@ GROUP_FLAGS = {
     "always_adapt": 16,
     "max_norm": 32,
     "norm_starts_at_zero": 64,
+    "unscale_gradients": 128,
 }
 
 WaitCallback = CFUNCTYPE(c_int, c_char_p, c_void_p)

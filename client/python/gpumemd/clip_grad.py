@@ -9,7 +9,7 @@ import torch
 from gpumemd import _abi, _log, _shards, _tensor_list, _torch
 from gpumemd._native import library
 from gpumemd.errors import InvalidArgumentError
-from gpumemd.optimizers._zero.hooks import require_unwatched
+from gpumemd.optimizers._zero.guards import require_true_gradients
 
 __all__ = ["clip_grad_norm_"]
 
@@ -30,7 +30,7 @@ def clip_grad_norm_(
     and float64 or complex gradients, are left to PyTorch.
     """
     listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-    require_unwatched(listed)
+    require_true_gradients(listed)
     unique = dict(zip(map(id, listed), listed, strict=True)).values()
     gradients = [gradient for p in unique if (gradient := p.grad) is not None]
     if not float(max_norm) >= 0:

@@ -170,6 +170,7 @@ absl::StatusOr<kernels::Group> Describe(Rule rule,
       .always_adapt = options.always_adapt,
       .max_norm = options.max_norm,
       .norm_starts_at_zero = options.norm_starts_at_zero,
+      .unscale_gradients = options.unscale_gradients,
   };
 }
 

@@ -1,6 +1,7 @@
 """Keeps the ranks' gradients and parameters equal, while the set of parameters changes."""
 
 import contextlib
+import functools
 import gc
 import hashlib
 import itertools
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 
 from gpumemd import _torch
+from gpumemd._collectives import batch_norms
 from gpumemd._collectives.buckets import Buckets, gradient_dtype
 from gpumemd.errors import Error, InvalidArgumentError
 
@@ -166,7 +168,11 @@ class Rounds:
 
     def on_gradient(self, member: "BackwardSync", parameter: torch.Tensor) -> None:
         if self._pending is None or self._pending() is None:
-            self._finish_after_backward(self._start(member))
+            if any(each.is_beside_batch_norms(parameter.device) for each in self._living()):
+                self._overlapping = None
+                self._after_backward(functools.partial(self.run_now, member))
+            else:
+                self._after_backward(functools.partial(self._finish, self._start(member)))
         if self._overlapping is member.averager and (
             place := member.averager.places.get(id(parameter))
         ):
@@ -186,18 +192,18 @@ class Rounds:
         self._overlapping = members[0].averager if members and members[0].overlap else None
         return members
 
-    def _finish_after_backward(self, members: list["BackwardSync"]) -> None:
+    def _after_backward(self, finish: Callable[[], None]) -> None:
         def at_the_end() -> None:
             # Inside a node, what has ended is only the nested pass of a reentrant checkpoint.
             node = torch._C._current_autograd_node()
             later = next((each for each, _ in node.next_functions if each), None) if node else None
             if later is None:
-                self._finish(members)
+                finish()
                 return
 
             def in_the_outer_pass(_gradients: object) -> None:
                 handle.remove()
-                self._finish_after_backward(members)
+                self._after_backward(finish)
 
             self._pending = weakref.ref(in_the_outer_pass)
             handle = later.register_prehook(in_the_outer_pass)
@@ -224,6 +230,7 @@ class BackwardSync:
         self._known: dict[int, torch.Tensor] = {}
         self._averaged = False
         self._left_gradients = False
+        self._has_batch_norms: bool | None = None
         self.ran_backward = False
         comm._rounds.enrol(self)
         weakref.finalize(self, _remove_hooks, self._hooks).atexit = False
@@ -236,6 +243,7 @@ class BackwardSync:
         for key in self._hooks.keys() - self._known.keys():
             self._hooks.pop(key)[1].remove()
         for _, tensor in fresh:
+            self._has_batch_norms = None
             if tensor.is_leaf and _differentiable(tensor) and not tensor.is_inference():
                 self._hook(tensor)
         return fresh
@@ -261,6 +269,14 @@ class BackwardSync:
             yield
         finally:
             self.enabled = enabled
+
+    def is_beside_batch_norms(self, device: torch.device) -> bool:
+        """If so, a round starts only when backward has ended."""
+        if self._has_batch_norms is None:
+            self._has_batch_norms = self._comm.size > 1 and batch_norms.are_among(
+                self._known.values()
+            )
+        return self._has_batch_norms or batch_norms.use(self._comm._on(device))
 
     def is_behind(self) -> bool:
         """Whether the gradients are not those that the last round left."""

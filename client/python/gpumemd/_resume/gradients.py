@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from torch.utils.hooks import unserializable_hook
 
-from gpumemd import _shards, _torch
-from gpumemd._resume import cuda_graphs, module_zeroing, optimizers
+from gpumemd import _module_zeroing, _shards, _torch
+from gpumemd._resume import cuda_graphs, optimizers
 from gpumemd._resume.overrides import Override
 from gpumemd.errors import Error
 
@@ -135,7 +135,7 @@ class Gradients:
         self._override = None
         if optimizers.is_own(optimizer):
             self._override = Override(optimizer, "zero_grad", self._zero_grad)
-            module_zeroing.add(self._before_module_zeroes)
+            _module_zeroing.add(self._before_module_zeroes)
 
     def _zero_grad(
         self, zero_grad: Callable[[bool], None], set_to_none: bool | None = None
@@ -200,7 +200,7 @@ class Gradients:
     def release(self) -> None:
         if self._override is not None:
             self._override.remove()
-            module_zeroing.remove(self._before_module_zeroes)
+            _module_zeroing.remove(self._before_module_zeroes)
             self._override = None
         while self._probes:
             self._probes.popitem()[1].remove()

@@ -40,6 +40,7 @@ class Member(NamedTuple):
 class Gradients(NamedTuple):
     addresses: "array[int]"  # 0 for a missing one.
     copies: list[torch.Tensor]  # Of those that were laid out otherwise than their parameters.
+    originals: Sequence[torch.Tensor] = ()  # Those whose own memory the step does not read.
 
 
 class Scalars(NamedTuple):
@@ -118,7 +119,8 @@ class Plan:
 
     def gradients(self) -> Gradients:
         """Checks each gradient, and lays it out as its parameter is."""
-        found = Gradients(array("Q"), [])
+        originals: list[torch.Tensor] = []
+        found = Gradients(array("Q"), [], originals)
         for parameter, weight in zip(self.parameters, self._layouts, strict=True):
             if (gradient := parameter.grad) is None:
                 found.addresses.append(0)
@@ -138,6 +140,8 @@ class Plan:
                 found.copies.append(gradient)
             elif gradient is not parameter.grad:
                 found.copies.append(gradient)
+            if gradient is not (own := _shards.local(parameter.grad)) and not own._is_zerotensor():
+                originals.append(own)
             found.addresses.append(gradient.data_ptr() or _torch_reader.EMPTY_ADDRESS)
         return found
 
@@ -177,6 +181,8 @@ class Plan:
         self._call(
             library.gpumemd_optimizer_step, self._input(groups, gradients, max_grad_norm, scalars)
         )
+        for gradient in gradients.originals if scalars.loss_scale is not None else ():
+            gradient.detach().div_(scalars.loss_scale)
 
     def set_mask(self, parameter: torch.Tensor, mask: torch.Tensor | None) -> None:
         address = None if mask is None else mask.data_ptr()

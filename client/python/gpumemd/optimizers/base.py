@@ -7,8 +7,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch.autograd.graph import increment_version
+from torch.nn.parameter import is_lazy
 
-from gpumemd import _shards, _torch
+from gpumemd import _abi, _shards, _torch
 from gpumemd.errors import Error, InvalidArgumentError
 from gpumemd.optimizers import _planner, _state
 from gpumemd.optimizers._plan import Gradients, Plan, Scalars
@@ -36,6 +37,11 @@ class Options(NamedTuple):
     dampening: float = 0
     flags: int = 0
 
+    def unscaling(self, unscales: bool) -> "Options":
+        """If `unscales`, the update also writes the unscaled gradients back."""
+        flag = _abi.GROUP_FLAGS["unscale_gradients"]
+        return self._replace(flags=self.flags | flag) if unscales else self
+
 
 class CheckingOptimizer(torch.optim.Optimizer):
     """An optimizer whose own step unscales, clips and checks for an overflow."""
@@ -60,8 +66,8 @@ class CheckingOptimizer(torch.optim.Optimizer):
 class FusedOptimizer(CheckingOptimizer):
     """The base of the fused optimizers. Each takes these options by keyword.
 
-    Parameters are float32, float16 or bfloat16, and state is float32. A step never changes a
-    gradient, never waits for the GPU, and gives the same bits on every run.
+    Parameters are float32, float16 or bfloat16, and state is float32. A step never waits for the
+    GPU, and gives the same bits on every run. It changes gradients only to undo a loss scale.
 
     Args:
         max_grad_norm: Clips the norm of all gradients, and skips the step if it is not finite.
@@ -198,11 +204,11 @@ class FusedOptimizer(CheckingOptimizer):
         self, plan: Plan, gradients: Gradients, max_norm: float, scalars: Scalars
     ) -> None:
         rates = [self._learning_rate(group, plan.device) for group in self.param_groups]
+        scaled = scalars.loss_scale is not None
+        others = [self._options(group).unscaling(scaled) for group in self.param_groups]
         options = [
-            (0, *self._options(group), rate.data_ptr())
-            if isinstance(rate, torch.Tensor)
-            else (rate, *self._options(group), None)
-            for rate, group in zip(rates, self.param_groups, strict=True)
+            (0, *other, rate.data_ptr()) if isinstance(rate, torch.Tensor) else (rate, *other, None)
+            for rate, other in zip(rates, others, strict=True)
         ]
         plan.step(options, gradients, max_norm, scalars)
         if _torch.is_capturing(plan.device):
@@ -240,6 +246,9 @@ class FusedOptimizer(CheckingOptimizer):
             for p, mask in masks.items()
             if _shards.local(p).numel()
         }
+        # torch.distributed.checkpoint takes an optimizer with any state to have all of it.
+        if not any(self.state.values()) and any(mask is not None for mask in checked.values()):
+            self._make_state()
         members: dict[torch.device, list[Any]] = {}
         for parameter, mask in checked.items():
             if mask is None:
@@ -254,6 +263,12 @@ class FusedOptimizer(CheckingOptimizer):
             for parameter in plan.parameters:
                 plan.set_mask(parameter, checked[parameter])
             increment_version(plan.parameters)
+
+    def _make_state(self) -> None:
+        for number, group in enumerate(self.param_groups):
+            for parameter in group["params"]:
+                if parameter.requires_grad and not is_lazy(parameter):  # type: ignore[no-untyped-call, unused-ignore]
+                    _planner.member_of(self, parameter, number)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)

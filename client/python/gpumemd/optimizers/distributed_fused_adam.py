@@ -1,5 +1,6 @@
 """Adam with its state and gradients divided among the ranks (ZeRO-2)."""
 
+import collections
 import contextlib
 import copy
 import math
@@ -9,11 +10,11 @@ from typing import Any
 
 import torch
 
-from gpumemd import _torch
+from gpumemd import _launched, _torch
 from gpumemd._slices import SliceTensors, StateSlice
 from gpumemd.errors import Error, InvalidArgumentError
 from gpumemd.optimizers._state import checked_mask, mask_bytes, to_saved
-from gpumemd.optimizers._zero import abi, checkpoint, hooks, slices
+from gpumemd.optimizers._zero import abi, checkpoint, guards, hooks, slices
 from gpumemd.optimizers._zero.buffers import Buffers
 from gpumemd.optimizers._zero.layout import Layout
 from gpumemd.optimizers._zero.ranks import Grid
@@ -117,6 +118,7 @@ class DistributedFusedAdam(CheckingOptimizer):
         self._masks: dict[torch.Tensor, torch.Tensor] = {}
         self._closes_bucket = False
         self._took_gradients = False
+        self._discarded: set[torch.Tensor] = set()  # By Module.zero_grad, of those that it took.
         self._in_backward = False
         self._owes_round = False  # After no_sync, whichever ranks made gradients in it.
         self._lent_views = False
@@ -137,6 +139,7 @@ class DistributedFusedAdam(CheckingOptimizer):
                 f"the parameters are on {self.device}; move them to {wanted}"
             )
         self._scaling = Scaling(self.device)
+        _launched.require_group(process_group, _NAME)
         self._grid = grid = Grid(
             process_group, distributed_process_group, redundant_process_group, self.device
         )
@@ -150,6 +153,25 @@ class DistributedFusedAdam(CheckingOptimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("a sharded optimizer cannot be copied or pickled; use its state_dict()")
+
+    @property
+    def state(self) -> Any:
+        """The keys of each parameter's state. The values are None, since no rank has them whole.
+
+        torch.distributed.checkpoint loads the keys that it finds here. If there are none, it
+        takes a step to make them.
+        """
+        if saving := vars(self)["state"]:  # Filled only during state_dict().
+            return saving
+        keys = collections.defaultdict(dict, self._shards.state_keys if self._shards else {})
+        keys.update((p, dict.fromkeys(state)) for p, state in self._parked.items())
+        for p in self._masks if keys else ():
+            keys[p] = keys[p] | {"mask": None}
+        return keys
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        vars(self)["state"] = state
 
     def parameters(self) -> Iterator[torch.Tensor]:
         return (p for group in self.param_groups for p in group["params"])
@@ -251,7 +273,7 @@ class DistributedFusedAdam(CheckingOptimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """With a contiguous buffer, False makes each `grad` its view, where their dtypes agree."""
-        self._took_gradients = self._in_backward = self._owes_round = False
+        self._forget_gradients()
         self._notice_thawed()
         attaches = not set_to_none and bool(self._options.contiguous_gradients)
         shards = self._sharded() if attaches else self._shards
@@ -262,7 +284,6 @@ class DistributedFusedAdam(CheckingOptimizer):
                 continue
             if (gradient := p.grad) is not None:
                 p.grad = None if set_to_none else gradient.detach().zero_()
-        self._scaling.reset()
 
     def grad_sync(self) -> None:
         """Reduces the gradients that backward has not."""
@@ -310,6 +331,7 @@ class DistributedFusedAdam(CheckingOptimizer):
             self._scaling.take_over(self, grad_scaler, self._took_gradients)
         shards, _held = self._collect()
         shards.step(self._scaling.for_step(self))
+        self._scaling.unscale_copied(p.grad for p in shards.copied if p.grad is not None)
         self._scaling.reset()
         self._took_gradients = False
         return loss
@@ -368,11 +390,11 @@ class DistributedFusedAdam(CheckingOptimizer):
         whole = {p: to_saved(state) for p, state in self._whole_state(keep).items()}
         for p in self.parameters():
             if state := whole.get(p, {}) | ({"mask": self._masks[p]} if p in self._masks else {}):
-                self.state[p] = state
+                vars(self)["state"][p] = state
         try:
             saved = with_decay_kind(self, super().state_dict())
         finally:
-            self.state.clear()
+            vars(self)["state"].clear()
         numbers = {p: i for i, p in enumerate(self.parameters())}
         order = self._arrivals if self._shards is None else self._shards.parameters
         checkpoint.add_order(saved, [numbers[p] for p in order])
@@ -465,8 +487,7 @@ class DistributedFusedAdam(CheckingOptimizer):
         sharded = len(planned) - len(wanted.unsharded_arrays())
         loaded = slices.with_tensors(planned, tensors, sharded, self.device)
         self.param_sync()
-        self._took_gradients = self._in_backward = self._owes_round = False
-        self._scaling.reset()
+        self._forget_gradients()
         self._load_shards(wanted.members, loaded[:sharded])
         self._placements, self._closes_bucket = wanted.placements, wanted.closes_bucket
         self._arrivals = dict.fromkeys(wanted.arrivals)
@@ -565,6 +586,34 @@ class DistributedFusedAdam(CheckingOptimizer):
         """Whether the step reads each `grad` where it lies, as FusedAdam does."""
         return self.process_group_size == 1 and not self._options.contiguous_gradients
 
+    def _hides_gradients(self) -> bool:
+        """Whether the step will use other values than those in `grad`."""
+        return not self._lends() or self._scaling.is_pending
+
+    def _forget_gradients(self) -> None:
+        self._took_gradients = self._in_backward = self._owes_round = False
+        self._discarded.clear()
+        self._scaling.reset()
+
+    def _discard_gradients(self, parameters: list[torch.Tensor]) -> None:
+        """For Module.zero_grad. Reduced gradients go once all their modules have been zeroed."""
+        if not (self._took_gradients or self._scaling.is_pending):
+            return
+        self._discarded.update(p for p in parameters if p.requires_grad)
+        if self._discarded.issuperset(p for p in self.parameters() if p.requires_grad):
+            self._forget_gradients()
+            if self._shards is not None:
+                self._shards.zero_gradients()
+
+    def _require_none_discarded(self) -> None:
+        if self._discarded and self._took_gradients:
+            raise Error(
+                "a module's zero_grad() covered only some of the gradients that this optimizer has "
+                "reduced, and it can discard only all of them; call the optimizer's zero_grad(), "
+                "or give that module an optimizer of its own"
+            )
+        self._discarded.clear()
+
     def _unscales_in_place(self) -> bool:
         gradients = (p.grad for p in self.parameters() if p.grad is not None)
         return (
@@ -599,6 +648,8 @@ class DistributedFusedAdam(CheckingOptimizer):
         described = repr([(p.shape, p.stride(), p.dtype, p.requires_grad) for p in parameters])
         self._ranks().require_same(zlib.crc32(described.encode()), "their parameters")
         self._ranks().broadcast(parameters)
+        guards.claim(parameters, self)
+        self._ranks().enrol(self)
         self._watch(parameters)
 
     def _watch(
@@ -621,24 +672,30 @@ class DistributedFusedAdam(CheckingOptimizer):
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
         shards = self._shards
+        self._require_none_discarded()
         self._scaling.squared_norm = None
         reduces = self.overlap_grad_sync and self.process_group_size > 1
         if reduces and not self._in_backward:
             self._in_backward = True
-            hooks.after_backward(self._end_backward)
+            hooks.after_backward(self._end_rounds)
         if shards is None:
             self._arrivals.setdefault(parameter)
             self._listed = None
         elif parameter not in shards.index:
             return
         elif reduces:
-            if not self._ranks().shared_with_batch_norms():
+            if self._ranks().may_overlap(self, shards.parameters):
                 shards.reduce_gradients([shards.index[parameter]])
         elif self.greedy_grad_copy and self._options.contiguous_gradients:
             shards.accumulate_gradients([shards.index[parameter]])
             self._took_gradients = True
         elif self._options.contiguous_gradients:
             shards.accumulate_gradients([])  # Its `grad` may be a view of the buffer.
+
+    def _end_rounds(self) -> None:
+        """Ranks may have reached the group's optimizers in different orders."""
+        for optimizer in self._ranks().optimizers():
+            optimizer._end_backward()
 
     def _end_backward(self) -> None:
         if self._in_backward:
@@ -657,6 +714,7 @@ class DistributedFusedAdam(CheckingOptimizer):
                 "a parameter that was frozen has a gradient but no shard; call the optimizer's "
                 "zero_grad() after setting requires_grad, before backward"
             )
+        self._require_none_discarded()
         shards = self._sharded()
         if self._lends():
             return shards, shards.lend_gradients()

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
-from gpumemd import _abi
+from gpumemd import _abi, _shards
 from gpumemd.errors import InvalidArgumentError
-from gpumemd.optimizers._state import Keys
+from gpumemd.optimizers._state import Keys, to_saved
 from gpumemd.optimizers.base import FusedOptimizer, Group, Options
 
 _MOMENTS = Keys("exp_avg", "exp_avg_sq")
@@ -288,3 +289,25 @@ class FusedAdagrad(FusedOptimizer):
             weight_decay=float(group["weight_decay"]),
             flags=_flags(decoupled_decay=self.adagrad_w_mode),
         )
+
+    def _translate_group(
+        self, group: Group, parameters: list[torch.Tensor], states: dict[Any, dict[str, Any]]
+    ) -> None:
+        # The zeros of a frozen parameter would only take up memory.
+        for index, parameter in zip(group["params"], parameters, strict=False):
+            state = states.get(index, {})
+            idle = not parameter.requires_grad and state.keys() == {"step", "sum"}
+            if idle and not state["step"] and not _shards.local(state["sum"]).any():
+                del states[index]
+
+    def state_dict(self) -> dict[str, Any]:
+        """With what torch.optim.Adagrad needs: two more options, and a sum for every parameter."""
+        saved = super().state_dict()
+        for group, own in zip(saved["param_groups"], self.param_groups, strict=True):
+            group.setdefault("lr_decay", 0)
+            group.setdefault("initial_accumulator_value", 0)
+            for index, parameter in zip(group["params"], own["params"], strict=True):
+                if index not in saved["state"] and not is_lazy(parameter):  # type: ignore[no-untyped-call, unused-ignore]
+                    zeros = torch.zeros_like(parameter, dtype=torch.float32)
+                    saved["state"][index] = to_saved({"sum": zeros})
+        return saved

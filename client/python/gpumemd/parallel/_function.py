@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import empty_like
 
+from gpumemd._collectives import batch_norms
 from gpumemd._collectives.group import native_communicator
+from gpumemd._launched import require_group
 from gpumemd._native import library
 from gpumemd._torch import require_plain
 from gpumemd.errors import Error
@@ -44,6 +46,9 @@ def batch_norm(layer: Any, x: torch.Tensor, residual: torch.Tensor | None) -> to
     key = (addresses, x.shape, x.stride(), x.dtype, communicator, training)
     plan = _plans.get(layer)
     if plan is None or plan.key != key:
+        if training:
+            require_group(layer.process_group, "a SyncBatchNorm in training")
+            batch_norms.note(communicator, weight)
         tensors = (weight, bias, mean, variance, batches)
         plan = _plans[layer] = Plan(key, communicator, x, tensors, training)
     if plan.copies_input:

@@ -78,8 +78,6 @@ class Plan:
         self.saved_like = x.new_empty(_SAVED_PER_CHANNEL * x.shape[1], dtype=torch.float32)
         self._gpu = x.get_device()
 
-        if training:
-            vars(communicator)["used_in_backward"] = True  # For DistributedFusedAdam.
         if communicator not in _handles:
             create = library.gpumemd_batch_norm_create
             _handles[communicator] = _native.Handle("batch_norm", create, communicator)

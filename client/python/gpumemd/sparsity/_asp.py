@@ -1,7 +1,6 @@
 """Automatic sparsity, with the functions and options of Apex's ASP."""
 
 import copy
-import gc
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
@@ -11,7 +10,7 @@ from torch import nn
 
 from gpumemd import _log
 from gpumemd.errors import Error, InvalidArgumentError
-from gpumemd.sparsity import _analysis, _calls, _layers, _masks, _optimizers
+from gpumemd.sparsity import _calls, _census, _layers, _masks, _optimizers
 from gpumemd.sparsity._layers import Layer
 from gpumemd.sparsity._permute import Permutation
 from gpumemd.sparsity._report import LayerReport, Report
@@ -20,26 +19,26 @@ from gpumemd.sparsity._search import SearchSettings
 MaskCalculator = str | Callable[[torch.Tensor], torch.Tensor]
 
 
+_UNCHECKED = "there are no example_inputs to check a permutation with"
+
+
+def _synchronize(model: nn.Module) -> None:
+    for optimizer in _optimizers.masked_optimizers(model):
+        _optimizers.masking_of(optimizer).synchronize(optimizer)
+
+
+def _finish_steps(model: nn.Module) -> None:
+    for optimizer in _optimizers.masked_optimizers(model):
+        if hasattr(optimizer, "param_sync"):
+            optimizer.param_sync()
+
+
 def _magnitude(weight: torch.Tensor) -> float:
     return float(weight.abs().sum(dtype=torch.float64))
 
 
-def _shared_with_others(model: nn.Module) -> list[torch.Tensor]:
-    """Its tensors that another initialised model holds too."""
-
-    def shared() -> list[torch.Tensor]:
-        others = (other for other in ASP._prunings if other is not model)
-        theirs = {tensor for other in others for tensor in _analysis.tensors_of(other)}
-        return [tensor for tensor in _analysis.tensors_of(model) if tensor in theirs]
-
-    # A model that only awaits collection must not count on one rank alone.
-    if shared():
-        gc.collect()
-    return shared()
-
-
 class _Pruning:
-    """One model's layers, options and optimizers."""
+    """One model's layers and options."""
 
     def __init__(
         self,
@@ -52,25 +51,6 @@ class _Pruning:
         self.layers, self._report = layers, report
         self._calculator, self._verbosity = calculator, verbosity
         self.permute = permute
-        self.maskings: weakref.WeakKeyDictionary[Any, weakref.ref[_optimizers.Masking]] = (
-            weakref.WeakKeyDictionary()
-        )
-
-    def attach(self, optimizer: Any) -> None:
-        if optimizer not in self.maskings:
-            masking = _optimizers.Masking(optimizer, self.layers)
-            self.maskings[optimizer] = weakref.ref(masking)
-            masking.synchronize(optimizer)
-
-    def _synchronize(self) -> None:
-        for optimizer, reference in self.maskings.items():
-            if (masking := reference()) is not None:
-                masking.synchronize(optimizer)
-
-    def _finish_steps(self) -> None:
-        for optimizer in self.maskings:
-            if hasattr(optimizer, "param_sync"):
-                optimizer.param_sync()
 
     def report(self) -> Report:
         report = copy.deepcopy(self._report)
@@ -108,8 +88,9 @@ class _Pruning:
             self._report.layers[layer.name] = LayerReport(layer.name, tuple(layer.weight.shape))
 
     @torch.no_grad()
-    def restore(self) -> None:
-        self._finish_steps()
+    def restore(self, model: nn.Module) -> None:
+        _finish_steps(model)
+        optimizers = [(o, _optimizers.trained_by(o)) for o in _optimizers.masked_optimizers(model)]
         for layer in self._restorable():
             weight = layer.weight
             dropped, values = ~layer.masks[0].to(weight.device), layer.stashes[0].to(weight)
@@ -118,8 +99,8 @@ class _Pruning:
                 if key.startswith("master") and state.is_floating_point():
                     state.copy_(torch.where(at, to, state))
 
-            for optimizer in self.maskings:
-                if weight in _optimizers.trained_by(optimizer):
+            for optimizer, trained in optimizers:
+                if weight in trained:
                     _optimizers.edit_state(optimizer, weight, revive)
             weight.copy_(torch.where(dropped, values, weight))
             for mask in layer.masks:
@@ -127,13 +108,13 @@ class _Pruning:
             for stash in layer.stashes:
                 stash.zero_()
         self._forget_figures()
-        self._synchronize()
+        _synchronize(model)
 
     @torch.no_grad()
     def compute(
         self, model: nn.Module, settings: SearchSettings, inputs: Any, group: Any
     ) -> Report:
-        self._finish_steps()
+        _finish_steps(model)
         for layer in self.layers:
             _calls.require_weight(layer.weight, repr(layer.name))
             if not layer.weight.isfinite().all():
@@ -141,17 +122,25 @@ class _Pruning:
                     f"{layer.name!r} holds an infinity or a NaN, so nothing was pruned; go back "
                     "to a checkpoint with finite weights"
                 )
-        self.restore()
+        self.restore(model)
         rows = [(layer, self._report.layers[layer.name]) for layer in self.layers]
         masks = [self._mask(layer, layer.weight) for layer in self.layers]
         for (layer, row), mask in zip(rows, masks, strict=True):
             row.magnitude = _magnitude(layer.weight)
             row.kept_unpermuted = _magnitude(layer.weight * mask)
-        if self.permute and self.layers:
+        if self.permute and inputs is None:
+            for _, row in rows:
+                row.permutation_note = _UNCHECKED
+            if self.layers and self._verbosity >= 1:
+                _log.info("channels keep their order; pass example_inputs to have them permuted")
+        elif self.permute and self.layers:
             inner = _layers.unwrap(model)
-            shared = _shared_with_others(inner)
-            permutation = Permutation(inner, self.layers, list(self.maskings), shared)
-            permutation.run(settings, inputs, group, show_progress=self._verbosity >= 2)
+            holders = _census.holders_of(inner)
+            for optimizer in holders.optimizers:
+                _optimizers.masking_of(optimizer)
+            optimizers = _optimizers.masked_optimizers(inner)
+            permutation = Permutation(inner, self.layers, optimizers, holders.shared, inputs)
+            permutation.run(settings, group, show_progress=self._verbosity >= 2)
             permutation.describe(self._report)
             for index, layer in enumerate(self.layers):
                 if permutation.moved(layer.weight):
@@ -161,7 +150,7 @@ class _Pruning:
                 stash.copy_(layer.weight.masked_fill(mask, 0))
             for buffer in layer.masks:
                 buffer.copy_(mask)
-        self._synchronize()
+        _synchronize(model)
         for (layer, row), mask in zip(rows, masks, strict=True):
             row.kept = _magnitude(layer.weight * mask)
             layer.weight.masked_fill_(~mask, 0)
@@ -229,6 +218,7 @@ class ASP:
         ).choose()
         for layer in layers:
             layer.add_buffers(allow_recompute_mask)
+        _optimizers.watch_all_optimizers()
         _layers.exempt_from_broadcast(model)
         if not layers and verbosity >= 1:
             _log.warning(f"no layer of this model can be pruned\n{report}")
@@ -239,25 +229,20 @@ class ASP:
 
     @classmethod
     def init_optimizer_for_pruning(cls, optimizer: torch.optim.Optimizer) -> None:
-        """Makes its steps keep the masks of every initialised model that it trains.
+        """Applies the masks to its state now, and checks that it trains an initialised model.
 
-        Call it before `compute_sparse_masks`, so that its state is permuted with the weights.
+        Any optimizer keeps the masks from its first step on, with or without this call.
         """
         if not hasattr(optimizer, "register_step_pre_hook"):
             raise TypeError(f"{type(optimizer).__name__} is no torch.optim.Optimizer")
         trained = _optimizers.trained_by(optimizer)
-        prunings = [
-            cls._find(model)[1]
-            for model in cls._prunings
-            if not trained.isdisjoint(model.parameters())
-        ]
-        if not prunings:
+        if all(trained.isdisjoint(model.parameters()) for model in cls._prunings):
             raise Error(
                 "this optimizer trains no model that is initialised for pruning; call "
                 "ASP.init_model_for_pruning on its model first"
             )
-        for pruning in prunings:
-            pruning.attach(optimizer)
+        if _optimizers.runs_hooks(optimizer):
+            _optimizers.masking_of(optimizer).synchronize(optimizer)
 
     @classmethod
     def compute_sparse_masks(
@@ -270,13 +255,14 @@ class ASP:
         example_inputs: Any = None,
         process_group: Any = None,
     ) -> Report:
-        """Permutes channels, if allowed, and prunes.
+        """Prunes, after permuting channels if that is allowed and there are `example_inputs`.
 
-        The permutation depends only on the weights, `seed` and `effort`, which scales the search.
-        With `seconds` the search takes that long instead; under torch.distributed every rank of
-        `process_group` must then call this, and takes the first rank's result. Given
-        `example_inputs` (a tensor, a tuple or a dict), a permutation that changes the model's
-        output for them is undone.
+        Those are a tensor, a tuple or a dict. Only channels that they reach move, and a permutation
+        that changes the model's output for them is undone.
+
+        The order depends only on the weights, `seed` and `effort`, which scales the search. With
+        `seconds` the search takes that long instead; under torch.distributed every rank of
+        `process_group` must then call this, and takes the first rank's result.
         """
         settings = SearchSettings(seed, effort, seconds)
         if model is None and sum(not cls.is_sparsity_enabled(m) for m in cls._prunings) > 1:
@@ -304,7 +290,8 @@ class ASP:
     @classmethod
     def restore_pruned_weights(cls, model: nn.Module | None = None) -> None:
         """Makes the model dense again; it needs `allow_recompute_mask`. Channels stay permuted."""
-        cls._find(model)[1].restore()
+        model, pruning = cls._find(model)
+        pruning.restore(model)
 
     @classmethod
     def is_sparsity_enabled(cls, model: nn.Module | None = None) -> bool:

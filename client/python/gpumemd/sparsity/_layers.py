@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -58,6 +59,32 @@ def unwrap(model: nn.Module) -> nn.Module:
         (model,) = children.values()
 
 
+# The modules that have masks, and a count of the changes to that set.
+_masked: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+generation = 0
+
+
+class _Enrolment:
+    """An attribute of each module that has masks, by which a deep copy of it is known too."""
+
+    def __init__(self, module: nn.Module) -> None:
+        global generation  # noqa: PLW0603
+        generation += 1
+        _masked.add(module)
+        self._module = weakref.ref(module)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Enrolment | None":
+        copied = memo.get(id(self._module()))
+        return None if copied is None else _Enrolment(copied)
+
+    def __reduce__(self) -> Any:
+        return type(None), ()  # So that a pickled model needs no gpumemd.
+
+
+def masked_modules() -> list[nn.Module]:
+    return list(_masked)
+
+
 @dataclass
 class Layer:
     """A weight to prune. Its buffers are the truth, since a checkpoint may replace them."""
@@ -98,6 +125,7 @@ class Layer:
         mask = torch.ones_like(self.weight, dtype=torch.bool)
         stash = torch.zeros_like(self.weight, device="cpu") if recompute else None
         for module, key in self.places():
+            vars(module)["_gpumemd_masks"] = _Enrolment(module)
             # A copy of a pruned model has its buffers already.
             if mask_key(key) not in module._buffers:
                 module.register_buffer(mask_key(key), mask)

@@ -13,12 +13,14 @@ from torch.nn import functional
 from gpumemd import _log, _native, _torch
 from gpumemd.errors import Error, InvalidArgumentError
 from gpumemd.sparsity import _layers, _modules
+from gpumemd.sparsity._writes import Watch
 
 _ROW_MULTIPLE = 8
 # Sparse must win by more than the noise of a timing.
 _MARGIN = 0.97
 _NO_GAIN = "it is as fast at this size"
 _CAPTURING = "a graph is being captured; run this shape once before"
+_STALE_GRAPH = "a graph would miss later writes to the weight; always_sparse accepts that"
 _library = _native.library
 
 # What cuSPARSELt answers when it lacks a GPU, a shape or an algorithm.
@@ -52,12 +54,6 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def _stamp(tensor: torch.Tensor | None) -> tuple[Any, ...]:
-    if tensor is None:
-        return ()
-    return tensor.data_ptr(), tensor.dtype, 0 if tensor.is_inference() else tensor._version
-
-
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.contiguous()
     return tensor if tensor.data_ptr() % 16 == 0 else tensor.clone()
@@ -67,8 +63,9 @@ class _Kernel:
     """cuSPARSELt's copy of one weight."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        weight = _aligned(weight.detach())
-        self._bias = None if bias is None else _aligned(bias.detach().to(weight))
+        # Copies, since a Watch takes a request for a tensor's address for a write.
+        weight = weight.detach().clone(memory_format=torch.contiguous_format)
+        self._bias = None if bias is None else bias.detach().to(weight, copy=True)
         self._outputs = len(weight)
         self._handle = _native.Handle(
             "sparse_linear",
@@ -110,7 +107,7 @@ class SparseLinear(nn.Module):
 
     The first call of each size times cuSPARSELt against the dense product, and the faster runs from
     then on. `path` says which ran last, and why if dense. With `always_sparse`, a call that cannot
-    run sparse is an error.
+    run sparse is an error, and a CUDA graph gets the sparse product, of the weight as it is then.
     """
 
     weight: torch.Tensor
@@ -129,7 +126,8 @@ class SparseLinear(nn.Module):
         self.always_sparse = always_sparse
         self.path = "not run yet"
         self._small: torch.Size | None = None
-        self._stamps: tuple[Any, ...] = ()
+        self._watches: list[Watch] = []  # Of the weight and bias that the kernel has.
+        self._trains_in_graph = False
         # The kernel, or why there is none.
         self._kernel: _Kernel | str = ""
         # CUDA graphs may replay these, even after the weight has changed.
@@ -138,7 +136,10 @@ class SparseLinear(nn.Module):
             raise InvalidArgumentError("the layer is not 2:4 along its inputs; prune it first")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_stamps": (), "_kernel": "", "_captured": set(), "_small": None}
+        return {**vars(self), "_watches": [], "_kernel": "", "_captured": set(), "_small": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_watches": [], "_trains_in_graph": False, **state})  # type: ignore[no-untyped-call, unused-ignore]
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, {self.path}"
@@ -149,16 +150,27 @@ class SparseLinear(nn.Module):
     def _dense(self, x: torch.Tensor) -> torch.Tensor:
         return functional.linear(x, self._matrix(), self.bias)
 
+    def _tensors(self) -> list[torch.Tensor]:
+        return [self.weight] if self.bias is None else [self.weight, self.bias]
+
+    def _is_current(self) -> bool:
+        tensors = self._tensors()
+        return len(tensors) == len(self._watches) and all(map(Watch.holds, self._watches, tensors))
+
+    def _compares(self) -> bool:
+        """Whether `_is_current` reads the values, which slows the sparse product."""
+        return any(watch.compares for watch in self._watches)
+
     def _current_kernel(self, capturing: bool) -> "_Kernel | str":
-        stamps = _stamp(self.weight), _stamp(self.bias)
-        if stamps != self._stamps:
+        if not self._is_current():
             if capturing:
                 return _CAPTURING
+            self._watches = []
             try:
                 self._kernel = _Kernel(self._matrix(), self.bias)
             except Error as error:
                 self._kernel = _refusal(error)
-            self._stamps = stamps
+            self._watches = [Watch(tensor, self._trains_in_graph) for tensor in self._tensors()]
         return self._kernel
 
     def _time(
@@ -175,7 +187,7 @@ class SparseLinear(nn.Module):
                 algorithm = kernel.tune(x)
         except Error as error:
             return _refusal(error)
-        works = lambda: kernel(x, algorithm), lambda: self._dense(x)
+        works = lambda: (self._is_current(), kernel(x, algorithm)), lambda: self._dense(x)
         rounds = [[_seconds(work, x.device) for work in works] for _ in range(4)]
         sparse, dense = (sorted(times[1:])[1] for times in zip(*rounds, strict=True))
         return algorithm, sparse / dense
@@ -186,6 +198,9 @@ class SparseLinear(nn.Module):
         if not weight.is_cuda:
             return "the weight is not on a GPU"
         if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
+            # A step may follow, and a CUDA graph of one writes without PyTorch's knowledge.
+            in_graph = self._trains_in_graph or torch.cuda.is_current_stream_capturing()
+            vars(self).update(_watches=[], _trains_in_graph=in_graph)
             return "gradients are on; use torch.no_grad()"
         dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled() else x.dtype
         if dtype != weight.dtype or dtype == torch.float32:
@@ -197,18 +212,21 @@ class SparseLinear(nn.Module):
         rows = x.numel() // self.in_features
         kind = x.device, dtype, weight.shape, self._transposed, self.bias is None
         padded = _padded(rows)
-        key = *kind, padded, padded == rows
-        timing = _timings.get(key)
-        if reason := self._against(timing):
-            return reason
         capturing = torch.cuda.is_current_stream_capturing()
+        if capturing and not self.always_sparse:
+            return _STALE_GRAPH
+        size = *kind, padded, padded == rows
+        if reason := self._against(_timings.get((*size, self._compares()))):
+            return reason
         kernel, x = self._current_kernel(capturing), x.to(dtype)
         if isinstance(kernel, str):
             return kernel
-        if timing is None:
+        key = *size, self._compares()
+        if (timing := _timings.get(key)) is None:
             if capturing:
                 return _CAPTURING
             timing = _timings[key] = self._time(kernel, x, (*kind, (rows - 1).bit_length()))
+            self._current_kernel(capturing)  # The dense product may have looked like a write.
         if isinstance(timing, str) or self._against(timing):
             return self._against(timing)
         if capturing:

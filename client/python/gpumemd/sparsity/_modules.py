@@ -195,5 +195,5 @@ def check_flat_input(  # type: ignore[no-untyped-def]
     if len(args) > 0 and args[0].dim() != 2:
         raise Error(
             "this batch norm was permuted as if its input were [N, C], and it is not; prune the "
-            "dense model again, with `example_inputs`"
+            "dense model again, with `example_inputs` of this form"
         )

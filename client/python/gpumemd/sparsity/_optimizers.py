@@ -1,20 +1,109 @@
 """Keeps an optimizer's steps, and its state, in line with the masks."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, cast
 
 import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gpumemd.sparsity import _masks
-from gpumemd.sparsity._layers import Layer, mask_key
+from gpumemd import _shards, _torch
+from gpumemd.errors import Error
+from gpumemd.sparsity import _layers, _masks
+
+# Each optimizer's own hooks keep its Masking alive.
+_maskings: "weakref.WeakKeyDictionary[Any, weakref.ref[Masking]]" = weakref.WeakKeyDictionary()
+# For the others, the result of _extent when they were last found to train no masked weight.
+_unmasked: "weakref.WeakKeyDictionary[Any, tuple[int, int]]" = weakref.WeakKeyDictionary()
 
 
 def trained_by(optimizer: Any) -> set[torch.Tensor]:
     return {parameter for group in optimizer.param_groups for parameter in group["params"]}
 
 
-def _parameter_count(optimizer: Any) -> int:
-    return sum(len(group["params"]) for group in optimizer.param_groups)
+def runs_hooks(optimizer: Any) -> bool:
+    """False for a wrapper that leaves its steps and its state to the optimizer inside it."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer) and "param_groups" in vars(optimizer)
+
+
+def is_masked(optimizer: Any) -> bool:
+    return optimizer in _maskings
+
+
+def masking_of(optimizer: Any) -> "Masking":
+    """Makes it at the first call."""
+    if optimizer not in _maskings or (masking := _maskings[optimizer]()) is None:
+        masking = Masking(optimizer)
+        _maskings[optimizer] = weakref.ref(masking)
+    return masking
+
+
+def masked_optimizers(model: nn.Module) -> list[Any]:
+    """Those that train the model and have a Masking, oldest first."""
+    return [each for each in _maskings if not trained_by(each).isdisjoint(model.parameters())]
+
+
+@functools.cache
+def watch_all_optimizers() -> None:
+    """From now on, any optimizer that steps a masked weight keeps its mask."""
+    register_optimizer_step_pre_hook(_before_any_step)
+
+
+@_torch.not_compiled
+def _before_any_step(optimizer: Any, _args: object, _kwargs: object) -> None:
+    # PyTorch runs the optimizer's own hooks next, and so those that this adds.
+    if optimizer not in _maskings and _unmasked.get(optimizer) != (extent := _extent(optimizer)):
+        if _masked_weights(optimizer):
+            masking_of(optimizer)
+        else:
+            _unmasked[optimizer] = extent
+
+
+def _extent(optimizer: Any) -> tuple[int, int]:
+    """Changes whenever the optimizer may have come to train other masked weights."""
+    return _layers.generation, sum(len(group["params"]) for group in optimizer.param_groups)
+
+
+def _masked_weights(optimizer: Any) -> dict[torch.Tensor, tuple[nn.Module, str]]:
+    """In the optimizer's order, each with a module that has it, and its mask's name there."""
+    modules = _layers.masked_modules()
+    places = {
+        weight: (module, _layers.mask_key(key))
+        for module in modules
+        for key, weight in module._parameters.items()
+        if _layers.mask_key(key) in module._buffers
+    }
+    found = {}
+    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+        flattened = getattr(parameter, "_modules", ())
+        if parameter in places:
+            found[parameter] = module, name = places[parameter]
+            if parameter.shape == module._buffers[name].shape:
+                continue
+        elif not flattened or set(modules).isdisjoint(flattened):
+            continue
+        raise Error(
+            "a weight no longer has the shape of its ASP mask, as under FullyShardedDataParallel, "
+            "so it would train dense; shard the model with fully_shard, or prune after resizing"
+        )
+    return found
+
+
+def _own_part(mask: torch.Tensor, weight: Any) -> torch.Tensor:
+    """The part of a whole mask that covers this rank's shard of the weight."""
+    if not _shards.is_sharded(weight):
+        return mask
+    from torch.distributed.tensor import DTensor, Replicate  # noqa: PLC0415
+
+    mesh = weight.device_mesh
+    whole = DTensor.from_local(mask.to(weight.device), mesh, [Replicate()] * mesh.ndim)
+    return _shards.local(_shards.placed_like(whole, weight))
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
 def _same(old: torch.Tensor | None, new: torch.Tensor) -> bool:
@@ -42,10 +131,12 @@ def can_edit_state(optimizer: Any, weight: torch.Tensor) -> bool:
     if isinstance(optimizer, torch.optim.LBFGS):
         return not any(optimizer.state.values())
     return all(
-        value.numel() == 1 or _follows(value, weight)
+        value.numel() == 1
+        or (_follows(value, weight) and value.is_floating_point() and _is_plain(value))
+        or key == "remainder"
         if isinstance(value, torch.Tensor)
         else not isinstance(value, (list, tuple, dict))
-        for _, value in _state_of(optimizer, weight)
+        for key, value in _state_of(optimizer, weight)
     )
 
 
@@ -62,56 +153,44 @@ def edit_state(
 
 
 class Masking:
-    """Hooks an optimizer's step, and follows one model's masks however they change.
+    """Hooks an optimizer's step, and follows the masks of its weights however they change.
 
     A fused optimizer is handed the masks. Any other has its gradients masked before the step, and
     its weights after.
     """
 
-    def __init__(self, optimizer: Any, layers: Sequence[Layer]) -> None:
-        self._candidates = layers
+    def __init__(self, optimizer: Any) -> None:
         self._fused = hasattr(optimizer, "set_masks")
         self._packed: dict[torch.Tensor, torch.Tensor] = {}
-        self._choose(optimizer)
+        self._extent: tuple[int, int] | None = None
+        # These keep the modules for as long as the optimizer may step their weights.
+        self._places: dict[torch.Tensor, tuple[nn.Module, str]] = {}
+        self._seen: dict[torch.Tensor, tuple[Any, ...]] = {}
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_load_state_dict_post_hook(self._after_load)
         if not self._fused:
             optimizer.register_step_post_hook(self._after_step)
 
-    def _choose(self, optimizer: Any) -> None:
-        """Finds the layers that it trains, to which `add_param_group` may add."""
-        trained = trained_by(optimizer)
-        self._count = _parameter_count(optimizer)
-        self._layers = [x for x in self._candidates if x.exists() and x.weight in trained]
-        # These keep the layers' modules for as long as the optimizer may step them.
-        self._owners = [next(layer.places()) for layer in self._layers]
-        self._lookups: list[tuple[Any, str, Any]] = [
-            (module._buffers, mask_key(key), module._parameters[key])
-            for module, key in self._owners
-        ]
-        self._seen: list[tuple[Any, ...]] = []
-
-    def _fingerprints(self) -> list[tuple[Any, ...]]:
-        return [
-            (id(mask := buffers[key]), mask._version, mask.data_ptr(), weight.data_ptr())
-            for buffers, key, weight in self._lookups
-        ]
+    def _mask_of(self, weight: torch.Tensor) -> torch.Tensor:
+        module, name = self._places[weight]
+        return cast(torch.Tensor, module._buffers[name])
 
     @torch.no_grad()
     def synchronize(self, optimizer: Any) -> None:
         """Takes up the masks that changed: by pruning, a checkpoint or a move."""
-        if _parameter_count(optimizer) != self._count:
-            self._choose(optimizer)
-        now = self._fingerprints()
-        if now == self._seen:
-            return
+        if self._extent != (extent := _extent(optimizer)):
+            self._places, self._extent = _masked_weights(optimizer), extent
+            self._packed = {w: mask for w, mask in self._packed.items() if w in self._places}
         changed: dict[torch.Tensor, torch.Tensor | None] = {}
-        for index, layer in enumerate(self._layers):
-            if self._seen and now[index] == self._seen[index]:
+        seen = {}
+        for weight in self._places:
+            mask = self._mask_of(weight)
+            seen[weight] = id(mask), mask._version, mask.data_ptr(), weight.data_ptr()
+            if seen[weight] == self._seen.get(weight):
                 continue
-            weight, old = layer.weight, self._packed.get(layer.weight)
-            if layer.is_pruned():
-                new = _masks.pack(layer.masks[0], weight)
+            old = self._packed.get(weight)
+            if not mask.all():
+                new = _masks.pack(_own_part(mask, weight), _shards.local(weight))
                 if not _same(old, new):
                     changed[weight] = new
                 self._packed[weight] = new
@@ -122,7 +201,7 @@ class Masking:
             self._clear_state(optimizer, [w for w, mask in changed.items() if mask is not None])
         elif changed:
             optimizer.set_masks(changed)
-        self._seen = now
+        self._seen = seen
 
     def _clear_state(self, optimizer: Any, weights: list[torch.Tensor]) -> None:
         self._apply(
@@ -135,14 +214,17 @@ class Masking:
     def _apply(self, pairs: Iterator[tuple[torch.Tensor, torch.Tensor | None]]) -> None:
         """Masks tensors that have the shapes of their weights."""
         alike = []
-        for weight, tensor in pairs:
-            if tensor is None:
+        for weight, whole in pairs:
+            if whole is None:
                 continue
-            if tensor.stride() == weight.stride() and tensor.device == weight.device:
+            tensor, shard = _shards.local(whole), _shards.local(weight)
+            # Quantized state has no floats to zero; masking the weights makes up for that.
+            if not tensor.is_floating_point() or not _is_plain(tensor):
+                continue
+            if tensor.stride() == shard.stride() and tensor.device == shard.device:
                 alike.append((tensor, self._packed[weight]))
             else:
-                layer = next(layer for layer in self._layers if layer.weight is weight)
-                tensor.masked_fill_(~layer.masks[0].to(tensor.device), 0)
+                tensor.masked_fill_(~_own_part(self._mask_of(weight), weight).to(tensor.device), 0)
         _masks.apply_masks(alike)
 
     def _mask_gradients(self) -> None:
@@ -170,7 +252,7 @@ class Masking:
 
     def _after_load(self, _optimizer: Any) -> None:
         """The loaded state may be a dense run's, so the next step hands the masks over again."""
-        self._seen, self._packed = [], {}
+        self._seen, self._packed = {}, {}
 
     def _after_step(self, *_: Any) -> None:
-        _masks.apply_masks(self._packed.items())
+        _masks.apply_masks((_shards.local(weight), mask) for weight, mask in self._packed.items())

@@ -2,15 +2,16 @@
 
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from gpumemd.errors import InvalidArgumentError
-from gpumemd.sparsity import _analysis, _layers, _modules, _optimizers, _state
+from gpumemd.errors import Error
+from gpumemd.sparsity import _analysis, _layers, _modules, _optimizers
+from gpumemd.sparsity._checks import Check
 from gpumemd.sparsity._layers import Layer
 from gpumemd.sparsity._report import Report
 from gpumemd.sparsity._search import SearchSettings, search_channel_order
@@ -64,23 +65,6 @@ def _why_fixed(space: Space, repeat: int, start: int) -> str:
     return ""
 
 
-def _outputs(model: nn.Module, inputs: Any) -> list[torch.Tensor]:
-    with _state.undisturbed(model):
-        model.eval()
-        if isinstance(inputs, Mapping):
-            outputs = model(**inputs)
-        else:
-            outputs = model(*inputs) if isinstance(inputs, tuple) else model(inputs)
-        held = _state.reachable(outputs, skipped=(nn.Module, nn.Parameter))
-        tensors = [x.to(torch.float64, copy=True) for x in held if isinstance(x, torch.Tensor)]
-    if not tensors:
-        raise InvalidArgumentError(
-            f"for example_inputs the model returns a {type(outputs).__name__} that holds no "
-            "tensor, so there is nothing to compare; return a tensor, or leave them out"
-        )
-    return tensors
-
-
 class Permutation:
     """One permutation of a dense model, which leaves what it computes unchanged."""
 
@@ -90,20 +74,24 @@ class Permutation:
         layers: Sequence[Layer],
         optimizers: Sequence[Any],
         shared: Sequence[torch.Tensor],
+        inputs: Any,
     ) -> None:
-        """Other models read the `shared` tensors."""
+        """Other models read the `shared` tensors. The model's outputs for `inputs` are checked."""
+        self._check = Check(model, inputs)
         self._model, self._layers = model, layers
         self._optimizers = [(o, _optimizers.trained_by(o)) for o in optimizers]
         analysis = _analysis.Analysis(model)
         self._bindings, self._assumed_flat = analysis.bindings, analysis.rules.assumed_flat
         self._orders: dict[Space, torch.Tensor] = {}
-        self._failure = ""
+        self._dropped: dict[Space, str] = {}  # Why an order that was found is not used.
+        for module in self._assumed_flat & self._check.not_flat:
+            self._bindings.pin_all(_analysis.tensors_of(module), "a batch norm reads [N, C, L]")
         own = {layer.weight for layer in layers}
         for module in model.modules():
             for key, weight in module.named_parameters(recurse=False):
                 if _layers.mask_key(key) in module._buffers and weight not in own:
                     self._bindings.pin(weight, "a weight has the mask of another pruning")
-        self._bindings.pin_all(shared, "another initialised model shares a layer")
+        self._bindings.pin_all(shared, "another model shares a layer")
         for optimizer, trained in self._optimizers:
             unmovable = [p for p in trained if not _optimizers.can_edit_state(optimizer, p)]
             self._bindings.pin_all(unmovable, f"{type(optimizer).__name__}'s state cannot be moved")
@@ -118,19 +106,6 @@ class Permutation:
                 if not _why_fixed(space, repeat, start):
                     tasks.setdefault(space, _Task(space)).readers.append((binding, start))
         return list(tasks.values())
-
-    def _check_ranks(self, inputs: Any) -> None:
-        """Pins the batch norms that turn out not to take [N, C]."""
-
-        def check(module: nn.Module, args: tuple[Any, ...]) -> None:
-            if args and args[0].dim() != 2:
-                self._bindings.pin_all(_analysis.tensors_of(module), "a batch norm reads [N, C, L]")
-            self._assumed_flat.discard(module)
-
-        with _state.undisturbed(self._model):
-            for module in self._assumed_flat:
-                module.register_forward_pre_hook(check)
-            _outputs(self._model, inputs)
 
     def _search(self, settings: SearchSettings, bar: _ProgressBar) -> None:
         tasks = self._tasks()
@@ -174,9 +149,14 @@ class Permutation:
             if not moves:
                 continue
 
-            def move(_key: str, follower: torch.Tensor, moves: Any = moves) -> None:
-                for binding, index in moves:
+            moved: set[torch.Tensor] = set()  # A wrapper may share state with its optimizer.
+
+            def move(
+                _key: str, follower: torch.Tensor, moves: Any = moves, moved: Any = moved
+            ) -> None:
+                for binding, index in () if follower in moved else moves:
                     binding.permute(follower, index)
+                moved.add(follower)
 
             for optimizer, trained in self._optimizers:
                 if tensor in trained:
@@ -187,18 +167,34 @@ class Permutation:
                 move("gradient", gradient)
                 tensor.grad = gradient.to_sparse(1) if tensor.grad.is_sparse else tensor.grad
 
-    def _differs(self, expected: list[torch.Tensor], inputs: Any) -> bool:
-        """By more than summing in another order explains. TF32 rounds as fp16 does."""
+    def _tolerance(self) -> float:
+        """What summing in another order explains. TF32 rounds as fp16 does."""
         rounding = max(torch.finfo(layer.weight.dtype).eps for layer in self._layers)
-        tolerance = max(8 * rounding, 4e-3 if self._layers[0].weight.is_cuda else 1e-4)
-        return any(
-            bool((old - new).nan_to_num().norm() > tolerance * old.nan_to_num(0, 0, 0).norm())
-            for old, new in zip(expected, _outputs(self._model, inputs), strict=True)
-        )
+        return max(8 * rounding, 4e-3 if self._layers[0].weight.is_cuda else 1e-4)
 
-    def run(self, settings: SearchSettings, inputs: Any, group: Any, show_progress: bool) -> None:
-        if inputs is not None:
-            self._check_ranks(inputs)
+    def _has_other_ranks(self) -> bool:
+        dist = torch.distributed
+        launched = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        return launched or any(hasattr(optimizer, "no_sync") for optimizer, _ in self._optimizers)
+
+    def _drop(self, spaces: list[Space], reason: str) -> None:
+        """For a reason that depends on the inputs, which another rank may not share."""
+        if spaces and self._has_other_ranks():
+            raise Error(
+                f"nothing was pruned, since the ranks might permute differently: {reason}; "
+                "give other example_inputs, or none"
+            )
+        for space in spaces:
+            self._orders.pop(space, None)
+            self._dropped[space] = reason
+
+    def _drop_unreached(self, used: set[torch.Tensor]) -> None:
+        for name, tensor in (*self._model.named_parameters(), *self._model.named_buffers()):
+            for binding in () if tensor in used else self._bindings.of.get(tensor, {}).values():
+                spaces = [space for space, _, _ in binding.parts() if space in self._orders]
+                self._drop(spaces, f"example_inputs never reach {name!r}")
+
+    def run(self, settings: SearchSettings, group: Any, show_progress: bool) -> None:
         bar = _ProgressBar(show_progress)
         try:
             self._search(settings, bar)
@@ -210,13 +206,18 @@ class Permutation:
         self._orders = {
             space: order for space, order in self._orders.items() if (order.diff() != 1).any()
         }
+        self._drop_unreached(self._check.used)
         if not self._orders:
             return
-        expected = None if inputs is None else _outputs(self._model, inputs)
         self._move(self._orders)
-        if expected is not None and self._differs(expected, inputs):
-            self._move({space: order.argsort() for space, order in self._orders.items()})
-            self._orders, self._failure = {}, "it changed the output for example_inputs"
+        holds = False
+        try:
+            holds = self._check.holds(self._tolerance())
+        finally:
+            if not holds:
+                self._move({space: order.argsort() for space, order in self._orders.items()})
+        if not holds:
+            self._drop(list(self._orders), "it changed the output for example_inputs")
         for module in self._assumed_flat:
             checked = _modules.check_flat_input in module._forward_pre_hooks.values()
             if not checked and any(map(self.moved, _analysis.tensors_of(module))):
@@ -233,5 +234,5 @@ class Permutation:
             if binding is None:
                 row.permutation_note = self._bindings.why_pinned(layer.weight) or "no trace uses it"
             elif not row.permuted:
-                reasons = filter(None, (_why_fixed(*part) for part in binding.parts()))
-                row.permutation_note = next(reasons, self._failure or "no better order was found")
+                reasons = (_why_fixed(*p) or self._dropped.get(p[0]) for p in binding.parts())
+                row.permutation_note = next(filter(None, reasons), "no better order was found")

@@ -47,7 +47,7 @@ class _Call(nn.Module):
         return getattr(self.block, self._method)(**arguments)
 
 
-class _UntracedUses(TorchFunctionMode):
+class UntracedUses(TorchFunctionMode):
     """Collects the tensors that a forward computes with behind the tracer's back."""
 
     def __init__(self) -> None:
@@ -220,7 +220,7 @@ def _paths(call: _Call, training: bool, closed: set[type], items: int) -> list[T
             with _state.undisturbed(call.block), torch.set_grad_enabled(training):
                 for module in call.block.modules():
                     module.training = training
-                with _UntracedUses() as untraced, _without_collection():
+                with UntracedUses() as untraced, _without_collection():
                     graph = tracer.trace(call)
                     stored = tracer.stored()
                 seen = tracer.called, tracer.entered, tracer.visible

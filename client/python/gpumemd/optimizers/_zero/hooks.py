@@ -1,13 +1,11 @@
 """Hooks that tell an optimizer of backward's progress, without keeping it alive."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
-
-from gpumemd.errors import Error
 
 _watchers: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call, unused-ignore]
 
@@ -15,7 +13,7 @@ _watchers: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call, unused-i
 def watch(parameter: torch.Tensor, method: Callable[[torch.Tensor], None] | None) -> None:
     """Replaces the parameter's watcher, since an earlier optimizer would take its gradients."""
     if parameter in _watchers:
-        _watchers.pop(parameter)[0].remove()
+        _watchers.pop(parameter).remove()
     if method is None:
         return
     reference = weakref.WeakMethod(method)
@@ -28,15 +26,7 @@ def watch(parameter: torch.Tensor, method: Callable[[torch.Tensor], None] | None
     required = parameter.requires_grad
     handle = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call, unused-ignore]
     parameter.requires_grad_(required)
-    _watchers[parameter] = handle, reference
-
-
-def require_unwatched(parameters: Iterable[torch.Tensor]) -> None:
-    """For clip_grad_norm_, which would find no gradients."""
-    if _watchers and any(p in _watchers and _watchers[p][1]() for p in parameters):
-        raise Error(
-            "a DistributedFusedAdam holds these gradients; use its clip_grad_norm or max_grad_norm"
-        )
+    _watchers[parameter] = handle
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -1,13 +1,14 @@
 """The grid of ranks: shards by replicas."""
 
 import ctypes
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from gpumemd import _native, _torch
-from gpumemd._collectives import abi
+from gpumemd._collectives import abi, batch_norms
 from gpumemd._collectives.group import native_communicator
 from gpumemd._native import library
 from gpumemd.errors import InvalidArgumentError
@@ -28,11 +29,27 @@ class Grid:
                 f"{self.shards.size} of distributed_process_group times the {self.replica_count} "
                 "of redundant_process_group; make the groups a grid"
             )
+        self._has_batch_norms: bool | None = None
+        # The sharded optimizers that use this communicator, oldest first.
+        self._enrolled = vars(self.everyone).setdefault("sharded", weakref.WeakKeyDictionary())
 
-    def shared_with_batch_norms(self) -> bool:
-        """Their collectives must fall between the same buckets on every rank."""
+    def enrol(self, optimizer: Any) -> None:
+        """Call it whenever the optimizer has new parameters."""
+        self._has_batch_norms = None
+        self._enrolled.setdefault(optimizer)
+
+    def optimizers(self) -> list[Any]:
+        """Those that share the group, in the order in which every rank ends their rounds."""
+        return list(self._enrolled)[::-1]
+
+    def may_overlap(self, optimizer: Any, parameters: Iterable[torch.Tensor]) -> bool:
+        """Whether its buckets may be sent during backward, where no other collective can be."""
+        if self._has_batch_norms is None:
+            self._has_batch_norms = batch_norms.are_among(parameters)
         groups = (self.everyone, self.shards, self.replicas)
-        return any(getattr(group, "used_in_backward", False) for group in groups)
+        if self._has_batch_norms or any(map(batch_norms.use, groups)):
+            return False
+        return self.optimizers()[0] is optimizer
 
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
         """Gives every rank the first rank's values of dense tensors."""

@@ -137,6 +137,7 @@ class Shards:
         self._deferring = bool(options.overlap_parameter_sync) and communicator.size > 1
         self._deferred = False
         self._in_round: set[int] = set()
+        self.copied: list[torch.Tensor] = []  # The parameters whose `grad` was lent as a copy.
         self._unread: dict[int, list[torch.Tensor]] = collections.defaultdict(list)  # By bucket.
         self._reduced = ctypes.c_uint32()
 
@@ -148,6 +149,14 @@ class Shards:
 
     def has_master(self, parameter: torch.Tensor) -> bool:
         return bool(self._places[self.index[parameter]].has_master)
+
+    @functools.cached_property
+    def state_keys(self) -> dict[torch.Tensor, dict[str, None]]:
+        """Those of `read_state`, for each parameter."""
+        return {p: dict.fromkeys(("step", *self._arrays(p))) for p in self.parameters}
+
+    def _arrays(self, parameter: torch.Tensor) -> Sequence[str]:
+        return ARRAYS[: 2 + self.has_master(parameter)]
 
     def gradient_view(self, parameter: torch.Tensor) -> torch.Tensor:
         i = self.index[parameter]
@@ -213,16 +222,16 @@ class Shards:
     def lend_gradients(self) -> list[torch.Tensor]:
         """On a lone rank. The caller holds the result until it has queued their use."""
         self.zero_gradients()
+        self.copied = []
         addresses = _torch_reader.read_gradients(self.parameters, self._usable_layouts)
         if addresses is not None and self._usable_items and 0 not in addresses:
             self._usable_items[1::2] = addresses
             self._add(self._usable_items)
             return []
         items, tensors = self._gradients(range(len(self.parameters)))
-        usable = len(tensors) == len(self.parameters) and all(
-            tensor is p.grad for tensor, p in zip(tensors, self.parameters, strict=True)
-        )
-        if usable:
+        lenders = zip((self.parameters[i] for i in items[::2]), tensors, strict=True)
+        self.copied = [p for p, tensor in lenders if tensor is not p.grad]
+        if len(tensors) == len(self.parameters) and not self.copied:
             _torch_reader.read_gradients(self.parameters, self._usable_layouts, learn=True)
             self._usable_items = items
         self._add(items)
@@ -406,7 +415,7 @@ class Shards:
         """Collective. Without `keep`, this rank only sends its part."""
         self._require_weights_of_master(parameter)
         self._follow(parameter)
-        names = ARRAYS[: 2 + self.has_master(parameter)] if keep else ()
+        names = self._arrays(parameter) if keep else ()
         state = {name: slices.host_array(parameter) for name in names}
         native = abi.State(*_addresses(state))
         library.gpumemd_zero_read_state(

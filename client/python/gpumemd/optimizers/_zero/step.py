@@ -1,6 +1,7 @@
 """What a step is told: hyperparameters, and the scaling that was put off until then."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from gpumemd.optimizers.rules import moment_options
 
 
 class Scaling:
-    """Unscaling and clipping change no gradient: they add up to one divisor on the device."""
+    """Unscaling and clipping add up to one divisor on the device, which the step applies."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -27,6 +28,11 @@ class Scaling:
         self._overflow: torch.Tensor | None = None
         # Of the divided gradients, if it is known; it saves the step a pass.
         self.squared_norm: torch.Tensor | None = None
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether the gradients are yet to be unscaled or clipped."""
+        return self._divisor is not None
 
     def divide(self, by: torch.Tensor) -> None:
         by = by.to(self._device, torch.float32).reshape(())
@@ -74,6 +80,7 @@ class Scaling:
         )
         if scale is not None and not self._unscaled:
             self.divide(scale)
+            self._unscaled = True
         if overflow is None:
             overflow = self._overflow
         checks = self._divisor is not None or overflow is not None
@@ -90,8 +97,14 @@ class Scaling:
             overflow=_address(overflow),
         )
 
+    def unscale_copied(self, gradients: Iterable[torch.Tensor]) -> None:
+        """For those of which a lone rank's step has unscaled only a copy."""
+        for gradient in gradients if self._unscaled else ():
+            gradient.detach().div_(self._divisor)
+
     def _group(self, optimizer: Any, group: dict[str, Any]) -> tuple[Any, ...]:
         options = moment_options(group, decoupled_decay=optimizer.adam_w_mode)
+        options = options.unscaling(self._unscaled and optimizer._lends())
         rate = group["lr"]
         if optimizer.capturable and self._device.type == "cuda":
             rate = group["lr"] = torch.as_tensor(rate, dtype=torch.float32, device=self._device)
