@@ -81,8 +81,10 @@ def measure_rules(compare: Comparison) -> None:
 def measure_scaled(compare: Comparison) -> None:
     parameters = tensors(compare.bench, compare.shapes)
     adamw = torch.optim.AdamW(parameters, fused=True)
-    # With a scale of 1, unscaling again and again leaves the gradients as they are.
-    theirs = torch.amp.GradScaler(compare.bench.device, init_scale=1)
+    # Unscaling again and again must leave the gradients near their size. At exactly 1, our step
+    # would not write them back.
+    scale = 1.0001
+    theirs = torch.amp.GradScaler(compare.bench.device, init_scale=scale)
     theirs.scale(parameters[0].sum())
 
     def stock() -> None:
@@ -94,8 +96,8 @@ def measure_scaled(compare: Comparison) -> None:
     compare.peer("GradScaler, clip_grad_norm_ and AdamW", stock)
     adamw.state.clear()
     adam = optimizers.FusedAdam(parameters, weight_decay=0.01, max_grad_norm=1.0)
-    ours = optimizers.LossScaler(1)
-    compare.ours("LossScaler and FusedAdam, clipping", lambda: (ours.step(adam), ours.update()), 32)
+    ours = optimizers.LossScaler(scale)
+    compare.ours("LossScaler and FusedAdam, clipping", lambda: (ours.step(adam), ours.update()), 36)
     compare.ours("GradScaler and FusedAdam, clipping", lambda: (theirs.step(adam), theirs.update()))
 
 

@@ -70,8 +70,9 @@ def measure_step(bench: Bench) -> None:
     adamw = torch.optim.AdamW(parameters, fused=True)
     fused = FusedAdam(parameters, weight_decay=0.01)
     # A scale that stays at 1 leaves the gradients as they are from step to step.
-    theirs = torch.amp.GradScaler(bench.device, init_scale=1, growth_interval=10**9)
-    ours = LossScaler(init_scale=1, growth_interval=10**9)
+    # At a scale of exactly 1, our step would not write the gradients back.
+    theirs = torch.amp.GradScaler(bench.device, init_scale=1.0001, growth_interval=10**9)
+    ours = LossScaler(init_scale=1.0001, growth_interval=10**9)
     for scaler in (theirs, ours):
         scaler.scale(torch.ones((), device=bench.device))
 

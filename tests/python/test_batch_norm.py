@@ -307,6 +307,7 @@ def test_more_than_2_to_the_31_elements(shape):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 def test_a_layer_is_traced_for_evaluation_only():
     layer, x = random_layer(3, fuse_relu=True), torch.randn(4, 3)
     with pytest.raises(gpumemd.Error, match="call eval"):

@@ -238,7 +238,7 @@ def weight_in(memory, device, request):
 
 @pytest.mark.parametrize("memory", ["torch", "pool"])
 def test_every_watch_notices_every_write_and_no_read(device, request, memory):
-    for name, write in sorted(WRITES.items(), key=lambda item: item[0] == "new data"):
+    for name, write in WRITES.items():
         weight = weight_in(memory, device, request)
         address = weight.data_ptr()
         first, second = Watch(weight), Watch(weight)

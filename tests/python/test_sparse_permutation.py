@@ -520,7 +520,7 @@ def test_a_batch_norm_over_another_dimension_is_noticed():
     torch.testing.assert_close(model(x[0]), checked(x[0]))
 
 
-@pytest.mark.skipif(torch.__version__ >= "2.16", reason="this PyTorch has no TorchScript")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_a_permuted_batch_norm_can_be_scripted():
     model, x = with_flat_norm(), torch.randn(VECTOR)

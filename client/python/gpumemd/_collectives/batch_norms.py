@@ -17,7 +17,7 @@ from gpumemd._collectives.native import NativeCommunicator
 _weights: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
 
 
-def _synchronised(kind: type, inherited: bool = False) -> list[type]:
+def _synchronised(kind: type[object], inherited: bool = False) -> list[type]:
     """PyTorch's, Apex's and ours have one name. Returns those below `kind`, with subclasses."""
     found = inherited or kind.__name__ == "SyncBatchNorm"
     return [kind] * found + [

@@ -181,8 +181,9 @@ class Plan:
         self._call(
             library.gpumemd_optimizer_step, self._input(groups, gradients, max_grad_norm, scalars)
         )
-        for gradient in gradients.originals if scalars.loss_scale is not None else ():
-            gradient.detach().div_(scalars.loss_scale)
+        if scalars.loss_scale is not None:
+            for gradient in gradients.originals:
+                gradient.detach().div_(scalars.loss_scale)
 
     def set_mask(self, parameter: torch.Tensor, mask: torch.Tensor | None) -> None:
         address = None if mask is None else mask.data_ptr()

@@ -17,9 +17,9 @@ class Holders(NamedTuple):
     shared: list[torch.Tensor]
 
 
-def _with_subclasses(kind: type) -> Iterator[type]:
+def _with_subclasses(kind: type[object]) -> Iterator[type]:
     yield kind
-    for derived in type.__subclasses__(kind):
+    for derived in kind.__subclasses__():
         yield from _with_subclasses(derived)
 
 

@@ -80,7 +80,7 @@ def _masked_weights(optimizer: Any) -> dict[torch.Tensor, tuple[nn.Module, str]]
         flattened = getattr(parameter, "_modules", ())
         if parameter in places:
             found[parameter] = module, name = places[parameter]
-            if parameter.shape == module._buffers[name].shape:
+            if parameter.shape == module.get_buffer(name).shape:
                 continue
         elif not flattened or set(modules).isdisjoint(flattened):
             continue

@@ -99,8 +99,9 @@ class Scaling:
 
     def unscale_copied(self, gradients: Iterable[torch.Tensor]) -> None:
         """For those of which a lone rank's step has unscaled only a copy."""
-        for gradient in gradients if self._unscaled else ():
-            gradient.detach().div_(self._divisor)
+        if self._unscaled and self._divisor is not None:
+            for gradient in gradients:
+                gradient.detach().div_(self._divisor)
 
     def _group(self, optimizer: Any, group: dict[str, Any]) -> tuple[Any, ...]:
         options = moment_options(group, decoupled_decay=optimizer.adam_w_mode)
