@@ -69,8 +69,8 @@ def measure_step(bench: Bench) -> None:
     masks = {weight: create_mask(weight) for weight in model.prunable()}
     adamw = torch.optim.AdamW(parameters, fused=True)
     fused = FusedAdam(parameters, weight_decay=0.01)
-    # A scale that stays at 1 leaves the gradients as they are from step to step.
-    # At a scale of exactly 1, our step would not write the gradients back.
+    # The gradients must keep their size from step to step. At a scale of exactly 1, our step would
+    # not write them back.
     theirs = torch.amp.GradScaler(bench.device, init_scale=1.0001, growth_interval=10**9)
     ours = LossScaler(init_scale=1.0001, growth_interval=10**9)
     for scaler in (theirs, ours):

@@ -11,7 +11,7 @@ from test_sparse_asp import assert_product, example, is_two_of_four, mask_of, ml
 from test_sparse_permutation import VECTOR, Net, between, linear, permute
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -147,6 +147,15 @@ def on_two_ranks(state, store):
                 optimizer.zero_grad()
         assert keeps_its_masks(twin)
         assert_close([p.full_tensor() for p in model.parameters()], list(twin.parameters()))
+
+    for originals in (False, True):
+        model = mlp()
+        ASP.prune_trained_model(model)
+        flat = FullyShardedDataParallel(
+            model, device_id=torch.device("cpu"), use_orig_params=originals
+        )
+        with pytest.raises(gpumemd.Error, match="would train dense"):
+            torch.optim.SGD(flat.parameters()).step()
 
     model = experts()
     before = copy.deepcopy(model.state_dict())
