@@ -43,13 +43,24 @@ def test_an_evaluator_gets_what_load_state_dict_gives(dtype, device):
     assert bits_of(evaluator.state_dict()) == bits_of(expected.state_dict())
 
 
+def rounded_once(values, dtype):
+    """An older PyTorch goes from float64 to 16 bits through float32, and can be one step off."""
+    best = values.to(dtype)
+    for step in (-1, 1) if dtype.itemsize == 2 else ():
+        other = (best.view(torch.int16) + step).view(dtype)
+        is_nearer = (other.double() - values).abs() < (best.double() - values).abs()
+        best = torch.where(is_nearer & best.isfinite(), other, best)
+    return best
+
+
 def test_every_float_is_rounded_as_pytorch_does(device):
     """The tensors take several blocks each, and have ties, subnormals and values that overflow."""
     torch.manual_seed(0)
     bits = torch.arange(-(2**15), 2**15).to(torch.int16)
     halves = torch.cat([bits.view(dtype).double() for dtype in FLOATS[1:3]])
     middles = (halves[1:] + halves[:-1]) / 2
-    values = torch.cat([halves, middles, torch.randn(300_001, dtype=torch.float64)])
+    near = middles * (1 - 2**-40), middles * (1 + 2**-40)
+    values = torch.cat([halves, middles, *near, torch.randn(300_001, dtype=torch.float64)])
     model = nn.Module()
     for number, dtype in enumerate(FLOATS):
         model.register_buffer(f"b{number}", values.to(dtype, copy=True))
@@ -57,7 +68,7 @@ def test_every_float_is_rounded_as_pytorch_does(device):
     for (name, stored), dtype in itertools.product(model.named_buffers(), FLOATS):
         room = torch.ones(len(values) + 1, dtype=dtype, device=device)
         gpumemd.copy_weights("job", {name: room[:-1]})
-        expected = torch.cat([stored.to(dtype), torch.ones(1, dtype=dtype)])
+        expected = torch.cat([rounded_once(stored, dtype), torch.ones(1, dtype=dtype)])
         torch.testing.assert_close(room.cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 

@@ -1,6 +1,9 @@
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <cstring>
 #include <map>
+#include <type_traits>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -35,11 +38,19 @@ struct Plan {
   std::vector<Conversion> conversions;
 };
 
-// PyTorch too converts a float64 to 16 bits by way of a float32.
 struct Float64 {
   using Storage = double;
   static float Widen(double value) { return static_cast<float>(value); }
   static double Narrow(float value) { return value; }
+  // Cuts the value short, and sets the last bit if that lost any. Rounding the
+  // result to 16 bits then gives what one rounding of the value would.
+  static float RoundToOdd(double value) {
+    const float nearest = Widen(value);
+    if (nearest == value || std::isnan(value)) return nearest;
+    const uint32_t excess = std::abs(nearest) > std::abs(value) ? 1 : 0;
+    return std::bit_cast<float>((std::bit_cast<uint32_t>(nearest) - excess) |
+                                1);
+  }
 };
 
 // Calls `body` with the format of `dtype`. False if it is none that converts.
@@ -68,7 +79,12 @@ void ConvertRange(char* to, const char* from, uint64_t count) {
   for (uint64_t i = 0; i < count; ++i) {
     typename From::Storage value = 0;
     std::memcpy(&value, from + i * sizeof(value), sizeof(value));
-    const typename To::Storage result = To::Narrow(From::Widen(value));
+    typename To::Storage result = 0;
+    if constexpr (std::is_same_v<From, Float64> && sizeof(result) == 2) {
+      result = To::Narrow(Float64::RoundToOdd(value));
+    } else {
+      result = To::Narrow(From::Widen(value));
+    }
     std::memcpy(to + i * sizeof(result), &result, sizeof(result));
   }
 }
