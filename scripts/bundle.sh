@@ -9,6 +9,7 @@ rm -rf "$bundle"
 mkdir -p "$bundle"/{bin,lib}
 
 cp -r build/bin/* "$bundle/bin"
+rm "$bundle/bin/sixth_gpu_test" # It is large, and runs only on the fake driver.
 find build/lib -name '*.so*' -exec cp -P {} "$bundle/lib" \;
 # The C and C++ runtimes, OpenSSL 3, the driver and NCCL are the GPU machine's own.
 find build/bin build/lib -type f -exec ldd {} + |

@@ -85,8 +85,8 @@ def test_drain_and_vacate_touch_one_gpu_of_eight(eight_gpu_node):
 
 
 def test_resume_and_snapshots_touch_only_the_gpus_that_they_are_given(bin_dir, tmp_path):
-    if not (bin_dir / "fake_driver").exists():
-        pytest.skip("the fake driver needs a build with CUDA's headers")
+    if not (bin_dir / "sixth_gpu_test").exists():
+        pytest.skip("its program needs a build with CUDA, and is not in the GPU bundle")
     gpus = FakeGpus(tmp_path / "dev", bin_dir, count=8)
     environment = os.environ | gpus.environment | {"CUDA_VISIBLE_DEVICES": "7,6,5,4,3,1,2,0"}
     with subprocess.Popen([bin_dir / "sixth_gpu_test"], env=environment) as program:

@@ -139,10 +139,10 @@ class NcclCollectives final : public Collectives {
   void Drain() override {
     const DeviceScope scope(nccl_.ordinal);
     // Now, since a farewell comes next and only the first word counts.
-    if (!AwaitQueueUnder(1).ok() || !AwaitReplays().ok() || !status().ok()) {
-      return peers_.RaiseAlarm();
+    if (!AwaitQueueUnder(1).ok() || !AwaitReplays().ok() || !status().ok() ||
+        !AwaitReceipts()) {
+      peers_.RaiseAlarm();
     }
-    AwaitReceipts();
   }
 
   void Shut() override {
@@ -306,18 +306,20 @@ class NcclCollectives final : public Collectives {
       }
     }
     awaiting_replays_ = false;
-    return absl::OkStatus();
+    // A fault in a replay fails every later call.
+    return RecordFailure(ToStatus(cudaFree(nullptr), "finish the queued work"));
   }
 
-  // Gives up after the timeout, or once the group has broken.
-  void AwaitReceipts() {
+  // Returns false if a peer that is still there may lack this rank's data.
+  bool AwaitReceipts() {
     for (const absl::Time start = absl::Now();;) {
       std::unique_lock lock(mutex_);
       const absl::Duration waited = absl::Now() - start;
-      if (peers_.receipts()->Collect(deliveries_.sent()) || !status().ok() ||
-          peers_.Listen() != Tidings::kNone || waited > nccl_.timeout) {
-        return;
+      if (peers_.receipts()->Collect(deliveries_.sent()) ||
+          peers_.Listen() != Tidings::kNone) {
+        return true;
       }
+      if (!status().ok() || waited > nccl_.timeout) return false;
       lock.unlock();
       PausePolling(waited);
     }

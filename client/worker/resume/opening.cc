@@ -280,6 +280,7 @@ absl::StatusOr<bool> Opening::CheckCopy(const Candidate& candidate) {
       uploaded_ = *std::move(uploaded);
       return true;
     }
+    if (!absl::IsAborted(uploaded.status())) return uploaded.status();
   } else if (in_view_ && checkpoint::MatchesDigests(slot->commit, *in_view_)
                              .value_or(false)) {
     return true;
@@ -322,7 +323,7 @@ absl::StatusOr<std::shared_ptr<const Placement>> Opening::Upload(
   RETURN_IF_ERROR(job_.digester->Plan(*commit.table, placement->data, stream));
   ASSIGN_OR_RETURN(const auto sums, job_.digester->Take(stream));
   if (const state::Block* block = FirstDifference(commit, sums, true)) {
-    return absl::InternalError(
+    return absl::AbortedError(
         Quote(block->name) +
         " changed on its way from the host copy, which is "
         "whole; check the GPU with `gpumemctl doctor`, and start again");

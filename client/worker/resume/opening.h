@@ -90,7 +90,8 @@ class Opening {
   // Whether this rank's copy of the commit is whole. A slot that is not is
   // dropped.
   absl::StatusOr<bool> CheckCopy(const Candidate& candidate);
-  // Fills the live copy from the slot, and checks its digests there.
+  // Fills the live copy from the slot, and checks its digests there. ABORTED
+  // if they differ.
   absl::StatusOr<std::shared_ptr<const Placement>> Upload(
       const checkpoint::Slot& slot);
   absl::Status Restore(const checkpoint::Slot& slot);

@@ -15,7 +15,8 @@ from gpumemd._collectives import abi
 from gpumemd._native import library
 from gpumemd.errors import InvalidArgumentError
 
-_open: "weakref.WeakSet[NativeCommunicator]" = weakref.WeakSet()
+# In the order of their making, which all ranks share: closing one may wait for its peers.
+_open: "weakref.WeakKeyDictionary[NativeCommunicator, None]" = weakref.WeakKeyDictionary()
 
 
 class NativeCommunicator(_native.Handle):
@@ -30,7 +31,7 @@ class NativeCommunicator(_native.Handle):
         self.backend: str = info.backend.decode(errors="replace")
         self._bound: dict[torch.device, NativeCommunicator] = {}
         self._process = os.getpid()
-        _open.add(self)
+        _open[self] = None
 
     def on(self, device: torch.device) -> "NativeCommunicator":
         """The same group on `device`. The first call that names a GPU is collective."""
