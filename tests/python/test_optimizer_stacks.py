@@ -156,6 +156,8 @@ def test_a_scaled_step_leaves_the_gradients_unscaled(device, name, scaler):
     torch.manual_seed(0)
     forms = [((5000,), torch.float32), ((4099,), torch.bfloat16), ((2050,), torch.float16)]
     forms += [((3, 5), torch.float32)]
+    if (device, scaler) == ("cuda", "GradScaler"):  # Its own check takes no bfloat16 there.
+        forms[1] = (4099,), torch.float32
     true = [(torch.randint(-8, 9, shape) / 64).to(device, dtype) for shape, dtype in forms]
     ours, plain = ([nn.Parameter(torch.ones_like(g)) for g in true] for _ in range(2))
     options = {"max_grad_norm": 1.0} | ({"master_weights": True} if name in RULES else {})

@@ -115,7 +115,8 @@ def sleep_beside_a_live_group(state, directory):
     dist.destroy_process_group()
     pool.source.sleep()
     pool.source.wake()
-    return kept.unique().tolist()
+    # PyTorch 2.11 would register any new segment with the group that is gone, and fail.
+    return kept.cpu().unique().tolist()
 
 
 @pytest.mark.gpu
