@@ -48,7 +48,7 @@ add_library(gpumemd_node STATIC
   node/gpu_finder.cc
   node/event_log.cc node/janitor.cc node/job_progress.cc node/leftovers.cc
   node/logout.cc node/memory_api.cc node/memory_api_requests.cc node/node.cc
-  node/paging.cc node/sleeper.cc node/vault.cc
+  node/paging.cc node/sleeper.cc node/stranded.cc node/vault.cc
   store/journal.cc store/keeper.cc store/keeper_link.cc store/keeper_store.cc
   store/ledger_file.cc store/record_store.cc store/systemd_store.cc)
 target_link_libraries(gpumemd_node PUBLIC gpumemd_daemon_proto gpumemd_config
@@ -62,7 +62,7 @@ add_executable(gpumemd
   service/outbox.cc service/snapshot_call.cc
   service/tcp_listeners.cc service/tls_files.cc)
 target_link_libraries(gpumemd PRIVATE gpumemd_node gpumemd_service_proto
-  gRPC::grpc++_reflection CLI11::CLI11 OpenSSL::SSL PkgConfig::PROMETHEUS
-  PkgConfig::SYSTEMD)
+  gpumemd_admin_client gRPC::grpc++_reflection CLI11::CLI11 OpenSSL::SSL
+  PkgConfig::PROMETHEUS PkgConfig::SYSTEMD)
 
 add_subdirectory(ctl)

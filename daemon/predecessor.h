@@ -2,7 +2,9 @@
 #define GPUMEMD_DAEMON_PREDECESSOR_H_
 
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "absl/status/status.h"
@@ -24,9 +26,13 @@ void AwaitDisplacedDaemon(const std::string& directory);
 absl::Status CheckCanInherit(const std::string& directory,
                              uint64_t descriptor_limit);
 
-// Fails if a daemon serves GPUs there, and this one still awaits them.
-absl::Status CheckNoGpuIsLost(const std::string& directory,
-                              const MissingGpus& missing);
+// Fails if a daemon there serves a GPU that `backends` lack, and either a pool
+// lies on it or this daemon still awaits its GPUs. Fails too if that daemon
+// does not answer.
+absl::Status CheckNoGpuIsLost(
+    const std::string& directory,
+    std::span<const std::unique_ptr<Backend>> backends,
+    const MissingGpus& missing);
 
 }  // namespace gpumemd
 

@@ -320,7 +320,8 @@ absl::StatusOr<bool> ServeUntilStopped(const ServeOptions& options) {
   // All that can be done while the old daemon still serves.
   if (options.take_over) {
     FindDevices(parts);
-    RETURN_IF_ERROR(CheckNoGpuIsLost(options.directory, parts.missing_gpus));
+    RETURN_IF_ERROR(CheckNoGpuIsLost(options.directory, parts.backends,
+                                     parts.missing_gpus));
     RETURN_IF_ERROR(FrontDoor::Rehearse(options.directory, config));
     RETURN_IF_ERROR(CheckCanInherit(options.directory, parts.descriptor_limit));
   }

@@ -63,6 +63,7 @@ std::string PidOf(const v1::Holder& holder) {
 
 std::string HoldersOf(const v1::Pool& pool) {
   if (pool.holders().empty()) {
+    if (!pool.has_idle_time()) return "waits for its GPU";
     return "idle for " + FormatAge(absl::Now() - FromProto(pool.idle_time()));
   }
   std::vector<std::string> holders;

@@ -7,6 +7,13 @@
 #include "proto/times.h"
 
 namespace gpumemd {
+namespace {
+
+bool IsIdle(const PoolEntry& pool) {
+  return pool.leases.empty() && pool.resource().has_idle_time();
+}
+
+}  // namespace
 
 std::string LocationIn(const PoolEntry& pool, v1::PoolState state) {
   if (state == v1::POOL_STATE_AWAKE) return pool.device();
@@ -40,14 +47,42 @@ Change PlanLeaseAsleep(const Ledger& ledger, Id lease, bool asleep) {
   return change;
 }
 
+Change PlanStartOver(const Ledger& ledger, const PoolEntry& pool,
+                     const std::string& device) {
+  Change change;
+  v1::Pool& resource = EditPool(change, ledger, pool);
+  resource.set_device(device);
+  resource.set_version(0);
+  resource.clear_suspect();
+  change.mutable_erase()->Add(pool.batches.begin(), pool.batches.end());
+  change.mutable_erase()->Add(pool.segments.begin(), pool.segments.end());
+  return change;
+}
+
+Change PlanIdleClocks(const Ledger& ledger, const Policy& policy,
+                      absl::Time now) {
+  Change change;
+  for (const auto& [id, pool] : ledger.pools()) {
+    const bool served = policy.device_bytes.contains(pool.device());
+    if (served == pool.resource().has_idle_time()) continue;
+    v1::Pool& resource = EditPool(change, ledger, pool);
+    if (served) {
+      *resource.mutable_idle_time() = ToProto(now);
+    } else {
+      resource.clear_idle_time();
+    }
+  }
+  return change;
+}
+
 IdleAction DecideIdle(const Ledger& ledger, const PoolEntry& pool,
                       absl::Duration idle_sleep, absl::Time now) {
-  if (!pool.leases.empty()) return IdleAction::kNone;
+  if (!IsIdle(pool)) return IdleAction::kNone;
   const v1::Pool& resource = pool.resource();
   const absl::Duration idle = now - FromProto(resource.idle_time());
   const absl::Duration ttl = FromProto(resource.ttl());
   const auto goes_along = [&](const PoolEntry* part) {
-    return part->leases.empty() && FromProto(part->resource().ttl()) <= ttl &&
+    return IsIdle(*part) && FromProto(part->resource().ttl()) <= ttl &&
            now - FromProto(part->resource().idle_time()) >= ttl;
   };
   if (resource.has_ttl() && idle >= ttl &&

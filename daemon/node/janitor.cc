@@ -5,6 +5,7 @@
 #include <sys/eventfd.h>
 
 #include <array>
+#include <utility>
 #include <vector>
 
 #include "daemon/ledger/pools.h"
@@ -24,7 +25,11 @@ Janitor::Janitor(Node& node, Sleeper& sleeper)
       sleeper_(sleeper),
       stop_(eventfd(0, EFD_CLOEXEC)),
       keeper_thread_(&Janitor::WatchKeeper, this),
-      idle_thread_(&Janitor::WatchIdlePools, this) {}
+      idle_thread_(&Janitor::WatchIdlePools, this) {
+  // The GPUs may come before the first round.
+  const Node::Lock lock = node_.Acquire();
+  SetIdleClocks();
+}
 
 Janitor::~Janitor() {
   eventfd_write(stop_.get(), 1);
@@ -59,6 +64,7 @@ void Janitor::WatchIdlePools() {
     const absl::Time now = absl::Now();
     std::erase_if(retry_times_,
                   [&](const auto& entry) { return entry.second <= now; });
+    if (node_.CheckRunning().ok()) SetIdleClocks();
     // Tend may drop the lock.
     const std::map<Id, PoolEntry>& pools = node_.ledger().pools();
     for (auto next = pools.begin();
@@ -68,6 +74,11 @@ void Janitor::WatchIdlePools() {
       next = pools.upper_bound(id);
     }
   }
+}
+
+void Janitor::SetIdleClocks() {
+  Change change = PlanIdleClocks(node_.ledger(), node_.policy(), absl::Now());
+  if (!change.put().empty()) node_.CommitFact(std::move(change));
 }
 
 void Janitor::Tend(Node::Lock& lock, Id id) {

@@ -19,6 +19,8 @@ class Janitor {
  private:
   void WatchKeeper();
   void WatchIdlePools();
+  // Needs the node's lock.
+  void SetIdleClocks();
   void Tend(Node::Lock& lock, Id id);
 
   Node& node_;

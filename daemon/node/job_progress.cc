@@ -83,4 +83,17 @@ std::map<std::string, JobProgress> ReadJobProgress(Node& node,
   });
 }
 
+std::optional<v1::SafeStep> ReadSafeStepOfRank(Node& node, Node::Lock& lock,
+                                               const PoolEntry& live) {
+  const PoolEntry* copies =
+      node.ledger().FindPoolByName(live.name() + "." + kCopiesPart);
+  if (copies == nullptr) return std::nullopt;
+  const std::optional<JobMember> own = JobMemberOf(live.resource());
+  const std::optional<JobMember> other = JobMemberOf(copies->resource());
+  if (!own || !other || own->job != other->job) return std::nullopt;
+  RankPlaces places = {{live.name(), FindStatus(node, *copies)}};
+  return Unlocked(lock,
+                  [&] { return ReadSafeStep(std::exchange(places, {})); });
+}
+
 }  // namespace gpumemd

@@ -15,7 +15,7 @@ struct JobProgress {
   bool running = false;
   // The least that the job's ranks on this node report, and never from the
   // future. Null if a rank reports none, or its copies pool is missing or
-  // asleep. It is the job's own word, so nothing may depend on it.
+  // asleep. It is the job's own word, so only its own pools may depend on it.
   std::optional<v1::SafeStep> safe_step;
 };
 
@@ -23,6 +23,10 @@ struct JobProgress {
 // jobs' memory, which may have been swapped out.
 std::map<std::string, JobProgress> ReadJobProgress(Node& node,
                                                    Node::Lock& lock);
+
+// What the rank with this live pool reports, likewise. May drop the lock.
+std::optional<v1::SafeStep> ReadSafeStepOfRank(Node& node, Node::Lock& lock,
+                                               const PoolEntry& live);
 
 }  // namespace gpumemd
 

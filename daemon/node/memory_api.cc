@@ -12,6 +12,7 @@
 #include "daemon/ledger/quota.h"
 #include "daemon/ledger/sleep.h"
 #include "daemon/node/paging.h"
+#include "daemon/node/stranded.h"
 #include "platform/errors.h"
 #include "platform/status_macros.h"
 #include "platform/text.h"
@@ -71,12 +72,8 @@ absl::Status MemoryApi::Handle(Context& context,
     const bool moving = sleeper_.IsMoving(opening.pool);
     if (opening.outcome == Outcome::kElsewhere && !moving) {
       RETURN_IF_ERROR(WithContext(
-          ledger.FindPool(opening.pool)->awake()
-              ? sleeper_
-                    .Sleep(context.lock, opening.pool, /*discard=*/false,
-                           absl::Now())
-                    .status()
-              : node_.Commit(std::move(opening.change)),
+          StepTowards(context.lock, request.pool().device(),
+                      std::move(opening)),
           "cannot move pool " + Quote(request.pool_id()) + " to this GPU"));
       continue;
     }
@@ -111,6 +108,16 @@ absl::Status MemoryApi::Handle(Context& context,
       return node_.CheckRunning();
     }
   }
+}
+
+absl::Status MemoryApi::StepTowards(Node::Lock& lock, const std::string& device,
+                                    Opening opening) {
+  const PoolEntry& pool = *node_.ledger().FindPool(opening.pool);
+  if (!pool.awake()) return node_.Commit(std::move(opening.change));
+  if (IsStranded(node_, pool)) {
+    return ReplaceStranded(node_, lock, pool.id, device);
+  }
+  return sleeper_.Sleep(lock, pool.id, /*discard=*/false, absl::Now()).status();
 }
 
 absl::Status MemoryApi::FollowUser(const ledger::Process& caller,

@@ -62,6 +62,9 @@ class MemoryApi {
 #undef GPUMEMD_DECLARE
 
   absl::Status Enter(const std::string& token, Context& context);
+  // Takes the next step in moving a pool that is kElsewhere to `device`.
+  absl::Status StepTowards(Node::Lock& lock, const std::string& device,
+                           Opening opening);
   // Brings the pool along if the caller's user has left it in another tenant.
   absl::Status FollowUser(const ledger::Process& caller,
                           const v1::OpenPoolRequest& request);
