@@ -33,6 +33,7 @@
   X(cuMemAddressFree)                       \
   X(cuMemAddressReserve)                    \
   X(cuMemExportToShareableHandle)           \
+  X(cuMemGetAccess)                         \
   X(cuMemGetAllocationGranularity)          \
   X(cuMemGetAllocationPropertiesFromHandle) \
   X(cuMemHostRegister)                      \

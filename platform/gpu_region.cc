@@ -198,11 +198,14 @@ absl::Status GpuRegion::CheckPlacement() const {
                                     &properties, memory_.value_or(0)),
                                 "examine GPU memory"));
   // The handle's ordinal may be the exporter's. A pointer's is our own.
-  int by_pointer = -1;
-  driver_.cuPointerGetAttribute(&by_pointer,
-                                CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address());
+  int ordinal = -1;
+  if (driver_.cuPointerGetAttribute(&ordinal,
+                                    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                                    address()) != CUDA_SUCCESS) {
+    ordinal = properties.location.id;
+  }
   if (properties.location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
-      (properties.location.id == ordinal_ || by_pointer == ordinal_)) {
+      ordinal == ordinal_) {
     return absl::OkStatus();
   }
   return absl::InvalidArgumentError("the segment lies on another device");

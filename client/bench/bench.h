@@ -59,6 +59,8 @@ struct Sweep {
   std::vector<Row> rows;
   // What NCCL was seen to do with this rank's buffers, unless they are plain.
   std::optional<BufferReport> report;
+  // The same, before the last size ran in place.
+  std::optional<BufferReport> earlier_report;
 };
 
 // Elements, over all ranks and sizes.

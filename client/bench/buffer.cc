@@ -83,6 +83,24 @@ absl::StatusOr<bool> CanAccessPeer([[maybe_unused]] Device from,
   return can != 0;
 }
 
+absl::StatusOr<bool> MayReadAndWrite([[maybe_unused]] Device gpu,
+                                     [[maybe_unused]] const void* data) {
+#if GPUMEMD_HAS_CUDA
+  const absl::StatusOr<CudaDriver>& driver = CudaDriver::Get();
+  RETURN_IF_ERROR(driver.status());
+  const CUmemLocation location = {.type = CU_MEM_LOCATION_TYPE_DEVICE,
+                                  .id = gpu.ordinal()};
+  unsigned long long access = 0;  // NOLINT(google-runtime-int)
+  RETURN_IF_ERROR(
+      driver->Check(driver->cuMemGetAccess(&access, &location,
+                                           reinterpret_cast<CUdeviceptr>(data)),
+                    "ask for a GPU's access to memory"));
+  return access == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+#else
+  return false;
+#endif
+}
+
 absl::Status Copy(Device device, void* to, const void* from, uint64_t bytes) {
   if (device.is_host()) return HostDevice().Copy(to, from, bytes);
   RETURN_IF_ERROR(VisibleGpus().status());

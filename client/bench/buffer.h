@@ -18,6 +18,9 @@ absl::Status UseDevice(Device device);
 // Whether one GPU can address the memory of another.
 absl::StatusOr<bool> CanAccessPeer(Device from, Device to);
 
+// Whether a GPU's kernels may read and write the pool memory at `data`.
+absl::StatusOr<bool> MayReadAndWrite(Device gpu, const void* data);
+
 // Has `device` make the copy. It returns when that is done, and does not wait
 // for the work on any stream.
 absl::Status Copy(Device device, void* to, const void* from, uint64_t bytes);

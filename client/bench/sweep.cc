@@ -3,6 +3,7 @@
 #include <chrono>
 #include <map>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "client/bench/bench.h"
 #include "client/bench/buffer.h"
@@ -46,11 +47,13 @@ class Trial {
                                 : ReduceOp::kSum;
   }
 
-  absl::StatusOr<Row> Measure(char* first, char* second) {
+  absl::StatusOr<Row> Measure(char* first, char* second,
+                              absl::FunctionRef<void()> between_forms) {
     Row row = {PartBytes() * std::max(send_parts_, receive_parts_), count_};
     if (!Is("broadcast")) {
       ASSIGN_OR_RETURN(row.out_of_place, Time(row.bytes, first, second));
     }
+    between_forms();
     if (!Is("alltoall")) {
       char* own = first + group_.rank() * PartBytes();
       ASSIGN_OR_RETURN(row.in_place,
@@ -160,6 +163,13 @@ class Trial {
 
 // Two buffers of the largest size.
 struct Memory {
+  std::optional<BufferReport> Report() const {
+    if (!registration) return std::nullopt;
+    const std::vector<BufferReport> reports = registration->Report();
+    if (reports.empty()) return std::nullopt;
+    return reports.front();
+  }
+
   std::shared_ptr<void> plain;
   std::optional<Tensor> tensor;
   std::optional<Registration> registration;
@@ -226,12 +236,11 @@ absl::StatusOr<Sweep> RunSweep(Communicator& group, const Options& options,
                    : bytes + options.step_bytes) {
     ASSIGN_OR_RETURN(
         sweep.rows.emplace_back(),
-        Trial(group, options, dtype, bytes).Measure(data, data + each));
+        Trial(group, options, dtype, bytes).Measure(data, data + each, [&] {
+          sweep.earlier_report = memory.Report();
+        }));
   }
-  if (memory.registration) {
-    const std::vector<BufferReport> reports = memory.registration->Report();
-    if (!reports.empty()) sweep.report = reports.front();
-  }
+  sweep.report = memory.Report();
   RETURN_IF_ERROR(group.Barrier());
   if (memory.registration) RETURN_IF_ERROR(memory.registration->End());
   return sweep;

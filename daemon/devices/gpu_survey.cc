@@ -8,7 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "daemon/devices/nvml.h"
-#include "platform/directory.h"
+#include "platform/driver_files.h"
 #include "platform/errors.h"
 #include "platform/files.h"
 #include "platform/local_device.h"
@@ -37,19 +37,7 @@ std::vector<NvmlGpu> Chosen(const std::vector<NvmlGpu>& gpus) {
 }
 
 // For where NVML does not start, as when the driver's parts do not match.
-bool HasDeviceFile() {
-  if (const char* choice = std::getenv(kChoice);
-      choice != nullptr && (*choice == '\0' || *choice == '-')) {
-    return false;
-  }
-  const std::string prefix = DriverFilePrefix();
-  const size_t slash = prefix.rfind('/');
-  const std::string stem = prefix.substr(slash + 1);
-  return std::ranges::any_of(
-      ListDirectory(prefix.substr(0, slash)), [&](const std::string& name) {
-        return name.starts_with(stem) && absl::ascii_isdigit(name[stem.size()]);
-      });
-}
+bool HasDeviceFile() { return !AllGpusAreHidden() && CountGpuFiles() > 0; }
 
 void Describe(const DeviceInfo& info, agent::Gpu& gpu) {
   gpu.set_uuid(info.id);

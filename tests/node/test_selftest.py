@@ -11,7 +11,7 @@ import threading
 import time
 
 import pytest
-from node_harness import MIB, PATIENCE, RefusedError, eventually, kill_and_wait
+from node_harness import FAKE_UUIDS, MIB, PATIENCE, RefusedError, eventually, kill_and_wait
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
 LIVES = ("start", "SIGKILL after a commit", "SIGKILL inside a step")
@@ -268,6 +268,7 @@ def test_tries_eight_fake_gpus_and_each_pair_that_are_peers(eight_gpu_node, star
 
 def test_a_peer_that_gets_no_access_fails_its_copy_alone(fake_node, start):
     (fake_node.gpus.directory / "crowded-0").touch()
+    (fake_node.gpus.directory / "bounce").touch()
     checks = start(fake_node.environment, "--only copies --size 1MiB --json").checks(1)
     assert results(checks, "copies") == {
         "cuda:0 to cuda:0": "passed",
@@ -275,6 +276,38 @@ def test_a_peer_that_gets_no_access_fails_its_copy_alone(fake_node, start):
         "cuda:1 to cuda:0": "passed",
         "cuda:1 to cuda:1": "passed",
     }
+    assert "kernels have no access" in checks["copies", "cuda:0 to cuda:1"]["detail"]
+
+
+def test_memory_on_another_gpu_with_the_same_ordinal_is_not_adopted(fake_node, start):
+    astray = fake_node.environment | {"CUDA_VISIBLE_DEVICES": "1", "FAKE_ALLOCATE_ON": "0"}
+    checks = start(astray, "--only pools --size 2MiB --json").checks(1)
+    assert "lies on another device" in failures(checks)["pools", "cuda:0"]
+    assert not fake_node.pools()
+
+
+def test_a_gpu_in_mig_mode_hides_no_other(eight_gpu_node, start):
+    node = eight_gpu_node
+    (node.gpus.directory / "mig-2").touch()
+    del node.environment["CUDA_VISIBLE_DEVICES"]
+    node.start()
+    whole = [*FAKE_UUIDS[:2], *FAKE_UUIDS[3:]]
+    test = start(node.environment, "--only pools --size 1MiB --json")
+    assert list(results(test.checks(0), "pools").values()) == ["passed"] * 7
+    assert [gpu["uuid"] for gpu in test.report["gpus"]] == whole
+
+    chosen = node.environment | {"CUDA_VISIBLE_DEVICES": "1,2"}
+    detail = failures(start(chosen, "--only pools --size 1MiB --json").checks(1))["node", "GPUs"]
+    assert FAKE_UUIDS[1] in detail
+    assert "name only served GPUs" in detail
+
+
+def test_a_served_gpu_that_cuda_has_lost_is_a_failure(fake_node, start):
+    (fake_node.gpus.directory / "faulty-1").touch()
+    del fake_node.environment["CUDA_VISIBLE_DEVICES"]
+    checks = start(fake_node.environment, "--only pools --size 1MiB --json").checks(1)
+    assert list(failures(checks)) == [("node", "GPUs")]
+    assert f"serves {FAKE_UUIDS[1]}, which" in checks["node", "GPUs"]["detail"]
 
 
 def test_one_bad_gpu_does_not_hide_the_others(fake_node, start):
@@ -323,7 +356,7 @@ def test_passes_on_real_gpus(daemon, start):
     for name in COLLECTIVES:
         assert checks["collectives", f"plain {name}"]["backend"].startswith("NCCL 2.")
         registered = checks["collectives", f"registered {name}"]
-        used = registered["paths"][0] in ("network", "peer", "NVLS")
+        used = set(registered["paths"]) <= {"network", "peer", "NVLS"}
         assert registered["result"] == ("passed" if used else "skipped")
     if any("as peers" in note for note in test.report["notes"]):
         assert checks["collectives", "symmetric all_reduce"]["result"] == "passed"

@@ -37,6 +37,8 @@ struct DurablePool {
   std::string name;
   Device device;
 };
+// Whether the daemon has such a pool, on any device. It creates none.
+bool PoolExists(Client& client, const std::string& name);
 // What two of the checks leave if they are cut short. All other pools go with
 // their processes.
 std::vector<DurablePool> LeftByPools(const Plan& plan);

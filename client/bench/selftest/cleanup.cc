@@ -13,13 +13,7 @@ constexpr absl::Duration kTimeout = absl::Seconds(20);
 
 absl::Status Delete(Client& client, const std::string& name,
                     const std::string& device_name) {
-  // Asking on the host finds a pool on any device, creates none, and spares
-  // starting CUDA if there is none.
-  if (absl::IsNotFound(
-          client.OpenPool(name, Device::Host(), {.read_only = true})
-              .status())) {
-    return absl::OkStatus();
-  }
+  if (!PoolExists(client, name)) return absl::OkStatus();
   ASSIGN_OR_RETURN(const Device device, Device::Parse(device_name));
   ASSIGN_OR_RETURN(Pool pool, client.OpenPool(name, device));
   return pool.Delete();
@@ -40,6 +34,12 @@ class CleanupTask final : public Task {
 };
 
 }  // namespace
+
+bool PoolExists(Client& client, const std::string& name) {
+  // Asking on the host finds a pool on any device, and spares starting CUDA.
+  return !absl::IsNotFound(
+      client.OpenPool(name, Device::Host(), {.read_only = true}).status());
+}
 
 std::unique_ptr<Task> MakeCleanupTask() {
   return std::make_unique<CleanupTask>();

@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "client/bench/bench.h"
 #include "client/bench/selftest/checks.h"
+#include "client/bench/selftest/path_verdict.h"
 #include "platform/errors.h"
 #include "platform/status_macros.h"
 
@@ -16,13 +17,19 @@ constexpr char kPlain[] = "plain";
 constexpr char kRegistered[] = "registered";
 constexpr char kSymmetric[] = "symmetric";
 
-// Whether NCCL did what such buffers are for. It gives right results also when
-// it makes no use of them.
-bool TookItsPath(const bench::Sweep& sweep) {
-  if (sweep.buffers == kPlain) return true;
-  return sweep.report && sweep.report->path >= (sweep.buffers == kSymmetric
-                                                    ? BufferPath::kSymmetric
-                                                    : BufferPath::kNetwork);
+// The first NCCL whose log can be redirected.
+constexpr int kShowsPaths = 22400;
+
+Json ToJson(const std::optional<BufferReport>& report) {
+  const BufferReport seen =
+      report.value_or(BufferReport{.reason = "the buffer has no report"});
+  return {{"kind", seen.kind}, {"path", seen.path}, {"reason", seen.reason}};
+}
+
+BufferReport FromJson(const Json& report) {
+  return {.kind = report.at("kind"),
+          .path = report.at("path"),
+          .reason = report.at("reason")};
 }
 
 class CollectivesTask final : public Task {
@@ -51,20 +58,19 @@ class CollectivesTask final : public Task {
     const bench::Row& row = sweep->rows.front();
     // Registration helps more collectives out of place than in place.
     const bench::Timing timing = row.out_of_place.value_or(bench::Timing());
-    const BufferReport seen = sweep->report.value_or(BufferReport());
-    return Json{
-        {"took_its_path", TookItsPath(*sweep)}, {"backend", group_->backend()},
-        {"algbw", timing.algorithm_bandwidth},  {"busbw", timing.bus_bandwidth},
-        {"path", bench::NameOf(seen.path)},     {"reason", seen.reason}};
+    return Json{{"backend", group_->backend()},
+                {"algbw", timing.algorithm_bandwidth},
+                {"busbw", timing.bus_bandwidth},
+                {"earlier", ToJson(sweep->earlier_report)},
+                {"last", ToJson(sweep->report)}};
   }
 
  private:
   std::optional<Communicator> group_;
 };
 
-// Rank 0 decides, since NCCL logs symmetric kernels only there.
-void Judge(const Check& check, bool plain, const std::vector<Json>& answers,
-           Report& report) {
+void Judge(const Check& check, const std::string& buffers, const Plan& plan,
+           const std::vector<Json>& answers, Report& report) {
   const Json& first = answers.front();
   if (first.contains("unsupported")) {
     return report.Skip(check, first.at("unsupported"));
@@ -75,18 +81,28 @@ void Judge(const Check& check, bool plain, const std::vector<Json>& answers,
   std::string detail =
       absl::StrFormat("busbw %.1f GB/s on %s", first.at("busbw").get<double>(),
                       first.at("backend").get<std::string>());
-  if (plain) return report.Pass(check, detail, figures);
+  if (buffers == kPlain) return report.Pass(check, detail, figures);
+  std::vector<std::vector<BufferReport>> ranks;
   for (const Json& answer : answers) {
-    figures["paths"].push_back(answer.at("path"));
+    ranks.push_back(
+        {FromJson(answer.at("earlier")), FromJson(answer.at("last"))});
+    figures["paths"].push_back(bench::NameOf(ranks.back().back().path));
   }
-  detail += ", path " + first.at("path").get<std::string>();
-  if (first.at("took_its_path").get<bool>()) {
+  detail += ", path " + figures["paths"].front().get<std::string>();
+  // Neither Gloo nor NCCL's sockets can use a registration.
+  const bool observable = !plan.devices.front().is_host() &&
+                          plan.sharing != Sharing::kAsNodes &&
+                          plan.nccl_version >= kShowsPaths;
+  const PathVerdict verdict =
+      JudgePaths(ranks, buffers == kSymmetric, observable);
+  if (verdict.result == PathVerdict::kPassed) {
     return report.Pass(check, detail, figures);
   }
-  report.Skip(check,
-              absl::StrFormat("%s (right results, %s)",
-                              first.at("reason").get<std::string>(), detail),
-              figures);
+  detail = absl::StrFormat("%s (right results, %s)", verdict.reason, detail);
+  if (verdict.result == PathVerdict::kSkipped) {
+    return report.Skip(check, detail, figures);
+  }
+  report.Fail(check, absl::InternalError(detail), figures);
 }
 
 }  // namespace
@@ -110,7 +126,7 @@ void CheckCollectives(const Plan& plan, Report& report) {
       } else if (const auto answers =
                      crew.AskAll({{"buffers", buffers}, {"collective", name}});
                  answers.ok()) {
-        Judge(check, buffers == kPlain, *answers, report);
+        Judge(check, buffers, plan, *answers, report);
       } else {
         report.Fail(check, answers.status());
       }

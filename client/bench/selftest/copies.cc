@@ -19,6 +19,17 @@ constexpr int kMaxHangs = 2;
 
 bench::Pattern ContentsOn(Device device) { return Noise(device.ordinal() + 1); }
 
+// A copy does not show this, since the driver can stage it through the host.
+absl::Status RequireAccess(Device peer, const Tensor& tensor, Device owner) {
+  ASSIGN_OR_RETURN(const bool granted,
+                   bench::MayReadAndWrite(peer, tensor.data()));
+  if (granted) return absl::OkStatus();
+  return absl::PermissionDeniedError(absl::StrFormat(
+      "%s is a peer of %s, but its kernels have no access to the pool there; "
+      "see standard error for the driver's refusal",
+      peer.ToString(), owner.ToString()));
+}
+
 class CopiesTask final : public Task {
  public:
   // Null if the devices are not peers.
@@ -32,6 +43,7 @@ class CopiesTask final : public Task {
     if (from != to) {
       ASSIGN_OR_RETURN(const bool peers, bench::CanAccessPeer(from, to));
       if (!peers) return Json();
+      RETURN_IF_ERROR(RequireAccess(from, target, to));
     }
     RETURN_IF_ERROR(WordsOf(source).Fill(ContentsOn(from)));
     RETURN_IF_ERROR(WordsOf(target).Fill([](uint64_t) { return 0; }));

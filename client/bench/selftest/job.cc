@@ -81,6 +81,27 @@ std::string JobName(const Settings& settings) {
   return settings.prefix + "job";
 }
 
+std::vector<DurablePool> PoolsOfRank(const Settings& settings, int rank,
+                                     Device device) {
+  std::string name = JobName(settings);
+  if (rank != 0) absl::StrAppend(&name, ".rank", rank);
+  return {{name, device}, {name + "." + kCopiesPart, Device::Host()}};
+}
+
+// Cleaning up takes a pool that it does not find for one that is gone. So the
+// names that it will use must be those of the running job.
+absl::Status ConfirmPoolNames(Member& member) {
+  for (const DurablePool& pool :
+       PoolsOfRank(member.settings, member.rank, member.device)) {
+    if (PoolExists(member.client, pool.name)) continue;
+    return absl::InternalError(
+        absl::StrCat("the job has no pool ", Quote(pool.name),
+                     ", so cleaning up would miss its pools; install "
+                     "gpumemd-bench and libgpumemd of one version"));
+  }
+  return absl::OkStatus();
+}
+
 StateTable DescribeJob(const TensorSpec& words) {
   StateTable table;
   table.tensors = {{.spec = {"weights/w", DType::kFloat32, words.shape}},
@@ -197,6 +218,7 @@ class JobTask final : public Task {
                                                .copy_every = kCopyEvery,
                                                .ttl = settings.Ttl()}));
     Run& run = run_.emplace(std::move(resumed));
+    if (!run.recovery().resumed) RETURN_IF_ERROR(ConfirmPoolNames(member));
     const uint64_t first_step = run.step();
     Trainer& trainer = trainer_.emplace(group, run, gradient);
     RETURN_IF_ERROR(trainer.Live(kLives.at(request.get<size_t>())));
@@ -217,10 +239,10 @@ std::unique_ptr<Task> MakeJobTask() { return std::make_unique<JobTask>(); }
 std::vector<DurablePool> LeftByJob(const Plan& plan) {
   std::vector<DurablePool> pools;
   for (int rank = 0; rank < plan.ranks; ++rank) {
-    std::string name = JobName(plan.settings);
-    if (rank != 0) absl::StrAppend(&name, ".rank", rank);
-    pools.push_back({name, plan.DeviceOf(rank)});
-    pools.push_back({name + "." + kCopiesPart, Device::Host()});
+    for (DurablePool& pool :
+         PoolsOfRank(plan.settings, rank, plan.DeviceOf(rank))) {
+      pools.push_back(std::move(pool));
+    }
   }
   return pools;
 }

@@ -1,19 +1,20 @@
 #include <algorithm>
 #include <cstdlib>
-#include <filesystem>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "client/bench/selftest/checks.h"
-#include "platform/directory.h"
+#include "client/bench/selftest/served_gpus.h"
+#include "platform/driver_files.h"
 #include "platform/errors.h"
-#include "platform/files.h"
 #include "platform/local_device.h"
 #include "platform/nccl_library.h"
+#include "platform/status_macros.h"
 
 namespace gpumemd::selftest {
 namespace {
 
+constexpr char kChoice[] = "CUDA_VISIBLE_DEVICES";
 // The first NCCL with NCCL_MULTI_RANK_GPU_ENABLE.
 constexpr int kSharesAsPeers = 23003;
 
@@ -21,8 +22,11 @@ class NodeTask final : public Task {
  public:
   absl::StatusOr<Json> Answer(Member& /*member*/,
                               const Json& request) override {
-    Json node = {{"gpus", Json::array()}, {"why_none", "CUDA lists none"}};
+    Json node = {{"gpus", Json::array()},
+                 {"served", Json::array()},
+                 {"why_none", "CUDA lists none"}};
     if (request.at("host").get<bool>()) return node;
+    ASSIGN_OR_RETURN(node["served"], ServedGpus());
     if (!VisibleGpus().ok()) {
       node["why_none"] = MessageOf(VisibleGpus().status());
       return node;
@@ -37,25 +41,64 @@ class NodeTask final : public Task {
   }
 };
 
-// By the driver's files, which also show the GPUs that CUDA cannot use.
-int GpusOfNode() {
-  const std::filesystem::path prefix = DriverFilePrefix();
-  const std::string start = prefix.filename();
-  return static_cast<int>(std::ranges::count_if(
-      ListDirectory(prefix.parent_path()), [&](const std::string& name) {
-        return name.starts_with(start) &&
-               absl::ascii_isdigit(name[start.size()]);
-      }));
+using Uuids = std::vector<std::string>;
+
+Uuids Shown(const Json& node) {
+  Uuids shown;
+  for (const Json& gpu : node.at("gpus")) shown.push_back(gpu.at("uuid"));
+  return shown;
+}
+
+Uuids Without(Uuids uuids, const Uuids& others) {
+  for (const std::string& other : others) std::erase(uuids, other);
+  return uuids;
+}
+
+// Unless the user has chosen GPUs, this chooses the daemon's for all later
+// processes. CUDA shows no whole GPU to a process that sees a MIG instance.
+absl::StatusOr<Json> Survey(const Settings& settings, bool host,
+                            bool chosen_by_user) {
+  const auto ask = [&] {
+    return Crew(kNode, settings, {Device::Host()}).Ask({{"host", host}});
+  };
+  ASSIGN_OR_RETURN(Json node, ask());
+  const Uuids served = node.at("served");
+  if (chosen_by_user || served.empty() ||
+      std::ranges::is_permutation(served, Shown(node))) {
+    return node;
+  }
+  setenv(kChoice, absl::StrJoin(served, ",").c_str(), /*replace=*/1);
+  return ask();
+}
+
+// Fails for the daemon's GPUs that CUDA does not show, unless the user's choice
+// explains that. Returns whether it did.
+bool ReportUntriedGpus(const Json& node, bool chosen_by_user, Report& report) {
+  const Uuids served = node.at("served");
+  const Uuids shown = Shown(node);
+  const Uuids untried = Without(served, shown);
+  if (untried.empty() || shown.empty() ||
+      (chosen_by_user && Without(shown, served).empty())) {
+    return false;
+  }
+  report.Fail(
+      {kNode, "GPUs"},
+      absl::UnavailableError(absl::StrFormat(
+          "the daemon serves %s, which CUDA does not show; %s",
+          absl::StrJoin(untried, ", "),
+          chosen_by_user
+              ? "CUDA_VISIBLE_DEVICES allows a GPU that is not served, and one "
+                "in MIG mode hides all others, so unset it or name only served "
+                "GPUs"
+              : "see nvidia-smi, and mend or reset what it reports")));
+  return true;
 }
 
 // Keeps a test of some of the GPUs, or of none, from passing for one of all.
 void ReportMissingGpus(int seen, const std::string& why_none, Report& report) {
-  const int present = GpusOfNode();
+  const int present = CountGpuFiles();
   if (seen >= present) return;
-  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  const bool all_hidden =
-      visible != nullptr && (*visible == '\0' || *visible == '-');
-  if (seen == 0 && !all_hidden) {
+  if (seen == 0 && !AllGpusAreHidden()) {
     return report.Fail(
         {kNode, "GPUs"},
         absl::UnavailableError("the node has GPUs, but " + why_none));
@@ -63,7 +106,7 @@ void ReportMissingGpus(int seen, const std::string& why_none, Report& report) {
   report.Skip({kNode, "other GPUs"},
               absl::StrFormat("CUDA shows %d of the node's %d; if "
                               "CUDA_VISIBLE_DEVICES or a scheduler does not "
-                              "explain that, see nvidia-smi",
+                              "explain that, see `gpumemctl doctor`",
                               seen, present));
 }
 
@@ -75,8 +118,9 @@ void UseGpus(const Json& node, Plan& plan, Report& report) {
                                 gpu.at("model").get<std::string>(),
                                 gpu.at("uuid").get<std::string>()));
   }
+  plan.nccl_version = node.at("nccl");
   if (plan.ranks <= std::ssize(plan.devices)) return;
-  const bool peers = node.at("nccl").get<int>() >= kSharesAsPeers;
+  const bool peers = plan.nccl_version >= kSharesAsPeers;
   plan.sharing = peers ? Sharing::kAsPeers : Sharing::kAsNodes;
   report.Note(absl::StrFormat(
       "The %d ranks share %s, %s. The collectives' bandwidths therefore mean "
@@ -91,8 +135,8 @@ std::unique_ptr<Task> MakeNodeTask() { return std::make_unique<NodeTask>(); }
 
 std::optional<Plan> PlanForNode(const Settings& settings, int ranks, bool host,
                                 Report& report) {
-  const absl::StatusOr<Json> node =
-      Crew(kNode, settings, {Device::Host()}).Ask({{"host", host}});
+  const bool chosen_by_user = std::getenv(kChoice) != nullptr;
+  const absl::StatusOr<Json> node = Survey(settings, host, chosen_by_user);
   if (!node.ok()) {
     report.Fail({kNode, "daemon and driver"}, node.status());
     return std::nullopt;
@@ -112,7 +156,9 @@ std::optional<Plan> PlanForNode(const Settings& settings, int ranks, bool host,
   report.Set("ranks", plan.ranks);
   report.Set("ranks_share_gpus", plan.sharing != Sharing::kNone);
   report.Set("bytes", settings.bytes);
-  if (!host) ReportMissingGpus(gpus, why_none, report);
+  if (!host && !ReportUntriedGpus(*node, chosen_by_user, report)) {
+    ReportMissingGpus(gpus, why_none, report);
+  }
   return plan;
 }
 

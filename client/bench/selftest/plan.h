@@ -38,6 +38,7 @@ struct Plan {
   Settings settings;
   std::vector<Device> devices = {Device::Host()};
   int ranks = 0;
+  int nccl_version = 0;  // Such as 22809; 0 without NCCL or a GPU.
   Sharing sharing = Sharing::kNone;
 };
 

@@ -38,8 +38,9 @@ void Report::Skip(const Check& check, const std::string& reason,
   Add(kSkipped, check, reason, figures);
 }
 
-void Report::Fail(const Check& check, const absl::Status& failure) {
-  Add(kFailed, check, MessageOf(failure), Json::object());
+void Report::Fail(const Check& check, const absl::Status& failure,
+                  const Json& figures) {
+  Add(kFailed, check, MessageOf(failure), figures);
 }
 
 void Report::Add(const char* result, const Check& check,

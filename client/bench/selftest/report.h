@@ -31,7 +31,8 @@ class Report {
             const Json& figures = Json::object());
   void Skip(const Check& check, const std::string& reason,
             const Json& figures = Json::object());
-  void Fail(const Check& check, const absl::Status& failure);
+  void Fail(const Check& check, const absl::Status& failure,
+            const Json& figures = Json::object());
 
   // Prints the rest, and returns the exit code.
   int Finish();

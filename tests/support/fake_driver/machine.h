@@ -24,10 +24,14 @@
 //   no-nvml    NVML does not start.
 //   not-ready  cuInit fails as it does before Fabric Manager runs, and goes on
 //              failing in that process. Each failure adds a byte.
+//   bounce     Copies need no access, as when the driver stages them.
 //   mig-N      GPU N is in MIG mode, with one instance.
 //   faulty-N   CUDA leaves GPU N out, though NVML lists it.
 //   apart-N    GPU N is no other's peer.
 //   crowded-N  GPU N is a peer, but can map no more of the others' memory.
+//
+// A process with FAKE_ALLOCATE_ON=N gets all its memory on GPU N, whichever it
+// asks for.
 namespace gpumemd::fake {
 
 inline constexpr int kMostGpus = 8;

@@ -88,7 +88,8 @@ size_t UsedBytes(int gpu) {
 }
 
 Memory* NewMemory(int ordinal, size_t bytes) {
-  const int gpu = GpuOf(ordinal);
+  const char* forced = std::getenv("FAKE_ALLOCATE_ON");
+  const int gpu = forced == nullptr ? GpuOf(ordinal) : *forced - '0';
   if (UsedBytes(gpu) + bytes > kGpuBytes) return nullptr;
   std::random_device random;
   std::array<char, 16> program{};
@@ -155,7 +156,8 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes,
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes,
                        CUstream stream) {
   if (const CUresult result = OnStream(stream)) return result;
-  if (!Allows(to, bytes, kWrite) || !Allows(from, bytes, kRead)) {
+  if ((!Allows(to, bytes, kWrite) || !Allows(from, bytes, kRead)) &&
+      !Exists("bounce")) {
     return CUDA_ERROR_ILLEGAL_ADDRESS;
   }
   std::memcpy(Pointer(to), Pointer(from), bytes);
@@ -221,6 +223,18 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes,
   const bool writable = std::ranges::count(changed.access, kWrite) > 0;
   mprotect(Pointer(address), bytes, PROT_READ | (writable ? PROT_WRITE : 0));
   return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetAccess(unsigned long long* flags,  // NOLINT
+                        const CUmemLocation* location, CUdeviceptr address) {
+  const std::lock_guard lock(Self().mutex);
+  const int gpu = GpuOf(location->id);
+  for (const auto& [start, mapping] : Self().mappings) {
+    if (gpu < 0 || address - start >= mapping.bytes) continue;
+    *flags = mapping.access[gpu];
+    return Fallible();
+  }
+  return CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
