@@ -328,6 +328,8 @@ class Attachment(TrainerCallback):
     def _run_epoch(self, stock: Callable[..., None], **given: Any) -> None:
         trainer, position = self._trainer, self._progress.position
         accumulation = trainer.args.gradient_accumulation_steps
+        if self._loader is not None:
+            given["train_dataloader"] = self._loader
         if self._generators is not None and position is not None:
             epoch, steps = position[:2]
             self._epochs_ahead = epoch - given["epoch"]
@@ -345,8 +347,6 @@ class Attachment(TrainerCallback):
             trainer.control.should_training_stop = True
             return
         given["epoch"] += self._epochs_ahead
-        if self._loader is not None:
-            given["train_dataloader"] = self._loader
         skips = given["epoch"] == given["epochs_trained"]
         self._steps_in_epoch = skips * given["steps_trained_in_current_epoch"] // accumulation
         if given["epoch"] < trainer.state.num_train_epochs:
@@ -370,7 +370,7 @@ class Attachment(TrainerCallback):
         self._progress.rewind(has_died=self.run.deaths > 0)
         assert self._progress.position is not None
         epoch, _, norm, rate = self._progress.position
-        self._progress.data.start_evaluation_workers()
+        self._progress.data.prepare_evaluation(given["train_dataloader"])
         self._restore_generators()
         trainer._maybe_log_save_evaluate(
             *(trainer._tr_loss, norm, given["model"], given["trial"], epoch),

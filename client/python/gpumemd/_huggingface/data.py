@@ -34,7 +34,15 @@ class Data:
         layout, place, self._evaluated = state or (None, None, ())
         self._saved = place if layout == self._layout else None
 
-    def start_evaluation_workers(self) -> None:
+    def prepare_evaluation(self, loader: Any) -> None:
+        """For a successor, which evaluates before it goes on with the training loader."""
+        self._start_evaluation_workers()
+        if self.follow(loader, skips=True):
+            assert self._reader is not None and self._saved is not None
+            # Both loaders have the Trainer's collator.
+            self._reader.source.restore_generators(self._saved[0]["generators"])
+
+    def _start_evaluation_workers(self) -> None:
         """Those that the job had, and no others: starting them draws a seed, and reuse does not."""
         trainer = self._trainer
         trainer._eval_dataloaders = {}
@@ -66,7 +74,8 @@ class Data:
     def __iter__(self) -> Iterator[Any]:
         assert self._reader is not None
         if self._saved is not None:
-            self._reader.go_to(self._saved)
+            drawn = {"generators": self._reader.source.capture_generators()}
+            self._reader.go_to((self._saved[0] | drawn, *self._saved[1:]))
             self._saved = None
         return iter(self._reader)
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from gpumemd._resume import generators, parts
+from gpumemd._resume import collators, generators, parts
 from gpumemd._resume.position import Draws, Position
 from gpumemd._resume.workers import Stamp, Stamped, StartWorker
 from gpumemd.errors import InvalidArgumentError
@@ -78,7 +78,7 @@ class Source:
         self.parts = parts.walk(loader)
         # Whether another number of workers would put other samples in its batches.
         self.depends_on_workers = any(isinstance(p.item, IterableDataset) for p in self.parts)
-        loaders = (item for item, _ in self.parts if isinstance(item, DataLoader))
+        loaders = [item for item, _ in self.parts if isinstance(item, DataLoader)]
         self._persistent_loaders = [each for each in loaders if each.persistent_workers]
         self.persistent = bool(self._persistent_loaders)
         # Progress bars keep what they wrap as `iterable`.
@@ -99,7 +99,14 @@ class Source:
         # Format 1 has the states of these alone, so they come first.
         nearest = _generators_in([inner, *samplers, getattr(inner, "dataset", None)])
         self._nearest_generators = len(nearest)
-        self._generators = list((nearest | _generators_in(p.item for p in self.parts)).values())
+        collating = {
+            id(generator): generator
+            for each in loaders
+            if not each.num_workers
+            for _, generator in collators.generators_of(each.collate_fn)
+        }
+        others = _generators_in(p.item for p in self.parts) | collating
+        self._generators = list((nearest | others).values())
         # The workers' states that are newer than those in the position.
         self._round: dict[int, bytes] = {}
 
@@ -222,7 +229,7 @@ class IndexedSource(Source):
         self.workers = inner.num_workers
         self.persistent = inner.persistent_workers
         self.depends_on_workers = False
-        self._init_worker = inner.worker_init_fn
+        self._init_worker, self._collate = inner.worker_init_fn, inner.collate_fn
         sampler = "sampler" if inner.batch_sampler is None else "batch_sampler"
         self._indices = _Indices(getattr(inner, sampler))
         self._twin = twin_of(inner, **{sampler: self._indices})
@@ -257,7 +264,7 @@ class IndexedSource(Source):
 
     def _iterate(self, window: tuple[int, int | None], states: dict[int, bytes]) -> Iterator[Any]:
         self._indices.window = window
-        self._twin.worker_init_fn = StartWorker(self._init_worker, states)
+        self._twin.worker_init_fn = StartWorker(self._init_worker, self._collate, states)
         return cast(Iterator[Any], iter(self._twin))
 
 

@@ -156,8 +156,7 @@ class Reader(Batches):
         if self._lacks_states and self.source.persistent:
             _log.warning(
                 "the loader's persistent workers cannot go on from where the last epoch left them, "
-                "so a stream that shuffles may repeat samples; give it state_dict and "
-                "load_state_dict, or set persistent_workers=False"
+                "so a stream that shuffles may repeat samples; set persistent_workers=False"
             )
         if self.consumed:
             self._start_pass()

@@ -159,7 +159,7 @@ class StatefulLoaderSource(StatefulSource):
             follows_attributes = self.persistent and self._may_read_again
             changes["collate_fn"] = Stamp(loader.collate_fn)
             changes["worker_init_fn"] = StartWorker(
-                *(loader.worker_init_fn, position.worker_states),
+                *(loader.worker_init_fn, loader.collate_fn, position.worker_states),
                 *(self._workers_dataset, follows_attributes),
             )
         if position.opening is not None or (position.warm and self.persistent):

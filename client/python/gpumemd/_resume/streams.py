@@ -32,7 +32,7 @@ class _Reader(IterableDataset[Any]):
 
     def start_worker(self, number: int) -> None:
         states = self.position.worker_states | self.position.streams
-        StartWorker(self._init_worker, states, self._dataset)(number)
+        StartWorker(self._init_worker, self._collate, states, self._dataset)(number)
         self._attributes = Attributes(self._dataset)
         self._inherited = pickle.loads(states[number]) if number in states else {}
         self._attributes.restore(self._inherited.get("attributes", {}))

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
-from gpumemd._resume import generators, stored_state
+from gpumemd._resume import collators, generators, stored_state
 from gpumemd._resume.carry import Attributes
 
 _CPU = torch.device("cpu")
 # Those of this worker's dataset, if each batch is to record them.
 _followed: list[Attributes] = []
+# The generators of this worker's collate_fn.
+_collating: dict[str, Any] = {}
 
 
 class Stamped(NamedTuple):
@@ -35,7 +37,7 @@ def this_worker() -> Any:
 
 def _generators_of(dataset: object) -> dict[str, Any]:
     members = getattr(dataset, "__dict__", {}).items()
-    return {name: value for name, value in members if generators.is_generator(value)}
+    return {name: value for name, value in members if generators.is_generator(value)} | _collating
 
 
 def stamp(batch: Any, **more: Any) -> Stamped:
@@ -68,11 +70,12 @@ class StartWorker:
     def __init__(
         self,
         users: Callable[[int], None] | None,
+        collate: object,
         states: dict[int, bytes],
         dataset: object = None,
         follows_attributes: bool = False,
     ) -> None:
-        self._users = users
+        self._users, self._collate = users, collate
         self._states = dict(states)
         self._dataset, self._follows_attributes = dataset, follows_attributes
 
@@ -91,6 +94,7 @@ class StartWorker:
         if self._follows_attributes:
             _followed.append(Attributes(worker.dataset))
             _followed[0].restore(states.get("attributes", {}))
+        _collating.update(collators.generators_of(self._collate, "collate_fn."))
         own = _generators_of(worker.dataset)
         for name in own.keys() & states.get("own", {}).keys():
             generators.set_state(own[name], states["own"][name])

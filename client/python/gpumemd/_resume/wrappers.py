@@ -3,6 +3,7 @@
 The inner loader catches up by itself, and the wrappers then get the batches that remain.
 """
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -64,31 +65,33 @@ class Wrappers:
         self, source: Source, position: Position, start: Callable[[], Iterator[Stamped]]
     ) -> Iterator[Stamped]:
         """The batches that `start` gives from the inner loader, as the wrappers pass them on."""
-        return self._through(source, position, start) if self._all else start()
+        if not self._all:
+            return start()
+        if not position.consumed:
+            return self._through(source, position, start, deque())
+        # At once, since a trainer may end the pass without taking another batch.
+        batches = start()
+        with source.drawing_from(position.ahead) if position.ahead else contextlib.nullcontext():
+            first = next(batches, None)
+        if first is None:
+            return iter(())
+        self._advance_bars(position.consumed)
+        return self._through(source, position, lambda: batches, deque([first]))
 
     def _through(
-        self, source: Source, position: Position, start: Callable[[], Iterator[Stamped]]
+        self,
+        source: Source,
+        position: Position,
+        start: Callable[[], Iterator[Stamped]],
+        taken: deque[Stamped],
     ) -> Iterator[Stamped]:
-        taken: deque[Stamped] = deque()
         before_last: Draws | None = None
-        batches: Iterator[Stamped] | None = None
-        if position.consumed:
-            batches = start()
-            if position.ahead is None:
-                first = next(batches, None)
-            else:
-                with source.drawing_from(position.ahead):
-                    first = next(batches, None)
-            if first is None:
-                return
-            taken.append(first)
-            self._advance_bars(position.consumed)
 
         def take() -> Iterator[Any]:
             nonlocal before_last
             put_back()
             # At an epoch's start, Accelerate must first make the ranks' generators agree.
-            remaining = start() if batches is None else batches
+            remaining = start()
             if taken:
                 yield taken[0].batch
             while True:
