@@ -141,6 +141,33 @@ def test_a_rank_without_backward_must_catch_up_before_its_step():
     assert in_threads(2, body) == [-1, -1]
 
 
+@pytest.mark.parametrize("in_a_closure", [False, True])
+def test_a_step_after_no_sync_is_refused_until_the_gradients_are_averaged(in_a_closure):
+    """Each rank's own gradient would be clipped to 1 or -1, whose mean is 0."""
+
+    def body(comm):
+        weight = zeros()
+        optimizer = data_parallel(comm, weight)
+
+        def backward(synchronize=False):
+            optimizer.zero_grad()
+            with optimizer.no_sync():
+                (weight * (10, -2)[comm.rank]).sum().backward()
+            if synchronize:
+                optimizer.synchronize()
+            weight.grad.data.clamp_(-1, 1)
+
+        arguments = [backward] if in_a_closure else []
+        backward()
+        with pytest.raises(gpumemd.Error, match=r"inside no_sync.*optimizer\.synchronize"):
+            optimizer.step(*arguments)
+        backward(synchronize=True)
+        optimizer.step()
+        return weight.item()
+
+    assert in_threads(2, body) == [-1, -1]
+
+
 @pytest.mark.parametrize("through_optimizer", [True, False])
 def test_a_skipped_step_does_not_put_a_rank_out_of_step(through_optimizer):
     def body(comm):

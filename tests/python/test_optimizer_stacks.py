@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import io
 import math
 
 import pytest
@@ -17,8 +18,8 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.testing import assert_close
 
 import gpumemd
-from gpumemd import optimizers
-from gpumemd.optimizers import DistributedFusedAdam, FusedAdam, LossScaler
+from gpumemd import _torch, optimizers
+from gpumemd.optimizers import DistributedFusedAdam, FusedAdagrad, FusedAdam, LossScaler
 from gpumemd.sparsity import packed_mask
 
 pytestmark = [
@@ -236,3 +237,90 @@ def test_the_state_goes_to_pytorchs_optimizer_and_back(device, peer, first_steps
             train(model, optimizer, range(2 if turn else first_steps))
         results.append(model.state_dict())
     assert_close(*results)
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize("earlier_steps", [0, 1])
+def test_adagrads_distributed_checkpoint_of_0_1_0_loads(device, tmp_path, flatten, earlier_steps):
+    """That release saved three options, and no state for a frozen parameter."""
+
+    def build(seed):
+        model = network(device, seed)
+        model[2].bias.requires_grad_(False)
+        return model, FusedAdagrad(model.parameters(), lr=0.1 + seed)
+
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    saved, loaded = build(0), build(1)
+    train(*saved, range(2))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(FusedAdagrad, "state_dict")
+        assert saved[1].state_dict()["param_groups"][0].keys() == {*saved[1].defaults, "params"}
+        save(*saved, tmp_path, options)
+    train(*loaded, range(earlier_steps))
+    loaded[1].load_state_dict(copy.deepcopy(loaded[1].state_dict()))
+    load(*loaded, tmp_path, options)
+    for each in (saved, loaded):
+        train(*each, [2])
+    assert_close(loaded[0].state_dict(), saved[0].state_dict(), **EXACTLY)
+
+
+@pytest.mark.parametrize("through_a_file", [False, True])
+def test_adagrads_state_reaches_pytorchs_directly_or_through_a_file(device, through_a_file):
+    model, expected = network(device), network(device)
+    train(expected, torch.optim.Adagrad(expected.parameters(), lr=0.1), range(3))
+    ours, theirs = FusedAdagrad(model.parameters(), lr=0.1), torch.optim.Adagrad(model.parameters())
+    train(model, ours, range(2))
+    state = ours.state_dict()
+    if through_a_file:
+        torch.save(state, file := io.BytesIO())
+        assert b"gpumemd" not in file.getvalue()
+        state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    theirs.load_state_dict(state)
+    train(model, theirs, [2])
+    assert_close(model.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("scaler", SCALERS)
+@pytest.mark.parametrize("name", [*RULES, "DistributedFusedAdam"])
+def test_a_skipped_step_leaves_the_gradients_unscaled_too(device, name, scaler):
+    """Some are missing, empty, or laid out otherwise than their weights."""
+    forms = [((5000,), torch.float32), ((4099,), torch.bfloat16), ((3, 5), torch.float32)]
+    forms += [((0,), torch.float32), ((2,), torch.float32)]
+    torch.manual_seed(0)
+    true = [(torch.randint(-8, 9, shape) / 64).to(device, dtype) for shape, dtype in forms]
+    weights = [nn.Parameter(torch.ones_like(g)) for g in true]
+    options = {"master_weights": True} if name in RULES else {}
+    optimizer, scaler = getattr(optimizers, name)(weights, **options), SCALERS[scaler](device)
+    for turn, first in enumerate((math.inf, 1, math.inf, math.inf, math.inf)):
+        true[0][0] = first
+        for p, g in zip(weights, true, strict=True):
+            p.grad = scaler.scale(g.float()).to(g)
+        if turn == 3:
+            weights[2].grad = weights[2].grad.t().contiguous().t()
+        if turn == 4:
+            weights[1].grad = true[1] = None
+        scaler.step(optimizer)
+        scaler.update()
+        assert bool(optimizer.last_step_skipped) == (first != 1)
+        assert_close([p.grad for p in weights], true, **EXACTLY)
+
+
+def test_a_capture_is_looked_for_on_the_gpu_that_is_asked_about(monkeypatch):
+    """With a stand-in for two GPUs, of which the second is capturing."""
+    visited = [0]
+
+    @contextlib.contextmanager
+    def on(device):
+        visited.append(device.index)
+        yield
+        visited.append(visited[-2])
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: visited[-1], raising=False)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: visited[-1] == 1)
+    monkeypatch.setattr(torch.cuda, "device", on)
+    assert not any(_torch.is_capturing(torch.device(name)) for name in ("cpu", "cuda", "cuda:0"))
+    assert visited == [0]
+    assert _torch.is_capturing(torch.device("cuda:1"))
+    visited.append(1)
+    assert not _torch.is_capturing(torch.device("cuda:0"))

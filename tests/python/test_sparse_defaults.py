@@ -1,6 +1,7 @@
 """Sparsity stays right where a script tells ASP nothing: other optimizers, copies and writes."""
 
 import copy
+import io
 import pickle
 
 import pytest
@@ -111,6 +112,17 @@ def test_a_copy_of_a_pruned_model_keeps_its_masks(device, make):
     assert b"gpumemd.sparsity" not in pickle.dumps(model)
 
 
+def test_a_whole_pruned_model_loads_with_only_its_own_classes_allowed():
+    model = mlp()
+    ASP.prune_trained_model(model)
+    torch.save(model, file := io.BytesIO())
+    with torch.serialization.safe_globals([type(module) for module in model.modules()]):
+        model = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    ASP.init_model_for_pruning(model)
+    train(model, torch.optim.AdamW(model.parameters()))
+    assert keeps_its_masks(model)
+
+
 def test_an_optimizer_that_stepped_before_any_pruning_keeps_the_masks(device):
     model, other = mlp(device), mlp(device)
     ASP.prune_trained_model(other)
@@ -162,6 +174,16 @@ def on_two_ranks(state, store):
     with pytest.raises(gpumemd.Error, match="ranks might permute differently"):
         ASP.prune_trained_model(model, example_inputs=(torch.ones(VECTOR), state["rank"]))
     assert_close({key: model.state_dict()[key] for key in before}, before, **EXACTLY)
+
+    # Only the first rank has a second model that shares a layer, as for evaluation.
+    model, x = nn.Sequential(linear(), linear(), linear()), torch.ones(VECTOR)
+    if state["rank"] == 0:
+        other = nn.Sequential(model[0], linear())
+        with pytest.raises(gpumemd.Error, match="permute differently: another model shares"):
+            ASP.prune_trained_model(model, example_inputs=x)
+        ASP.init_model_for_pruning(other)
+        report = ASP.compute_sparse_masks(model, example_inputs=x)
+        assert [report.layers[f"{i}.weight"].permuted for i in (1, 2)] == [False, True]
 
 
 def test_fsdp2_keeps_the_masks_and_ranks_never_permute_apart(tmp_path):

@@ -1,6 +1,8 @@
 """Several ranks beside PyTorch's own tools, and beside others that use the same group."""
 
 import itertools
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -71,6 +73,51 @@ def pytorchs_clipping_is_refused(comm, device):
         clip_grad_norm_(model.parameters(), 1)
     assert clip_grad_norm_(other.parameters(), 1) == 2
     assert other[0].grad.tolist() == pytest.approx([0.5] * 4)
+    with pytest.raises(gpumemd.Error, match="use its clip_grad_norm"):
+        nn.utils.clip_grad_value_([*model, *other], 0.25)
+    nn.utils.clip_grad_value_(other.parameters(), clip_value=0.25)
+    assert other[0].grad.tolist() == [0.25] * 4
+
+
+def a_spike_that_is_dropped_by_hand_is_refused(comm, device):
+    model = ones(device, 4)
+    optimizer = DistributedFusedAdam(model.parameters(), lr=0.1, process_group=comm)
+
+    def norm_after_backward(factor):
+        (factor * model[0]).sum().backward()
+        return optimizer.clip_grad_norm(1)
+
+    assert norm_after_backward(-100) == 200
+    model[0].grad = None
+    with pytest.raises(gpumemd.Error, match=r"after clip_grad_norm.*zero_grad"):
+        norm_after_backward(1)
+    optimizer.zero_grad()
+    assert norm_after_backward(1) == 2
+    optimizer.step()
+    assert model[0].tolist() == pytest.approx([0.9] * 4)
+
+
+def test_a_lone_rank_refuses_new_gradients_after_a_clip(device):
+    a_spike_that_is_dropped_by_hand_is_refused(None, device)
+
+
+def test_zero_grad_is_heard_beside_another_librarys_wrapper():
+    script = """if True:
+        import torch
+        from gpumemd import _module_zeroing
+        calls, plain = [], torch.nn.Module.zero_grad
+        def theirs(self, set_to_none=True):
+            calls.append("theirs")
+            plain(self, set_to_none)
+        def listener(*_):
+            calls.append("ours")
+        torch.nn.Module.zero_grad = theirs
+        _module_zeroing.add(listener)
+        torch.nn.Linear(1, 1).zero_grad()
+        _module_zeroing.remove(listener)
+        assert calls == ["ours", "theirs"] and torch.nn.Module.zero_grad is theirs, calls
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
 def a_modules_zero_grad_discards_reduced_gradients(comm, device):
@@ -158,6 +205,7 @@ def test_pytorchs_batch_norms_and_their_subclasses_are_found_too():
 
 CASES = [
     pytorchs_clipping_is_refused,
+    a_spike_that_is_dropped_by_hand_is_refused,
     a_modules_zero_grad_discards_reduced_gradients,
     two_sharded_optimizers_may_be_reached_in_any_order,
     averaging_waits_for_batch_norms,

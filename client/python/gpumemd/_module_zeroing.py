@@ -12,25 +12,33 @@ import torch
 Listener = Callable[[torch.nn.Module, bool], None]
 
 _listeners: list[Listener] = []
-_wrapped = torch.nn.Module.zero_grad
+# Our wrapper while it is installed, and the method that it calls, which may be another library's.
+_installed: list[tuple[Callable[..., None], Callable[..., None]]] = []
 
 
-@functools.wraps(_wrapped)
-def _zero_grad(self: torch.nn.Module, set_to_none: bool = True) -> None:
-    if not torch.compiler.is_compiling():
-        for listener in tuple(_listeners):
-            listener(self, set_to_none)
-    _wrapped(self, set_to_none)
+def _install() -> None:
+    wrapped = torch.nn.Module.zero_grad
+
+    @functools.wraps(wrapped)
+    def zero_grad(self: torch.nn.Module, set_to_none: bool = True) -> None:
+        if not torch.compiler.is_compiling():
+            for listener in tuple(_listeners):
+                listener(self, set_to_none)
+        wrapped(self, set_to_none)
+
+    _installed.append((zero_grad, wrapped))
+    torch.nn.Module.zero_grad = zero_grad  # type: ignore[method-assign]
 
 
 def add(listener: Listener) -> None:
     """It is called with the module and `set_to_none`, before the gradients change."""
     _listeners.append(listener)
-    if torch.nn.Module.zero_grad is _wrapped:
-        torch.nn.Module.zero_grad = _zero_grad  # type: ignore[method-assign]
+    if not _installed:
+        _install()
 
 
 def remove(listener: Listener) -> None:
     _listeners.remove(listener)
-    if not _listeners and torch.nn.Module.zero_grad is _zero_grad:
-        torch.nn.Module.zero_grad = _wrapped  # type: ignore[method-assign]
+    # Under a later wrapper, ours must stay.
+    if not _listeners and torch.nn.Module.zero_grad is _installed[0][0]:
+        torch.nn.Module.zero_grad = _installed.pop()[1]  # type: ignore[method-assign]

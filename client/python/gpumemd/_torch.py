@@ -28,7 +28,13 @@ def current_stream(device: torch.device) -> int | None:
 
 
 def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    """Whether that device's current stream is being captured; it need not be the current GPU."""
+    if device.type != "cuda" or not torch.cuda.is_initialized():  # type: ignore[no-untyped-call, unused-ignore]
+        return False
+    if device.index is None or device.index == torch._C._cuda_getDevice():
+        return torch.cuda.is_current_stream_capturing()
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

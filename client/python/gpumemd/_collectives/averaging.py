@@ -230,6 +230,7 @@ class BackwardSync:
         self._known: dict[int, torch.Tensor] = {}
         self._averaged = False
         self._left_gradients = False
+        self._only_accumulated = False  # Whether the last backward pass ran inside no_sync.
         self._has_batch_norms: bool | None = None
         self.ran_backward = False
         comm._rounds.enrol(self)
@@ -287,13 +288,22 @@ class BackwardSync:
     def has_nonzero_gradient(self) -> bool:
         return any(p.grad is not None and bool(p.grad.any()) for p in self._known.values())
 
+    def require_last_pass_averaged(self) -> None:
+        """For a step. Nothing shows whether the script has acted on this rank's own gradients."""
+        if self._only_accumulated and self._comm.size > 1 and any(self._gradients()):
+            raise Error(
+                "the last backward pass ran inside no_sync, so any clipping or overflow check has "
+                "seen only this rank's gradients; run that pass outside no_sync, or call "
+                "optimizer.synchronize() right after it"
+            )
+
     def ensure_averaged(self) -> None:
         """For a rank whose last backward pass did not average, or that ran none."""
         if self.is_behind() and any(p.requires_grad for _, p in self._list_parameters()):
             self._comm._rounds.run_now(self)
 
     def expect_new_gradients(self) -> None:
-        self._averaged = self.ran_backward = False
+        self._averaged = self.ran_backward = self._only_accumulated = False
 
     def plan(self) -> int:
         """Returns how many elements there are to average. With none, the old plan is kept."""
@@ -306,12 +316,14 @@ class BackwardSync:
     def finish(self) -> None:
         self.averager.finish()
         self._averaged, self._left_gradients = True, any(self._gradients())
+        self._only_accumulated = False
 
     def _gradients(self) -> Iterator[bool]:
         return (parameter.grad is not None for parameter in self._known.values())
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
         self._averaged, self.ran_backward = False, True
+        self._only_accumulated = not self.enabled
         if self.enabled and not changes_nothing(self._comm):
             self._comm._rounds.on_gradient(self, parameter)
 
@@ -347,6 +359,7 @@ def attach_to_optimizer(optimizer: Any, comm: Any, overlap: bool) -> None:
         def run() -> Any:
             sync.expect_new_gradients()
             loss = closure()
+            sync.require_last_pass_averaged()
             sync.ensure_averaged()
             if loss is None:
                 return None
@@ -360,6 +373,7 @@ def attach_to_optimizer(optimizer: Any, comm: Any, overlap: bool) -> None:
             return args, {**kwargs, "closure": averaging(kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
             return (args[0], averaging(args[1]), *args[2:]), kwargs
+        sync.require_last_pass_averaged()
         idle = sync.is_behind() and not sync.ran_backward and not sync.has_nonzero_gradient()
         sync.ensure_averaged()
         if idle and sync.has_nonzero_gradient():

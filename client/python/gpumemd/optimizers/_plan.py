@@ -1,6 +1,7 @@
 """Ties an optimizer's tensors on one device to the native step."""
 
 import ctypes
+import functools
 import weakref
 from array import array
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from gpumemd import _abi, _native, _shards, _torch, _torch_reader
 from gpumemd._collectives.group import native_communicator
 from gpumemd._native import Handle, library
 from gpumemd.errors import InvalidArgumentError
+from gpumemd.optimizers._skipped import SkippedSteps
 from gpumemd.optimizers._state import Keys, State
 
 
@@ -79,6 +81,7 @@ class Plan:
             (p, w) for p, s, w in zip(self.parameters, shards, weights, strict=True) if s is not w
         ]
         self._layouts = [torch.empty_strided(w.shape, w.stride(), device="meta") for w in weights]
+        self._gradient_dtypes = [member.gradient_dtype for member in members]
         self.mesh = _shards.widest_mesh(self.parameters)
         self.handle = self._create(members, weights, rule)
 
@@ -113,6 +116,10 @@ class Plan:
             len(rows),
             _torch.current_stream(self.device),
         )
+
+    @functools.cached_property
+    def skipped_steps(self) -> SkippedSteps:
+        return SkippedSteps(self.device, (w.numel() for w in self._layouts), self._gradient_dtypes)
 
     def matches(self, members: Sequence[Member]) -> bool:
         return not self.lost and self.signatures == [member.signature() for member in members]

@@ -197,6 +197,8 @@ class FusedOptimizer(CheckingOptimizer):
         scalars[0] = scalars[0]._replace(report=self._report, overflow=flag if at_home else None)
         for (plan, gradients), own in zip(work, scalars, strict=True):
             self._step_plan(plan, gradients, max_norm, own)
+            if own.loss_scale is not None:
+                plan.skipped_steps.unscale(gradients.addresses, self._report, own.loss_scale)
         if flag is not None and not at_home:
             flag.clamp_(min=self._report[1].to(flag.device))
 

@@ -309,7 +309,9 @@ class DistributedFusedAdam(CheckingOptimizer):
         squared = self._squared_norm(parameters, norm_type)
         norm = squared.sqrt()
         self._scaling.squared_norm = squared if parameters is None else None
-        self._scaling.divide(((norm + 1e-6) / max_norm).clamp(min=1))
+        lenders = (p for p in self.parameters() if p.grad is not None)
+        lender = next(lenders, None) if self._lends() else None
+        self._scaling.clip(((norm + 1e-6) / max_norm).clamp(min=1), lender)
         return norm.float()
 
     def unscale_grads(
@@ -331,7 +333,8 @@ class DistributedFusedAdam(CheckingOptimizer):
             self._scaling.take_over(self, grad_scaler, self._took_gradients)
         shards, _held = self._collect()
         shards.step(self._scaling.for_step(self))
-        self._scaling.unscale_copied(p.grad for p in shards.copied if p.grad is not None)
+        if (scale := self._scaling.loss_scale) is not None:
+            shards.unscale_lent(self._scaling.report, scale)
         self._scaling.reset()
         self._took_gradients = False
         return loss
@@ -673,6 +676,7 @@ class DistributedFusedAdam(CheckingOptimizer):
     def _on_gradient(self, parameter: torch.Tensor) -> None:
         shards = self._shards
         self._require_none_discarded()
+        self._scaling.require_unclipped()
         self._scaling.squared_norm = None
         reduces = self.overlap_grad_sync and self.process_group_size > 1
         if reduces and not self._in_backward:
@@ -717,6 +721,7 @@ class DistributedFusedAdam(CheckingOptimizer):
         self._require_none_discarded()
         shards = self._sharded()
         if self._lends():
+            self._scaling.require_same_gradients()
             return shards, shards.lend_gradients()
         self._end_backward()
         if (leftovers := shards.leftovers()) or always or self._owes_round:

@@ -1,5 +1,6 @@
 """The five optimizers, with Apex's options. docs/optimizers.md gives their formulas."""
 
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -260,6 +261,22 @@ class FusedNovoGrad(FusedOptimizer):
                 states[index]["grad_norm"] = next(norms, 0)
 
 
+# torch.optim.Adagrad needs these in a loaded group.
+_PYTORCHS_ADAGRAD = {"lr_decay": 0, "initial_accumulator_value": 0}
+
+
+class _SavedAdagradGroup(dict[str, Any]):
+    """Has PyTorch's further options only once it is copied, as load_state_dict does, or pickled.
+
+    torch.distributed.checkpoint demands each key that it sees here of the checkpoint that it loads,
+    and a checkpoint may lack those.
+    """
+
+    def __reduce__(self) -> Any:
+        # torch.load refuses a call of dict itself.
+        return OrderedDict, (), None, None, iter({**_PYTORCHS_ADAGRAD, **self}.items())
+
+
 class FusedAdagrad(FusedOptimizer):
     """Adagrad with PyTorch's numbers. `adagrad_w_mode` decays the weights directly."""
 
@@ -293,6 +310,8 @@ class FusedAdagrad(FusedOptimizer):
     def _translate_group(
         self, group: Group, parameters: list[torch.Tensor], states: dict[Any, dict[str, Any]]
     ) -> None:
+        for option in _PYTORCHS_ADAGRAD:
+            group.pop(option, None)
         # The zeros of a frozen parameter would only take up memory.
         for index, parameter in zip(group["params"], parameters, strict=False):
             state = states.get(index, {})
@@ -301,13 +320,13 @@ class FusedAdagrad(FusedOptimizer):
                 del states[index]
 
     def state_dict(self) -> dict[str, Any]:
-        """With what torch.optim.Adagrad needs: two more options, and a sum for every parameter."""
+        """With what torch.optim.Adagrad needs: its options, and a sum for all that it trains."""
         saved = super().state_dict()
+        saved["param_groups"] = list(map(_SavedAdagradGroup, saved["param_groups"]))
         for group, own in zip(saved["param_groups"], self.param_groups, strict=True):
-            group.setdefault("lr_decay", 0)
-            group.setdefault("initial_accumulator_value", 0)
             for index, parameter in zip(group["params"], own["params"], strict=True):
-                if index not in saved["state"] and not is_lazy(parameter):  # type: ignore[no-untyped-call, unused-ignore]
+                trained = parameter.requires_grad and not is_lazy(parameter)  # type: ignore[no-untyped-call, unused-ignore]
+                if trained and index not in saved["state"]:
                     zeros = torch.zeros_like(parameter, dtype=torch.float32)
                     saved["state"][index] = to_saved({"sum": zeros})
         return saved

@@ -10,7 +10,7 @@ from torch import nn
 
 from gpumemd import _log
 from gpumemd.errors import Error, InvalidArgumentError
-from gpumemd.sparsity import _calls, _census, _layers, _masks, _optimizers
+from gpumemd.sparsity import _analysis, _calls, _census, _layers, _masks, _optimizers
 from gpumemd.sparsity._layers import Layer
 from gpumemd.sparsity._permute import Permutation
 from gpumemd.sparsity._report import LayerReport, Report
@@ -139,7 +139,11 @@ class _Pruning:
             for optimizer in holders.optimizers:
                 _optimizers.masking_of(optimizer)
             optimizers = _optimizers.masked_optimizers(inner)
-            permutation = Permutation(inner, self.layers, optimizers, holders.shared, inputs)
+            others = (other for other in ASP._prunings if other is not inner)
+            declared = {tensor for other in others for tensor in _analysis.tensors_of(other)}
+            permutation = Permutation(
+                inner, self.layers, optimizers, holders.shared, declared, inputs
+            )
             permutation.run(settings, group, show_progress=self._verbosity >= 2)
             permutation.describe(self._report)
             for index, layer in enumerate(self.layers):

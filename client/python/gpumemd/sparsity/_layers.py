@@ -1,6 +1,7 @@
 """Which of a model's weights are pruned, and where their masks are kept."""
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -78,7 +79,8 @@ class _Enrolment:
         return None if copied is None else _Enrolment(copied)
 
     def __reduce__(self) -> Any:
-        return type(None), ()  # So that a pickled model needs no gpumemd.
+        # A pickled model needs no gpumemd, and nothing that torch.load refuses by default.
+        return OrderedDict, ()
 
 
 def masked_modules() -> list[nn.Module]:

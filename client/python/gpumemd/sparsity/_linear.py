@@ -199,7 +199,7 @@ class SparseLinear(nn.Module):
             return "the weight is not on a GPU"
         if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
             # A step may follow, and a CUDA graph of one writes without PyTorch's knowledge.
-            in_graph = self._trains_in_graph or torch.cuda.is_current_stream_capturing()
+            in_graph = self._trains_in_graph or _torch.is_capturing(weight.device)
             vars(self).update(_watches=[], _trains_in_graph=in_graph)
             return "gradients are on; use torch.no_grad()"
         dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled() else x.dtype
@@ -212,7 +212,7 @@ class SparseLinear(nn.Module):
         rows = x.numel() // self.in_features
         kind = x.device, dtype, weight.shape, self._transposed, self.bias is None
         padded = _padded(rows)
-        capturing = torch.cuda.is_current_stream_capturing()
+        capturing = _torch.is_capturing(x.device)
         if capturing and not self.always_sparse:
             return _STALE_GRAPH
         size = *kind, padded, padded == rows

@@ -17,6 +17,10 @@ from gpumemd.sparsity._report import Report
 from gpumemd.sparsity._search import SearchSettings, search_channel_order
 from gpumemd.sparsity._spaces import Binding, Space
 
+_SHARED = "another model shares a layer"
+_OTHER_INPUTS = "give other example_inputs, or none"
+_DECLARE = "on every rank, call ASP.init_model_for_pruning on that model too; or make it afterwards"
+
 
 class _ProgressBar:
     """On stderr, once a search has taken a second. In a log, a line for each tenth."""
@@ -74,9 +78,14 @@ class Permutation:
         layers: Sequence[Layer],
         optimizers: Sequence[Any],
         shared: Sequence[torch.Tensor],
+        declared: set[torch.Tensor],
         inputs: Any,
     ) -> None:
-        """Other models read the `shared` tensors. The model's outputs for `inputs` are checked."""
+        """The model's outputs for `inputs` are checked.
+
+        Other models read the `shared` tensors. Those of initialised models are `declared`, and
+        every rank has such a model; any other may exist on this rank alone.
+        """
         self._check = Check(model, inputs)
         self._model, self._layers = model, layers
         self._optimizers = [(o, _optimizers.trained_by(o)) for o in optimizers]
@@ -91,7 +100,8 @@ class Permutation:
             for key, weight in module.named_parameters(recurse=False):
                 if _layers.mask_key(key) in module._buffers and weight not in own:
                     self._bindings.pin(weight, "a weight has the mask of another pruning")
-        self._bindings.pin_all(shared, "another model shares a layer")
+        self._doubtful = set(shared) - declared if self._has_other_ranks() else set()
+        self._bindings.pin_all([t for t in shared if t not in self._doubtful], _SHARED)
         for optimizer, trained in self._optimizers:
             unmovable = [p for p in trained if not _optimizers.can_edit_state(optimizer, p)]
             self._bindings.pin_all(unmovable, f"{type(optimizer).__name__}'s state cannot be moved")
@@ -177,22 +187,24 @@ class Permutation:
         launched = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         return launched or any(hasattr(optimizer, "no_sync") for optimizer, _ in self._optimizers)
 
-    def _drop(self, spaces: list[Space], reason: str) -> None:
-        """For a reason that depends on the inputs, which another rank may not share."""
+    def _drop(self, spaces: list[Space], reason: str, remedy: str = _OTHER_INPUTS) -> None:
+        """For a reason that another rank may not have."""
         if spaces and self._has_other_ranks():
             raise Error(
-                f"nothing was pruned, since the ranks might permute differently: {reason}; "
-                "give other example_inputs, or none"
+                f"nothing was pruned, since the ranks might permute differently: {reason}; {remedy}"
             )
         for space in spaces:
             self._orders.pop(space, None)
             self._dropped[space] = reason
 
-    def _drop_unreached(self, used: set[torch.Tensor]) -> None:
+    def _drop_doubtful(self) -> None:
         for name, tensor in (*self._model.named_parameters(), *self._model.named_buffers()):
-            for binding in () if tensor in used else self._bindings.of.get(tensor, {}).values():
+            for binding in self._bindings.of.get(tensor, {}).values():
                 spaces = [space for space, _, _ in binding.parts() if space in self._orders]
-                self._drop(spaces, f"example_inputs never reach {name!r}")
+                if tensor in self._doubtful:
+                    self._drop(spaces, f"another model shares {name!r}", _DECLARE)
+                elif tensor not in self._check.used:
+                    self._drop(spaces, f"example_inputs never reach {name!r}")
 
     def run(self, settings: SearchSettings, group: Any, show_progress: bool) -> None:
         bar = _ProgressBar(show_progress)
@@ -206,7 +218,7 @@ class Permutation:
         self._orders = {
             space: order for space, order in self._orders.items() if (order.diff() != 1).any()
         }
-        self._drop_unreached(self._check.used)
+        self._drop_doubtful()
         if not self._orders:
             return
         self._move(self._orders)

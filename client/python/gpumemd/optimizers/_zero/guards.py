@@ -1,7 +1,7 @@
 """PyTorch's functions that work through `grad`, for gradients that a sharded optimizer holds.
 
-Left alone, clip_grad_norm_ would clip nothing and Module.zero_grad would discard nothing. Neither
-has a hook, so both are wrapped from the time that a process makes its first sharded optimizer.
+Left alone, its clipping would clip nothing and Module.zero_grad would discard nothing. They have
+no hooks, so they are wrapped from the time that a process makes its first sharded optimizer.
 """
 
 import functools
@@ -54,7 +54,12 @@ def _wrap_pytorch() -> None:
     _module_zeroing.add(_before_module_zeroes)
     # From PyTorch 2.6, clip_grad_norm_ looks up the first at each call, however it was imported.
     module = torch.nn.utils.clip_grad
-    name = next(n for n in ("_clip_grads_with_norm_", "clip_grad_norm_") if hasattr(module, n))
+    _guard(next(n for n in ("_clip_grads_with_norm_", "clip_grad_norm_") if hasattr(module, n)))
+    _guard("clip_grad_value_")
+
+
+def _guard(name: str) -> None:
+    module = torch.nn.utils.clip_grad
     clip = getattr(module, name)
 
     @functools.wraps(clip)

@@ -14,6 +14,7 @@ from gpumemd._collectives.native import NativeCommunicator
 from gpumemd._native import library
 from gpumemd._slices import StateSlice
 from gpumemd.errors import Error
+from gpumemd.optimizers._skipped import SkippedSteps
 from gpumemd.optimizers._zero import abi, arriving, slices
 from gpumemd.optimizers._zero.buffers import Buffers
 from gpumemd.optimizers._zero.checkpoint import ARRAYS
@@ -137,7 +138,8 @@ class Shards:
         self._deferring = bool(options.overlap_parameter_sync) and communicator.size > 1
         self._deferred = False
         self._in_round: set[int] = set()
-        self.copied: list[torch.Tensor] = []  # The parameters whose `grad` was lent as a copy.
+        self._lent = array("Q")  # The items that were lent last.
+        self._copied: list[torch.Tensor] = []  # The parameters whose `grad` was lent as a copy.
         self._unread: dict[int, list[torch.Tensor]] = collections.defaultdict(list)  # By bucket.
         self._reduced = ctypes.c_uint32()
 
@@ -222,7 +224,7 @@ class Shards:
     def lend_gradients(self) -> list[torch.Tensor]:
         """On a lone rank. The caller holds the result until it has queued their use."""
         self.zero_gradients()
-        self.copied = []
+        self._copied, self._lent = [], self._usable_items
         addresses = _torch_reader.read_gradients(self.parameters, self._usable_layouts)
         if addresses is not None and self._usable_items and 0 not in addresses:
             self._usable_items[1::2] = addresses
@@ -230,12 +232,30 @@ class Shards:
             return []
         items, tensors = self._gradients(range(len(self.parameters)))
         lenders = zip((self.parameters[i] for i in items[::2]), tensors, strict=True)
-        self.copied = [p for p, tensor in lenders if tensor is not p.grad]
-        if len(tensors) == len(self.parameters) and not self.copied:
+        self._lent = items
+        self._copied = [p for p, tensor in lenders if tensor is not p.grad]
+        if len(tensors) == len(self.parameters) and not self._copied:
             _torch_reader.read_gradients(self.parameters, self._usable_layouts, learn=True)
             self._usable_items = items
         self._add(items)
         return tensors
+
+    @functools.cached_property
+    def _skipped_steps(self) -> SkippedSteps:
+        return SkippedSteps(self._device, self._sizes, self._gradient_dtypes)
+
+    def unscale_lent(self, report: torch.Tensor, scale: torch.Tensor) -> None:
+        """For what a step left scaled: all if it was skipped, and those lent as copies."""
+        if not self._lent:
+            return
+        addresses = self._lent[1::2]
+        if len(addresses) < len(self.parameters):
+            given = dict(zip(self._lent[::2], addresses, strict=True))
+            addresses = array("Q", [given.get(i, 0) for i in range(len(self.parameters))])
+        self._skipped_steps.unscale(addresses, report, scale)
+        for parameter in self._copied:
+            if parameter.grad is not None:
+                parameter.grad.detach().div_(scale)
 
     def accumulate_gradients(self, indices: Iterable[int]) -> None:
         items, tensors = self._gradients(indices)

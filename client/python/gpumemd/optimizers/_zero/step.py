@@ -1,7 +1,7 @@
 """What a step is told: hyperparameters, and the scaling that was put off until then."""
 
 import math
-from collections.abc import Iterable
+import weakref
 from typing import Any
 
 import torch
@@ -24,6 +24,9 @@ class Scaling:
     def reset(self) -> None:
         self._divisor: torch.Tensor | None = None
         self._unscaled = False
+        self._clipped = False
+        # On a lone rank, one parameter and the gradient that it had when it was clipped.
+        self._clipped_gradient: tuple[torch.Tensor, weakref.ref[torch.Tensor]] | None = None
         self._lent: list[torch.Tensor] = []
         self._overflow: torch.Tensor | None = None
         # Of the divided gradients, if it is known; it saves the step a pass.
@@ -39,6 +42,28 @@ class Scaling:
         self._divisor = by if self._divisor is None else self._divisor * by
         if self.squared_norm is not None:
             self.squared_norm = self.squared_norm / by.double().square()
+
+    def clip(self, by: torch.Tensor, lender: torch.Tensor | None) -> None:
+        """`lender` is a parameter whose gradient stays in its `grad`, if there is one."""
+        self.divide(by)
+        self._clipped = True
+        if lender is not None and lender.grad is not None:
+            self._clipped_gradient = lender, weakref.ref(lender.grad)
+
+    def require_unclipped(self) -> None:
+        """For a new gradient, which the step would divide as it does those that were clipped."""
+        if self._clipped:
+            raise Error(
+                "there are new gradients after clip_grad_norm, with no step between; to skip a "
+                "step call the optimizer's zero_grad(), since `grad = None` does not reach it"
+            )
+
+    def require_same_gradients(self) -> None:
+        """For a lone rank, which has no hooks to tell it of a backward pass."""
+        if self._clipped_gradient is not None:
+            lender, clipped = self._clipped_gradient
+            if lender.grad is not None and lender.grad is not clipped():
+                self.require_unclipped()
 
     def unscale(self, optimizer: Any, inverse: Any, scaler: Any) -> None:
         if scaler is not None and not scaler.is_enabled():
@@ -97,11 +122,10 @@ class Scaling:
             overflow=_address(overflow),
         )
 
-    def unscale_copied(self, gradients: Iterable[torch.Tensor]) -> None:
-        """For those of which a lone rank's step has unscaled only a copy."""
-        if self._unscaled and self._divisor is not None:
-            for gradient in gradients:
-                gradient.detach().div_(self._divisor)
+    @property
+    def loss_scale(self) -> torch.Tensor | None:
+        """The whole divisor, if a loss scale is part of it."""
+        return self._divisor if self._unscaled else None
 
     def _group(self, optimizer: Any, group: dict[str, Any]) -> tuple[Any, ...]:
         options = moment_options(group, decoupled_decay=optimizer.adam_w_mode)
