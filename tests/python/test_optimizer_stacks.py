@@ -32,6 +32,11 @@ EXACTLY = {"rtol": 0, "atol": 0}
 SCALERS = {"GradScaler": torch.amp.GradScaler, "LossScaler": lambda _device: LossScaler()}
 
 
+def narrow(device, scaler):
+    """GradScaler cannot check bfloat16 gradients on a GPU."""
+    return torch.float16 if (device, scaler) == ("cuda", "GradScaler") else torch.bfloat16
+
+
 def network(device, seed=0):
     torch.manual_seed(seed)
     return nn.Sequential(nn.Linear(16, 8), nn.Tanh(), nn.Linear(8, 3)).to(device)
@@ -155,7 +160,7 @@ def test_a_distributed_checkpoint_loads_into_a_job_and_its_successor(daemon, dev
 def test_a_scaled_step_leaves_the_gradients_unscaled(device, name, scaler):
     """With whole and ragged tiles, and a gradient that is laid out otherwise than its weight."""
     torch.manual_seed(0)
-    forms = [((5000,), torch.float32), ((4099,), torch.bfloat16), ((2050,), torch.float16)]
+    forms = [((5000,), torch.float32), ((4099,), narrow(device, scaler)), ((2050,), torch.float16)]
     forms += [((3, 5), torch.float32)]
     true = [(torch.randint(-8, 9, shape) / 64).to(device, dtype) for shape, dtype in forms]
     ours, plain = ([nn.Parameter(torch.ones_like(g)) for g in true] for _ in range(2))
@@ -284,7 +289,7 @@ def test_adagrads_state_reaches_pytorchs_directly_or_through_a_file(device, thro
 @pytest.mark.parametrize("name", [*RULES, "DistributedFusedAdam"])
 def test_a_skipped_step_leaves_the_gradients_unscaled_too(device, name, scaler):
     """Some are missing, empty, or laid out otherwise than their weights."""
-    forms = [((5000,), torch.float32), ((4099,), torch.bfloat16), ((3, 5), torch.float32)]
+    forms = [((5000,), torch.float32), ((4099,), narrow(device, scaler)), ((3, 5), torch.float32)]
     forms += [((0,), torch.float32), ((2,), torch.float32)]
     torch.manual_seed(0)
     true = [(torch.randint(-8, 9, shape) / 64).to(device, dtype) for shape, dtype in forms]
