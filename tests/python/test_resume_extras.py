@@ -413,6 +413,9 @@ def test_accumulating_across_a_commit_is_refused_without_an_optimizer(device):
         model.zero_grad()
         with pytest.raises(gpumemd.Error, match=r"'0.weight' was accumulated across a commit"):
             run.commit()
+            if device == "cuda":  # A commit does not wait for a busy GPU, so the next one raises.
+                torch.cuda.synchronize()
+                run.commit()
 
 
 @pytest.mark.parametrize("name", ["mean", "new"])
