@@ -172,12 +172,16 @@ def test_upgrade_that_hides_the_gpus_loses_no_pool(machine):
     if not machine.gpus:
         pytest.skip("the fake driver needs a build with CUDA's headers")
     started(machine, "keeper")
-    started(machine, "daemon")
+    old = started(machine, "daemon")
     with tenant_actor(machine) as actor:
         actor("open job cuda:0 durable")
         actor.write("w", 7)
         actor("close")
         gpus, machine.gpus = machine.gpus, None
+        refused = prepared(machine, "daemon").start()
+        eventually(lambda: not refused.running())
+        assert "the running daemon stays" in refused.log() and old.passes("readinessProbe")
+        old.terminate()
         blind = started(machine, "daemon", idleSleep="1ms")
         machine.gpus = gpus
         assert blind.exec("gpumemctl", "sleep", "job").returncode == 1
