@@ -185,7 +185,7 @@ def test_upgrade_that_hides_the_gpus_loses_no_pool(machine):
         blind = started(machine, "daemon", idleSleep="1ms")
         machine.gpus = gpus
         assert blind.exec("gpumemctl", "sleep", "job").returncode == 1
-        eventually(lambda: not blind.running() or "IDLE_SLEEP_FAILED" in blind.log())
+        assert "waits for its GPU" in blind.exec("gpumemctl", "pools").stdout  # It is not idle.
         assert blind.passes("livenessProbe"), blind.log()
         started(machine, "daemon")
         actor("open job cuda:0 durable")
