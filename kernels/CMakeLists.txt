@@ -18,7 +18,8 @@ set_source_files_properties(${sources} PROPERTIES
 
 if(GPUMEMD_HAS_CUDA)
   # See MultiplyAdd.
-  set_source_files_properties(cuda/cuda_kernels.cu PROPERTIES
+  set_source_files_properties(cuda/cuda_kernels.cu cuda/quad_tile_loop.cu
+    cuda/wide_tile_loop.cu PROPERTIES
     COMPILE_OPTIONS -fmad=false)
   # The static runtime loads the driver when first used, so one build runs with
   # or without a GPU.

@@ -3,6 +3,7 @@
 #ifndef GPUMEMD_KERNELS_COLUMN_H_
 #define GPUMEMD_KERNELS_COLUMN_H_
 
+#include <cmath>
 #include <cstdint>
 
 #include "kernels/float_type.h"
@@ -16,7 +17,14 @@ struct Column {
   void* data;     // Null if the tensor has no such column, which reads as 0.
   float* scales;  // Optional: one per kScaleBlock elements.
   FloatType type;
+  // It has one byte for each element, whatever `type` says. A moment then has
+  // one scale per kCompactGroup elements. See compact.h.
+  bool compact;
 };
+
+GPUMEMD_PORTABLE uint32_t ElementBytes(const Column& column) {
+  return column.compact ? 1 : SizeOf(column.type);
+}
 
 // See MasterKind.
 enum class Master : uint8_t { kFollowing, kLeading, kRemainder, kNone };
@@ -55,10 +63,13 @@ struct Halves {
   uint16_t remainder;
 };
 
+// With the one NaN that no rounding can carry into the sign.
+GPUMEMD_PORTABLE uint32_t CanonicalBits(float value) {
+  return std::isnan(value) ? 0x7fc00000U : BitCast<uint32_t>(value);
+}
+
 GPUMEMD_PORTABLE Halves Split(float value) {
-  const uint32_t bits = MagnitudeBits(value) > 0x7f800000U
-                            ? 0x7fc00000U
-                            : BitCast<uint32_t>(value);
+  const uint32_t bits = CanonicalBits(value);
   return {static_cast<uint16_t>((bits + 0x8000U) >> 16),
           static_cast<uint16_t>(bits)};
 }

@@ -97,29 +97,17 @@ GPUMEMD_PORTABLE void DecideTensor(const Step& step, const Verdict& verdict,
   decision.step_count = count;
   decision.unscale =
       group.unscale_gradients ? static_cast<float>(UnscaleFactor(step)) : 1;
-  switch (step.rule) {
-    case Rule::kAdam:
-      decision.coefficients = Adam::Prepare(group, count, factor);
-      break;
-    case Rule::kSgd:
-      decision.coefficients = Momentum::PrepareSgd(group, count, factor);
-      break;
-    case Rule::kLamb:
-      decision.coefficients = Lamb::Prepare(group, count, factor);
-      break;
-    case Rule::kAdagrad:
-      decision.coefficients = CommonCoefficients(group, factor);
-      break;
-    case Rule::kNovoGrad: {
-      const double norm = group.max_norm
-                              ? step.tensor_sums[step.tensor_count + index]
-                              : sqrt(step.tensor_sums[index]);
-      decision.gradient_norm = Momentum::BlendNorm(
-          group, count, *tensor.gradient_norm, norm * verdict.clip_factor);
-      decision.coefficients = Momentum::PrepareNovoGrad(group, count, factor,
-                                                        decision.gradient_norm);
-    }
+  TensorStep now = {count, factor, tensor.matrix};
+  if (step.rule == Rule::kNovoGrad) {
+    const double norm = group.max_norm
+                            ? step.tensor_sums[step.tensor_count + index]
+                            : sqrt(step.tensor_sums[index]);
+    now.running_norm = decision.gradient_norm = NovoGrad::BlendNorm(
+        group, count, *tensor.gradient_norm, norm * verdict.clip_factor);
   }
+  WithRule(step.rule, [&](auto rule) {
+    decision.coefficients = decltype(rule)::Prepare(group, now);
+  });
 }
 
 GPUMEMD_PORTABLE void AdaptTensor(const Step& step, uint32_t index) {

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "kernels/axpby.h"
 #include "kernels/loss_scale.h"
+#include "kernels/rules/select.h"
 #include "kernels/step.h"
 
 struct CUstream_st;
@@ -24,8 +25,9 @@ class Kernels {
 
   virtual absl::Status Run(Pass pass, const Step& step,
                            Stream stream) const = 0;
-  // Carries out step.decisions.
-  virtual absl::Status Update(const Step& step, Stream stream) const = 0;
+  // Carries out step.decisions, for the tensors of step.range.
+  virtual absl::Status Update(const AnyPass& pass, const Step& step,
+                              Stream stream) const = 0;
   // See SetMaskByte.
   virtual absl::Status SetMask(const TensorEntry& tensor, const uint8_t* mask,
                                Stream stream) const = 0;

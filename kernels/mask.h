@@ -11,7 +11,9 @@ namespace gpumemd::kernels {
 
 GPUMEMD_PORTABLE void ZeroElement(const Column& column, uint64_t index) {
   if (column.data == nullptr) return;
-  if (column.type == FloatType::kFloat32) {
+  if (column.compact) {
+    static_cast<uint8_t*>(column.data)[index] = 0;
+  } else if (column.type == FloatType::kFloat32) {
     static_cast<float*>(column.data)[index] = 0;
   } else {
     static_cast<uint16_t*>(column.data)[index] = 0;
@@ -30,6 +32,7 @@ GPUMEMD_PORTABLE void SetMaskByte(const TensorEntry& tensor,
     ZeroElement(tensor.master, byte * 8 + bit);
     ZeroElement(tensor.first_moment, byte * 8 + bit);
     ZeroElement(tensor.second_moment, byte * 8 + bit);
+    ZeroElement(tensor.largest_moment, byte * 8 + bit);
   }
 }
 

@@ -17,24 +17,38 @@ inline constexpr uint32_t kTileElements = 2048;
 // that it has the same bits on every run.
 inline constexpr uint32_t kMaxNormParts = 1024;
 
+// What a tensor's columns hold. The GPU has faster code for the common forms.
+enum class Form : uint8_t {
+  kPlain,            // All is float32, with no master.
+  kCompactBFloat16,  // As kCompact, with bfloat16 weights, gradients and a
+                     // master, all aligned to eight elements.
+  kCompact,          // The moments are compact, and any master is too.
+  kUnscaled,         // Any other that has no scaled column of 16 bits.
+  kAny,
+};
+
 // What stays the same from step to step.
 struct TensorEntry {
   Column weight;
   Column master;
   Column first_moment;
   Column second_moment;
+  Column largest_moment;  // AMSGrad's.
   // Bit i % 8 of byte i / 8 is set if element i is kept.
   uint8_t* mask;
   int64_t* step_count;
   float* gradient_norm;  // NovoGrad's.
   uint64_t size;
+  uint64_t workspace_start;  // Muon's: its first element in Step::workspace.
+  MatrixShape matrix;
+  uint32_t key;  // See Dice.
   uint32_t first_tile;
   uint32_t group;
   uint32_t replicas;  // Divides its squared norms.
   FloatType gradient_type;
   Master master_kind;
   bool aligned;  // Every column is, to four elements.
-  bool plain;    // All is float32, with no master and no scales.
+  Form form;
 };
 
 struct TensorInput {
@@ -59,6 +73,14 @@ struct TileSums {
   double second;
 };
 
+// Consecutive tensors, and their tiles.
+struct Range {
+  uint32_t first_tensor;
+  uint32_t end_tensor;
+  uint32_t first_tile;
+  uint32_t end_tile;
+};
+
 struct Step {
   const TensorEntry* tensors;
   const uint32_t* tile_owners;  // The index of each tile's tensor.
@@ -66,6 +88,9 @@ struct Step {
   uint32_t tile_count;
   Rule rule;
   bool scan_sums_by_tile;  // The scan fills tile_sums as well as norm_parts.
+  bool compact;            // Some tensor has a compact column.
+  Range range;             // What Kernels::Update covers.
+  Column workspace;        // Muon's matrices. Optional where they are written.
 
   const TensorInput* inputs;
   const Group* groups;
@@ -92,7 +117,6 @@ enum class Pass : uint8_t {
   kLargest,     // The greatest second of tensor_sums into `total`.
   kSumTensors,  // tile_sums into tensor_sums.
   kDecide,      // Fills the decisions and the report.
-  kLambNorms,   // Moves LAMB's moments, and fills tile_sums.
   kAdapt,       // LAMB's step sizes, from tensor_sums.
 };
 

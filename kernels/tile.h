@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "kernels/compact.h"
 #include "kernels/step.h"
 
 namespace gpumemd::kernels {
@@ -23,6 +24,22 @@ GPUMEMD_PORTABLE uint32_t TileSize(const TensorEntry& tensor, uint64_t start) {
 GPUMEMD_PORTABLE uint32_t EndTile(const Step& step, uint32_t tensor) {
   return tensor + 1 < step.tensor_count ? step.tensors[tensor + 1].first_tile
                                         : step.tile_count;
+}
+
+GPUMEMD_PORTABLE Dice DiceOf(const TensorEntry& tensor,
+                             const TensorDecision& decision) {
+  return {tensor.key, static_cast<uint32_t>(decision.step_count)};
+}
+
+// The column that a pass has as Element::extra.
+template <typename Pass>
+GPUMEMD_PORTABLE Column ExtraColumn(const Step& step,
+                                    const TensorEntry& tensor) {
+  if (!Pass::kUsesWorkspace) return tensor.largest_moment;
+  char* base = static_cast<char*>(step.workspace.data);
+  const uint64_t offset = tensor.workspace_start * SizeOf(step.workspace.type);
+  return {base != nullptr ? base + offset : nullptr, nullptr,
+          step.workspace.type};
 }
 
 // The part of one tensor's gradient that lies in a range of tiles.

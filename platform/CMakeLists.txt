@@ -1,6 +1,6 @@
 add_library(gpumemd_platform STATIC
   directory.cc driver_files.cc errors.cc files.cc host_device.cc nccl_library.cc
-  process.cc socket.cc text.cc)
+  process.cc shared_library.cc socket.cc text.cc)
 target_link_libraries(gpumemd_platform PUBLIC
   absl::cord absl::status absl::statusor absl::str_format absl::strings
   absl::time Threads::Threads ${CMAKE_DL_LIBS})

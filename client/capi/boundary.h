@@ -29,6 +29,7 @@ struct gpumemd_tensor {
 };
 struct gpumemd_optimizer {
   gpumemd::FusedOptimizer optimizer;
+  std::string product_library = optimizer.product_library();
 };
 struct gpumemd_communicator {
   gpumemd::Communicator communicator;

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <span>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "client/capi/boundary.h"
+#include "platform/text.h"
 
 using gpumemd::DType;
 using gpumemd::capi::AsStream;
@@ -61,7 +63,7 @@ gpumemd_parameter ToC(const gpumemd::Parameter& p) {
 }
 
 absl::StatusOr<gpumemd::GroupOptions> FromC(const gpumemd_group_options& g) {
-  if (g.flags >= 2 * GPUMEMD_GROUP_UNSCALE_GRADIENTS) {
+  if (g.flags >= 2 * GPUMEMD_GROUP_MAXIMIZE) {
     return absl::InvalidArgumentError(
         "this library does not know one of the group's flags; upgrade it");
   }
@@ -81,7 +83,48 @@ absl::StatusOr<gpumemd::GroupOptions> FromC(const gpumemd_group_options& g) {
       .max_norm = has(GPUMEMD_GROUP_MAX_NORM),
       .norm_starts_at_zero = has(GPUMEMD_GROUP_NORM_STARTS_AT_ZERO),
       .device_learning_rate = g.device_learning_rate,
-      .unscale_gradients = has(GPUMEMD_GROUP_UNSCALE_GRADIENTS)};
+      .unscale_gradients = has(GPUMEMD_GROUP_UNSCALE_GRADIENTS),
+      .maximize = has(GPUMEMD_GROUP_MAXIMIZE)};
+}
+
+void AddDetails(const gpumemd_parameter_details& from, gpumemd::Parameter& to) {
+  to.largest_moment = FromC(from.largest_moment);
+  to.matrix = {from.rows, from.columns, from.column_major != 0,
+               from.sharded != 0};
+  to.key = from.key;
+}
+
+absl::Status SetOption(const gpumemd_named_option& option,
+                       std::span<gpumemd::GroupOptions> groups) {
+  REQUIRE(option.name);
+  if (option.group >= groups.size()) {
+    return absl::InvalidArgumentError(
+        "a named option is for a group that the step does not have");
+  }
+  gpumemd::GroupOptions& group = groups[option.group];
+  const std::string_view name = option.name;
+  // The step refuses a count that is out of range.
+  const int count = option.value >= 0 && option.value < 1000
+                        ? static_cast<int>(option.value)
+                        : 1000;
+  if (name == "learning_rate_decay") {
+    group.learning_rate_decay = option.value;
+  } else if (name == "muon_scaling") {
+    group.muon_scaling = static_cast<gpumemd::MuonScaling>(count);
+  } else if (name == "newton_schulz.a") {
+    group.newton_schulz.a = option.value;
+  } else if (name == "newton_schulz.b") {
+    group.newton_schulz.b = option.value;
+  } else if (name == "newton_schulz.c") {
+    group.newton_schulz.c = option.value;
+  } else if (name == "newton_schulz.steps") {
+    group.newton_schulz.steps = count;
+  } else {
+    return absl::InvalidArgumentError("this library has no option " +
+                                      gpumemd::Quote(name) +
+                                      "; correct the name, or upgrade");
+  }
+  return absl::OkStatus();
 }
 
 int WithInput(gpumemd_optimizer* optimizer, const gpumemd_step_input* input,
@@ -123,10 +166,36 @@ absl::Status gpumemd::capi::WithStepInput(
               .overflow = input.overflow});
 }
 
+int gpumemd_state_array_decode(const gpumemd_state_array* array, uint64_t size,
+                               float* values) {
+  return Guard([&] {
+    REQUIRE(array);
+    return FromC(*array).Decode(size, values);
+  });
+}
+
+int gpumemd_state_array_encode(const gpumemd_state_array* array, uint64_t size,
+                               const float* values) {
+  return Guard([&] {
+    REQUIRE(array);
+    return FromC(*array).Encode(size, values);
+  });
+}
+
 int gpumemd_optimizer_create(const char* device, int32_t rule,
                              const gpumemd_parameter* parameters,
                              uint64_t count, void* stream,
                              gpumemd_optimizer** optimizer) {
+  return gpumemd_optimizer_create_with(device, rule, parameters, nullptr, count,
+                                       nullptr, stream, optimizer);
+}
+
+int gpumemd_optimizer_create_with(const char* device, int32_t rule,
+                                  const gpumemd_parameter* parameters,
+                                  const gpumemd_parameter_details* details,
+                                  uint64_t count,
+                                  const gpumemd_muon_options* muon,
+                                  void* stream, gpumemd_optimizer** optimizer) {
   return Guard([&]() -> absl::Status {
     REQUIRE(device);
     REQUIRE_ARRAY(parameters, count);
@@ -135,11 +204,19 @@ int gpumemd_optimizer_create(const char* device, int32_t rule,
     converted.reserve(count);
     for (const gpumemd_parameter& parameter : std::span(parameters, count)) {
       converted.push_back(FromC(parameter));
+      if (details != nullptr) AddDetails(*details++, converted.back());
+    }
+    gpumemd::MuonOptions options;
+    if (muon != nullptr) {
+      if (muon->shards != nullptr) options.shards = &muon->shards->communicator;
+      if (muon->replicas != nullptr)
+        options.replicas = &muon->replicas->communicator;
+      if (muon->scratch_limit != 0) options.scratch_limit = muon->scratch_limit;
     }
     ASSIGN_OR_RETURN(const auto parsed, gpumemd::Device::Parse(device));
     ASSIGN_OR_RETURN(auto created, gpumemd::FusedOptimizer::Create(
                                        parsed, static_cast<gpumemd::Rule>(rule),
-                                       converted, AsStream(stream)));
+                                       converted, AsStream(stream), options));
     *optimizer = new gpumemd_optimizer{std::move(created)};
     return absl::OkStatus();
   });
@@ -149,9 +226,39 @@ void gpumemd_optimizer_release(gpumemd_optimizer* optimizer) {
   delete optimizer;
 }
 
+int gpumemd_optimizer_describe(gpumemd_optimizer* optimizer,
+                               uint64_t* scratch_bytes,
+                               const char** product_library) {
+  return Guard([&] {
+    REQUIRE(optimizer);
+    REQUIRE(scratch_bytes);
+    REQUIRE(product_library);
+    *scratch_bytes = optimizer->optimizer.scratch_bytes();
+    *product_library = optimizer->product_library.c_str();
+    return absl::OkStatus();
+  });
+}
+
 int gpumemd_optimizer_step(gpumemd_optimizer* optimizer,
                            const gpumemd_step_input* input, void* stream) {
-  return WithInput(optimizer, input, [&](const gpumemd::StepInput& converted) {
+  return gpumemd_optimizer_step_with(optimizer, input, nullptr, 0, nullptr,
+                                     stream);
+}
+
+int gpumemd_optimizer_step_with(gpumemd_optimizer* optimizer,
+                                const gpumemd_step_input* input,
+                                const gpumemd_named_option* options,
+                                uint64_t option_count, void* scratch,
+                                void* stream) {
+  return WithInput(optimizer, input, [&](gpumemd::StepInput converted) {
+    REQUIRE_ARRAY(options, option_count);
+    std::vector groups(converted.groups.begin(), converted.groups.end());
+    for (const gpumemd_named_option& option :
+         std::span(options, option_count)) {
+      RETURN_IF_ERROR(SetOption(option, groups));
+    }
+    converted.groups = groups;
+    converted.scratch = scratch;
     return optimizer->optimizer.Step(converted, AsStream(stream));
   });
 }

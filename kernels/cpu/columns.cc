@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "kernels/cpu/compact_columns.h"
+
 namespace gpumemd::kernels::cpu {
 namespace {
 
@@ -71,9 +73,11 @@ GPUMEMD_WIDEST_VECTORS void KeepMasked(const uint8_t* mask, uint32_t size,
 
 }  // namespace
 
-float* Load(const Column& column, Extent extent, float* buffer) {
+float* Load(const Column& column, Extent extent, float* buffer, Sign sign) {
   if (column.data == nullptr) {
     std::fill_n(buffer, extent.size, 0.0F);
+  } else if (column.compact) {
+    LoadCodes(column, extent, sign, buffer);
   } else if (column.type == FloatType::kFloat32) {
     return HomeOf(column, extent, buffer);
   } else if (column.scales == nullptr) {
@@ -88,9 +92,12 @@ float* Load(const Column& column, Extent extent, float* buffer) {
   return buffer;
 }
 
-void Store(const Column& column, Extent extent, const float* values) {
+void Store(const Column& column, Extent extent, const float* values, Sign sign,
+           Rounding rounding) {
   if (column.data == nullptr) return;
-  if (column.type == FloatType::kFloat32) {
+  if (column.compact) {
+    StoreCodes(column, extent, sign, values, rounding);
+  } else if (column.type == FloatType::kFloat32) {
     float* home = HomeOf(column, extent, nullptr);
     if (home != values) std::copy_n(values, extent.size, home);
   } else if (column.scales == nullptr) {
@@ -124,6 +131,10 @@ float* LoadWeights(const TensorEntry& tensor, Extent extent, float* buffer) {
     Follow(weights, tensor.weight.type, extent.size, buffer);
     return buffer;
   }
+  if (tensor.master.compact) {
+    LoadShortHalves(tensor, extent, buffer);
+    return buffer;
+  }
   const uint16_t* remainders = HalvesOf(tensor.master, extent);
   for (uint32_t i = 0; i < extent.size; ++i) {
     buffer[i] = Join({weights[i], remainders[i]});
@@ -131,12 +142,14 @@ float* LoadWeights(const TensorEntry& tensor, Extent extent, float* buffer) {
   return buffer;
 }
 
-void StoreWeights(const TensorEntry& tensor, Extent extent,
-                  const float* values) {
+void StoreWeights(const TensorEntry& tensor, Extent extent, const float* values,
+                  Rounding rounding) {
   if (tensor.master_kind != Master::kRemainder) {
     Store(tensor.master, extent, values);
     return Store(tensor.weight, extent, values);
   }
+  if (tensor.master.compact)
+    return StoreShortHalves(tensor, extent, values, rounding);
   uint16_t* weights = HalvesOf(tensor.weight, extent);
   uint16_t* remainders = HalvesOf(tensor.master, extent);
   for (uint32_t i = 0; i < extent.size; ++i) {

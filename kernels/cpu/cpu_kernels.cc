@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <numeric>
+#include <variant>
 
 #include "absl/status/status.h"
 #include "kernels/cpu/tile_math.h"
@@ -73,14 +74,6 @@ void Decide(const Step& step) {
   }
 }
 
-void MeasureLamb(const Step& step) {
-#pragma omp parallel for num_threads(ThreadsFor(step.tile_count))
-  for (uint32_t index = 0; index < step.tile_count; ++index) {
-    if (!step.decisions[step.tile_owners[index]].active) continue;
-    step.tile_sums[index] = cpu::MeasureLamb(step, index);
-  }
-}
-
 class CpuKernels final : public Kernels {
  public:
   absl::Status Run(Pass pass, const Step& step, Stream) const override {
@@ -105,21 +98,25 @@ class CpuKernels final : public Kernels {
       case Pass::kDecide:
         Decide(step);
         break;
-      case Pass::kLambNorms:
-        MeasureLamb(step);
-        break;
       case Pass::kAdapt:
         for (uint32_t i = 0; i < step.tensor_count; ++i) AdaptTensor(step, i);
     }
     return absl::OkStatus();
   }
 
-  absl::Status Update(const Step& step, Stream) const override {
-    for (uint32_t i = 0; i < step.tensor_count; ++i) CountStep(step, i);
-#pragma omp parallel for num_threads(ThreadsFor(step.tile_count))
-    for (uint32_t index = 0; index < step.tile_count; ++index) {
+  absl::Status Update(const AnyPass& pass, const Step& step,
+                      Stream) const override {
+    const Range& range = step.range;
+    if (std::visit([](auto each) { return each.kWritesWeight; }, pass)) {
+      for (uint32_t i = range.first_tensor; i < range.end_tensor; ++i) {
+        CountStep(step, i);
+      }
+    }
+#pragma omp parallel for num_threads( \
+        ThreadsFor(range.end_tile - range.first_tile))
+    for (uint32_t index = range.first_tile; index < range.end_tile; ++index) {
       if (!step.decisions[step.tile_owners[index]].active) continue;
-      cpu::UpdateInPlace(step, index);
+      cpu::UpdateTile(pass, step, index);
     }
     return absl::OkStatus();
   }

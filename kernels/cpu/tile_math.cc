@@ -5,7 +5,6 @@
 #include <variant>
 
 #include "kernels/cpu/columns.h"
-#include "kernels/rules/select.h"
 
 namespace gpumemd::kernels::cpu {
 namespace {
@@ -14,6 +13,7 @@ struct Floats {
   float* weight;
   float* first_moment;
   float* second_moment;
+  float* extra;
 };
 
 // `out` may be `in`.
@@ -23,22 +23,23 @@ GPUMEMD_PORTABLE void ApplyEach(Coefficients coefficients, Floats in,
                                 Floats out) {
 #pragma GCC ivdep
   for (uint32_t i = 0; i < size; ++i) {
-    const Element next = Pass::Apply(
+    const Element next = Pass::template Apply<ExactMath>(
         coefficients,
-        {in.weight[i], Pass::kHasFirstMoment ? in.first_moment[i] : 0,
-         Pass::kHasSecondMoment ? in.second_moment[i] : 0},
+        {Pass::kReadsWeight ? in.weight[i] : 0,
+         Pass::kHasFirstMoment ? in.first_moment[i] : 0,
+         Pass::kHasSecondMoment ? in.second_moment[i] : 0,
+         Pass::kReadsExtra ? in.extra[i] : 0},
         Pass::kReadsGradient ? gradient[i] : 0);
-    out.weight[i] = next.weight;
-    if constexpr (Pass::kHasFirstMoment && Pass::kReadsGradient) {
+    if constexpr (Pass::kReadsWeight) out.weight[i] = next.weight;
+    if constexpr (Pass::kHasFirstMoment && Pass::kWritesMoments) {
       out.first_moment[i] = next.first_moment;
     }
-    if constexpr (Pass::kHasSecondMoment && Pass::kReadsGradient) {
+    if constexpr (Pass::kHasSecondMoment && Pass::kWritesMoments) {
       out.second_moment[i] = next.second_moment;
     }
+    if constexpr (Pass::kWritesExtra) out.extra[i] = next.extra;
   }
 }
-
-using AnyPass = std::variant<Adam, Momentum, Adagrad, LambNorms, LambWeights>;
 
 template <typename... Passes, typename... Arguments>
 GPUMEMD_PORTABLE void ApplyHeld(const std::variant<Passes...>& pass,
@@ -99,81 +100,74 @@ GPUMEMD_WIDEST_VECTORS bool Combine(float a, const float* x, float b,
   return IsFinite(BitCast<float>(largest));
 }
 
-// One tile, with room to widen its columns.
-class Tile {
- public:
-  Tile(const Step& step, uint32_t index)
-      : step_(step),
-        owner_(step.tile_owners[index]),
-        tensor_(step.tensors[owner_]),
-        extent_{TileStart(tensor_, index),
-                TileSize(tensor_, TileStart(tensor_, index))} {}
-
-  // In the tensor's own memory where that is float32.
-  template <typename Pass>
-  Floats Read() {
-    Floats in = {LoadWeights(tensor_, extent_, widened_.weight)};
-    if (Pass::kHasFirstMoment) {
-      in.first_moment =
-          Load(tensor_.first_moment, extent_, widened_.first_moment);
-    }
-    if (Pass::kHasSecondMoment) {
-      in.second_moment =
-          Load(tensor_.second_moment, extent_, widened_.second_moment);
-    }
-    return in;
-  }
-
-  template <typename Pass>
-  void Compute(Floats in, Floats out) {
-    const TensorDecision& decision = step_.decisions[owner_];
-    const Column column = {const_cast<void*>(step_.inputs[owner_].gradient),
-                           nullptr, tensor_.gradient_type};
-    float* gradient =
-        Pass::kReadsGradient ? Load(column, extent_, gradient_) : nullptr;
-    Apply(Pass{}, decision.coefficients, in, gradient, extent_.size, out);
-    if (Pass::kReadsGradient && decision.unscale != 1) {
-      Combine(decision.unscale, gradient, 0, nullptr, extent_.size, gradient);
-      Store(column, extent_, gradient);
-    }
-    if (mask() == nullptr) return;
-    ZeroDropped(mask(), extent_.size, out.weight);
-    if (!Pass::kWritesMoments) return;
-    for (float* moment : {out.first_moment, out.second_moment}) {
-      if (moment != nullptr) ZeroDropped(mask(), extent_.size, moment);
-    }
-  }
-
-  template <typename Pass>
-  void Write(const float* weight, const float* first,
-             const float* second) const {
-    if (Pass::kWritesWeight) StoreWeights(tensor_, extent_, weight);
-    if (!Pass::kWritesMoments) return;
-    Store(tensor_.first_moment, extent_, first);
-    Store(tensor_.second_moment, extent_, second);
-  }
-
-  double SquaresOf(const float* values) const {
-    return SumKept(values, mask(), extent_.size, 1).first;
-  }
-
- private:
-  const uint8_t* mask() const {
-    return step_.decisions[owner_].masked ? tensor_.mask + extent_.start / 8
-                                          : nullptr;
-  }
-
-  const Step& step_;
-  uint32_t owner_;
-  const TensorEntry& tensor_;
-  Extent extent_;
+// Runs one pass over one tile. Float32 columns are changed where they lie, and
+// the others in this function's own buffers.
+template <typename Pass>
+void UpdateTileWith(const Step& step, uint32_t index) {
+  const uint32_t owner = step.tile_owners[index];
+  const TensorEntry& tensor = step.tensors[owner];
+  const TensorDecision& decision = step.decisions[owner];
+  const uint64_t start = TileStart(tensor, index);
+  const Extent extent = {start, TileSize(tensor, start)};
+  const Column gradients = {const_cast<void*>(step.inputs[owner].gradient),
+                            nullptr, tensor.gradient_type};
+  const Column extra = ExtraColumn<Pass>(step, tensor);
   struct {
     float weight[kTileElements];
+    float gradient[kTileElements];
     float first_moment[kTileElements];
     float second_moment[kTileElements];
-  } widened_;
-  float gradient_[kTileElements];
-};
+    float extra[kTileElements];
+  } room;
+
+  Floats in = {};
+  if (Pass::kReadsWeight) in.weight = LoadWeights(tensor, extent, room.weight);
+  if (Pass::kHasFirstMoment) {
+    in.first_moment = Load(tensor.first_moment, extent, room.first_moment);
+  }
+  if (Pass::kHasSecondMoment) {
+    in.second_moment = Load(tensor.second_moment, extent, room.second_moment,
+                            Sign::kNonNegative);
+  }
+  if (Pass::kReadsExtra) {
+    in.extra = Load(extra, extent, room.extra, Sign::kNonNegative);
+  } else if (Pass::kWritesExtra) {
+    in.extra = HomeOf(extra, extent, room.extra);
+  }
+  float* gradient =
+      Pass::kReadsGradient ? Load(gradients, extent, room.gradient) : nullptr;
+  Floats out = in;
+  // A pass that measures gives its update in place of the weights.
+  if (Pass::kMeasures) out.weight = room.extra;
+  Apply(Pass{}, decision.coefficients, in, gradient, extent.size, out);
+  if (Pass::kReadsGradient && decision.unscale != 1) {
+    Combine(decision.unscale, gradient, 0, nullptr, extent.size, gradient);
+    Store(gradients, extent, gradient);
+  }
+
+  const uint8_t* mask = decision.masked ? tensor.mask + start / 8 : nullptr;
+  const Dice dice = DiceOf(tensor, decision);
+  const auto drop = [&](float* values) {
+    if (mask != nullptr) ZeroDropped(mask, extent.size, values);
+    return values;
+  };
+  if (Pass::kWritesWeight) StoreWeights(tensor, extent, drop(out.weight), dice);
+  if (Pass::kWritesMoments && Pass::kHasFirstMoment) {
+    Store(tensor.first_moment, extent, drop(out.first_moment), Sign::kAny,
+          dice);
+  }
+  if (Pass::kWritesMoments && Pass::kHasSecondMoment) {
+    Store(tensor.second_moment, extent, drop(out.second_moment),
+          Sign::kNonNegative, dice);
+  }
+  if (Pass::kWritesExtra) {
+    Store(extra, extent, drop(out.extra), Sign::kNonNegative, dice);
+  }
+  if (Pass::kMeasures) {
+    step.tile_sums[index] = {SumKept(in.weight, mask, extent.size, 1).first,
+                             SumKept(out.weight, mask, extent.size, 1).first};
+  }
+}
 
 }  // namespace
 
@@ -192,24 +186,9 @@ TileSums SumSpan(const GradientSpan& span, float factor) {
   return sums;
 }
 
-TileSums MeasureLamb(const Step& step, uint32_t index) {
-  using Pass = LambNorms;
-  Tile tile(step, index);
-  const Floats in = tile.Read<Pass>();
-  float update[kTileElements];
-  const Floats out = {update, in.first_moment, in.second_moment};
-  tile.Compute<Pass>(in, out);
-  tile.Write<Pass>(nullptr, out.first_moment, out.second_moment);
-  return {tile.SquaresOf(in.weight), tile.SquaresOf(out.weight)};
-}
-
-void UpdateInPlace(const Step& step, uint32_t index) {
-  WithUpdatePass(step.rule, [&]<typename Pass>(Pass) {
-    Tile tile(step, index);
-    const Floats values = tile.Read<Pass>();
-    tile.Compute<Pass>(values, values);
-    tile.Write<Pass>(values.weight, values.first_moment, values.second_moment);
-  });
+void UpdateTile(const AnyPass& pass, const Step& step, uint32_t index) {
+  std::visit([&]<typename Pass>(Pass) { UpdateTileWith<Pass>(step, index); },
+             pass);
 }
 
 bool AxpbyTile(const AxpbyOperands& operands, float a, float b, uint64_t start,

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "kernels/axpby.h"
+#include "kernels/rules/select.h"
 #include "kernels/step.h"
 #include "kernels/tile.h"
 
@@ -16,8 +17,7 @@ namespace gpumemd::kernels::cpu {
 TileSums SumSpan(const GradientSpan& span, float factor);
 
 // `index` is a tile of an active tensor.
-TileSums MeasureLamb(const Step& step, uint32_t index);
-void UpdateInPlace(const Step& step, uint32_t index);
+void UpdateTile(const AnyPass& pass, const Step& step, uint32_t index);
 
 // Returns whether every result is finite.
 bool AxpbyTile(const AxpbyOperands& operands, float a, float b, uint64_t start,

@@ -15,34 +15,37 @@ inline constexpr uint32_t kAxpbyThreads = 128;
 inline constexpr uint32_t kAxpbyBlocksPerSm = 8;
 
 // This thread's quads of one tile. Returns whether all its results are finite.
-template <Path kPath>
+template <typename Access>
 __device__ __forceinline__ bool AxpbyTile(const AxpbyOperands& operands,
                                           float a, float b, uint64_t start,
                                           uint32_t size) {
   constexpr uint32_t kQuads = kTileElements / 4 / kAxpbyThreads;
   const auto access = [&](uint32_t q) {
-    const uint32_t offset = (q * kAxpbyThreads + threadIdx.x) * 4;
-    return Access<kPath>{start + offset, static_cast<int32_t>(size - offset)};
+    return Access::Of(start, size, q * kAxpbyThreads + threadIdx.x);
   };
-  Loaded x[kQuads];
-  Loaded y[kQuads];
+  // With no scales, so that the compiler drops the code for them.
+  const auto plain = [](const Column& column) {
+    return Column{column.data, nullptr, column.type};
+  };
+  typename Access::Loaded x[kQuads];
+  typename Access::Loaded y[kQuads];
 #pragma unroll
   for (uint32_t q = 0; q < kQuads; ++q) {
-    x[q] = access(q).Load({operands.x.data, nullptr, operands.x.type});
-    y[q] = access(q).Load({operands.y.data, nullptr, operands.y.type});
+    x[q] = access(q).Load(plain(operands.x));
+    y[q] = access(q).Load(plain(operands.y));
   }
   bool finite = true;
 #pragma unroll
   for (uint32_t q = 0; q < kQuads; ++q) {
-    Quad<float> quad = access(q).Widen(operands.x, x[q]);
-    const Quad<float> added = access(q).Widen(operands.y, y[q]);
+    Quad<float> quad = access(q).Widen(plain(operands.x), x[q]);
+    const Quad<float> added = access(q).Widen(plain(operands.y), y[q]);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       quad.values[i] *= a;
       if (operands.y.data != nullptr) quad.values[i] += b * added.values[i];
       finite = finite && (IsFinite(quad.values[i]) || i >= access(q).count);
     }
-    access(q).Store({operands.out.data, nullptr, operands.out.type}, quad);
+    access(q).Store(plain(operands.out), quad);
   }
   return finite;
 }
@@ -64,9 +67,9 @@ static __global__ void __launch_bounds__(kAxpbyThreads, kAxpbyBlocksPerSm)
     };
     if (size == kTileElements && aligned(operands.x) && aligned(operands.y) &&
         aligned(operands.out)) {
-      finite &= AxpbyTile<Path::kWhole>(operands, a, b, start, size);
+      finite &= AxpbyTile<WholeQuad>(operands, a, b, start, size);
     } else {
-      finite &= AxpbyTile<Path::kRagged>(operands, a, b, start, size);
+      finite &= AxpbyTile<RaggedQuad>(operands, a, b, start, size);
     }
   }
   if (!finite && input.overflow != nullptr) *input.overflow = 1;

@@ -1,4 +1,4 @@
-// Four consecutive elements: what one thread moves with one access.
+// Consecutive elements that one thread moves with one access. A quad has four.
 
 #ifndef GPUMEMD_KERNELS_CUDA_QUAD_CUH_
 #define GPUMEMD_KERNELS_CUDA_QUAD_CUH_
@@ -10,13 +10,42 @@
 
 namespace gpumemd::kernels::cuda {
 
-template <typename T>
-struct alignas(4 * sizeof(T)) Quad {
-  T values[4];
+template <typename T, uint32_t kSize>
+struct alignas(4 * sizeof(T)) Pack {
+  T values[kSize];
 };
 
 template <typename T>
-using QuadBits = std::conditional_t<sizeof(T) == 4, uint4, uint2>;
+using Quad = Pack<T, 4>;
+
+// The widest type that moves kBytes in equal parts.
+template <uint32_t kBytes>
+using Chunk = std::conditional_t<kBytes == 4, uint32_t,
+                                 std::conditional_t<kBytes == 8, uint2, uint4>>;
+
+template <uint32_t kRun, typename T>
+__device__ __forceinline__ void LoadRun(const T* address, uint32_t* words) {
+  using Bits = Chunk<kRun * sizeof(T)>;
+#pragma unroll
+  for (uint32_t i = 0; i < kRun * sizeof(T) / sizeof(Bits); ++i) {
+    const Bits bits = __ldcg(reinterpret_cast<const Bits*>(address) + i);
+    memcpy(words + i * sizeof(Bits) / 4, &bits, sizeof(bits));
+  }
+}
+
+template <uint32_t kRun, typename T>
+__device__ __forceinline__ void StoreRun(T* address, const uint32_t* words) {
+  using Bits = Chunk<kRun * sizeof(T)>;
+#pragma unroll
+  for (uint32_t i = 0; i < kRun * sizeof(T) / sizeof(Bits); ++i) {
+    Bits bits;
+    memcpy(&bits, words + i * sizeof(Bits) / 4, sizeof(bits));
+    __stcg(reinterpret_cast<Bits*>(address) + i, bits);
+  }
+}
+
+template <typename T>
+using QuadBits = Chunk<4 * sizeof(T)>;
 
 template <typename T>
 __device__ __forceinline__ bool QuadAligned(const T* address) {

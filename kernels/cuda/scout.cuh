@@ -15,22 +15,58 @@ namespace gpumemd::kernels::cuda {
 __device__ __forceinline__ void FetchTask(const Step& step, uint32_t index,
                                           uint32_t owner, Task& task) {
   constexpr uint32_t kWord = sizeof(uint64_t);
-  const uint32_t at = threadIdx.x % kWarpThreads * kWord;
+  constexpr uint32_t kWords = offsetof(Task, index) / kWord;
+  constexpr uint32_t kRounds = (kWords + kWarpThreads - 1) / kWarpThreads;
+  const uint32_t lane = threadIdx.x % kWarpThreads;
   const auto bytes = [](const void* p) { return static_cast<const char*>(p); };
-  const char* source =
-      bytes(step.inputs + owner) + offsetof(TensorInput, gradient);
-  if (at < offsetof(Task, decision)) {
-    source = bytes(step.tensors + owner) + at;
-  } else if (at < offsetof(Task, gradient)) {
-    source = bytes(step.decisions + owner) + (at - offsetof(Task, decision));
+  uint64_t words[kRounds];
+#pragma unroll
+  for (uint32_t round = 0; round < kRounds; ++round) {
+    const uint32_t at = (round * kWarpThreads + lane) * kWord;
+    const char* source =
+        bytes(step.inputs + owner) + offsetof(TensorInput, gradient);
+    if (at < offsetof(Task, decision)) {
+      source = bytes(step.tensors + owner) + at;
+    } else if (at < offsetof(Task, gradient)) {
+      source = bytes(step.decisions + owner) + (at - offsetof(Task, decision));
+    }
+    words[round] = *reinterpret_cast<const uint64_t*>(source);
   }
-  if (at < offsetof(Task, index)) {
-    const uint64_t word = *reinterpret_cast<const uint64_t*>(source);
+#pragma unroll
+  for (uint32_t round = 0; round < kRounds; ++round) {
+    const uint32_t at = (round * kWarpThreads + lane) * kWord;
+    if (at >= offsetof(Task, index)) continue;
     memcpy(__builtin_assume_aligned(reinterpret_cast<char*>(&task) + at, kWord),
-           &word, kWord);
-  } else if (at == offsetof(Task, index)) {
-    task.index = index;
+           &words[round], kWord);
   }
+  if (lane == 0) task.index = index;
+}
+
+// Has the L2 cache fetch what a pass will read of the tile. A whole warp calls
+// it, after FetchTask.
+template <typename Pass>
+__device__ __forceinline__ void Prefetch(const Step& step, const Task& task) {
+  __syncwarp();
+  if (task.index >= step.range.end_tile || !task.decision.active) return;
+  const uint64_t start = TileStart(task.tensor, task.index);
+  const uint32_t size = TileSize(task.tensor, start);
+  const auto fetch = [&](bool wanted, const Column& column) {
+    if (!wanted || column.data == nullptr) return;
+    constexpr uint32_t kLine = 128;
+    const uint32_t each = ElementBytes(column);
+    const char* first = static_cast<const char*>(column.data) + start * each;
+    for (uint32_t at = threadIdx.x % kWarpThreads * kLine; at < size * each;
+         at += kWarpThreads * kLine) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(first + at));
+    }
+  };
+  const Columns columns = ColumnsOf<Pass, Form::kAny, true>(step, task);
+  fetch(Pass::kReadsWeight, columns.weight);
+  fetch(Pass::kReadsWeight, columns.master);
+  fetch(Pass::kReadsGradient, columns.gradient);
+  fetch(Pass::kHasFirstMoment, columns.first_moment);
+  fetch(Pass::kHasSecondMoment, columns.second_moment);
+  fetch(Pass::kReadsExtra, columns.extra);
 }
 
 // Blocks draw tiles by ticket, since SMs differ in speed. The ticket, the
@@ -41,30 +77,32 @@ class Scout {
   __device__ explicit Scout(const Step& step) : step_(step) {}
 
   __device__ void Start() {
-    drawn_ = blockIdx.x + gridDim.x;
-    Peek(blockIdx.x);
+    drawn_ = step_.range.first_tile + blockIdx.x + gridDim.x;
+    Peek(step_.range.first_tile + blockIdx.x);
   }
 
   __device__ void Advance(Task& task) {
     const uint32_t index = index_;
     const uint32_t owner = owner_;
     Peek(__shfl_sync(kWholeWarp, drawn_, 0));
-    const bool leads = threadIdx.x == kTileThreads;
-    if (index >= step_.tile_count) {
+    const bool leads = threadIdx.x % kWarpThreads == 0;
+    const Range& range = step_.range;
+    if (index >= range.end_tile) {
       if (leads) task.index = index;
       return;
     }
     // One ticket is drawn per tile, so the counter wraps back to 0.
     const uint32_t ticket =
-        leads ? atomicInc(step_.ticket, step_.tile_count - 1) : 0;
+        leads ? atomicInc(step_.ticket, range.end_tile - range.first_tile - 1)
+              : 0;
     FetchTask(step_, index, owner, task);
-    drawn_ = ticket + 2 * gridDim.x;
+    drawn_ = range.first_tile + ticket + 2 * gridDim.x;
   }
 
  private:
   __device__ void Peek(uint32_t index) {
     index_ = index;
-    if (index >= step_.tile_count) return;
+    if (index >= step_.range.end_tile) return;
     owner_ = __ldg(step_.tile_owners + index);
   }
 

@@ -4,174 +4,239 @@
 #define GPUMEMD_KERNELS_CUDA_TASK_CUH_
 
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/cuda/access.cuh"
 #include "kernels/tile.h"
 
 namespace gpumemd::kernels::cuda {
 
-// A block does one tile at a time, and a thread one quad of it. One more warp,
-// the scout, finds the next tile.
-inline constexpr uint32_t kTileThreads = kTileElements / 4;
-inline constexpr uint32_t kUpdateThreads = kTileThreads + kWarpThreads;
-// One block alone leaves memory idle while it waits at its barrier.
-inline constexpr uint32_t kUpdateBlocksPerSm = 2;
-
-// A tile, as the scout hands it to the block: one word from each of its lanes.
+// A tile, as the scout hands it to the block.
 struct Task {
   TensorEntry tensor;
   TensorDecision decision;
   const void* gradient;
   uint32_t index;
 };
-static_assert(sizeof(Task) <= kWarpThreads * sizeof(uint64_t));
 
-struct NewValues {
-  Quad<float> weight;
-  Quad<float> first_moment;
-  Quad<float> second_moment;
-  float weight_squares;  // Of the old weights, if the pass measures.
+// Good to 2 units in the last place, in one instruction each. Compact state is
+// far coarser, and moves so few bytes that exact ones would set the pace.
+struct QuickMath {
+  static __device__ __forceinline__ float Root(float value) {
+    float root;
+    asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(value));
+    return root;
+  }
+  static __device__ __forceinline__ float Divide(float a, float b) {
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b));
+    return a * inverse;
+  }
 };
 
-__device__ __forceinline__ uint32_t QuadStart() { return threadIdx.x * 4; }
+// What a pass reads and writes of one tensor.
+struct Columns {
+  Column weight;
+  Column master;
+  Column gradient;
+  Column first_moment;
+  Column second_moment;
+  Column extra;
+  Master master_kind;
+};
 
-__device__ __forceinline__ Column GradientColumn(const Task& task) {
-  return {const_cast<void*>(task.gradient), nullptr, task.tensor.gradient_type};
-}
-
-// Calls body(access), on the fastest path that the tile allows.
-template <typename Body>
-__device__ __forceinline__ void WithAccess(const Task& task, Body body) {
+// With all that kForm implies as constants, so that the compiler drops the code
+// for the other forms. Without kMayBeCompact, it drops that for compact state.
+template <typename Pass, Form kForm, bool kMayBeCompact>
+__device__ __forceinline__ Columns ColumnsOf(const Step& step,
+                                             const Task& task) {
+  constexpr bool kIsCompact =
+      kForm == Form::kCompact || kForm == Form::kCompactBFloat16;
+  const auto known = [](FloatType type) {
+    if (kForm == Form::kPlain) return FloatType::kFloat32;
+    return kForm == Form::kCompactBFloat16 ? FloatType::kBFloat16 : type;
+  };
+  const auto state = [&](Column column) {
+    column.type = known(column.type);
+    column.compact = kMayBeCompact && (kIsCompact || column.compact);
+    if (kForm != Form::kAny && !column.compact) column.scales = nullptr;
+    return column;
+  };
   const TensorEntry& tensor = task.tensor;
-  const uint64_t tile_start = TileStart(tensor, task.index);
-  const uint32_t size = TileSize(tensor, tile_start);
-  const uint64_t start = tile_start + QuadStart();
-  const Column gradient = GradientColumn(task);
-  if (size < kTileElements || !tensor.aligned ||
-      !QuadAligned(gradient.data, gradient.type)) {
-    body(
-        Access<Path::kRagged>{start, static_cast<int32_t>(size - QuadStart())});
-  } else if (tensor.plain) {
-    body(Access<Path::kPlain>{start, 4});
-  } else {
-    body(Access<Path::kWhole>{start, 4});
+  const Column extra = ExtraColumn<Pass>(step, tensor);
+  Columns columns = {
+      {tensor.weight.data, nullptr, known(tensor.weight.type)},
+      state(tensor.master),
+      {const_cast<void*>(task.gradient), nullptr, known(tensor.gradient_type)},
+      state(tensor.first_moment),
+      state(tensor.second_moment),
+      Pass::kUsesWorkspace ? extra : state(extra),
+      tensor.master_kind};
+  if (kForm == Form::kPlain) columns.master_kind = Master::kNone;
+  if (kIsCompact) {
+    const bool has_master =
+        kForm == Form::kCompactBFloat16 || tensor.master_kind != Master::kNone;
+    columns.master_kind = has_master ? Master::kRemainder : Master::kNone;
+    columns.master.scales = nullptr;
   }
-}
-
-template <Path kPath>
-__device__ __forceinline__ Master MasterOf(const TensorEntry& tensor,
-                                           Access<kPath>) {
-  return kPath == Path::kPlain ? Master::kNone : tensor.master_kind;
+  // With no branch between them, the loads are all under way at once.
+  __builtin_assume(columns.weight.data != nullptr);
+  __builtin_assume(columns.gradient.data != nullptr);
+  if (kForm == Form::kCompactBFloat16)
+    __builtin_assume(columns.master.data != nullptr);
+  if (Pass::kHasSecondMoment) {
+    __builtin_assume(columns.first_moment.data != nullptr ||
+                     !Pass::kHasFirstMoment);
+    __builtin_assume(columns.second_moment.data != nullptr);
+  }
+  return columns;
 }
 
 // The weights as the rule sees them.
 template <typename Access>
-__device__ __forceinline__ Quad<float> PreciseWeights(const TensorEntry& tensor,
-                                                      Access access,
-                                                      const Loaded& weight,
-                                                      const Loaded& master) {
-  const Master kind = MasterOf(tensor, access);
-  if (kind == Master::kNone) return access.Widen(tensor.weight, weight);
-  Quad<float> quad;
+__device__ __forceinline__ typename Access::Floats PreciseWeights(
+    const Columns& columns, Access access,
+    const typename Access::Loaded& weight,
+    const typename Access::Loaded& master) {
+  const Master kind = columns.master_kind;
+  if (kind == Master::kNone) return access.Widen(columns.weight, weight);
+  typename Access::Floats floats;
   if (kind == Master::kRemainder) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      quad.values[i] =
-          Join({HalvesOf(weight).values[i], HalvesOf(master).values[i]});
+    for (uint32_t i = 0; i < Access::kSize; ++i) {
+      floats.values[i] =
+          columns.master.compact
+              ? JoinShort(BFloat16::Widen(weight.Half(i)), master.SignedByte(i))
+              : Join({weight.Half(i), master.Half(i)});
     }
-    return quad;
+    return floats;
   }
-  quad = access.Widen(tensor.master, master);
+  Column whole = columns.master;
+  whole.compact = false;
+  floats = access.Widen(whole, master);
   if (kind == Master::kFollowing) {
-    WithHalfFormat(tensor.weight.type, [&](auto format) {
+    WithHalfFormat(columns.weight.type, [&](auto format) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        quad.values[i] = FollowWeight<decltype(format)>(
-            quad.values[i], format.Widen(HalvesOf(weight).values[i]));
+      for (uint32_t i = 0; i < Access::kSize; ++i) {
+        floats.values[i] = FollowWeight<decltype(format)>(
+            floats.values[i], format.Widen(weight.Half(i)));
       }
     });
   }
-  return quad;
-}
-
-template <typename Pass, typename Access>
-__device__ __forceinline__ void Compute(const Task& task, Access access,
-                                        NewValues& next) {
-  const TensorEntry& tensor = task.tensor;
-  const Master kind = MasterOf(tensor, access);
-  const Column gradient_column = GradientColumn(task);
-  const auto load = [&](bool wanted, const Column& column) {
-    return wanted ? access.Load(column) : Loaded{};
-  };
-  const Loaded weight = load(kind != Master::kLeading, tensor.weight);
-  const Loaded master = load(kind != Master::kNone, tensor.master);
-  const Loaded gradient = load(Pass::kReadsGradient, gradient_column);
-  const Loaded first = load(Pass::kHasFirstMoment, tensor.first_moment);
-  const Loaded second = load(Pass::kHasSecondMoment, tensor.second_moment);
-  const uint32_t kept =
-      access.count > 0
-          ? QuadMask(task.decision.masked ? tensor.mask : nullptr, access.start)
-          : 0;
-
-  const Quad<float> w = PreciseWeights(tensor, access, weight, master);
-  const Quad<float> g = access.Widen(gradient_column, gradient);
-  const Quad<float> m = access.Widen(tensor.first_moment, first);
-  const Quad<float> v = access.Widen(tensor.second_moment, second);
-  if (Pass::kReadsGradient && task.decision.unscale != 1) {
-    Quad<float> unscaled = g;
-    for (float& value : unscaled.values) value *= task.decision.unscale;
-    access.Store(gradient_column, unscaled);
-  }
-  next.weight_squares = 0;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const bool keep = (kept >> i & 1) != 0 && i < access.count;
-    // A dropped element's zeros would send the square root and the division
-    // down their slow paths, so it computes on ones.
-    const Element element = Pass::Apply(
-        task.decision.coefficients,
-        {w.values[i], keep ? m.values[i] : 1, keep ? v.values[i] : 1},
-        g.values[i]);
-    next.weight.values[i] = keep ? element.weight : 0;
-    next.first_moment.values[i] = keep ? element.first_moment : 0;
-    next.second_moment.values[i] = keep ? element.second_moment : 0;
-    if (Pass::kMeasures && keep) {
-      next.weight_squares = fmaf(w.values[i], w.values[i], next.weight_squares);
-    }
-  }
+  return floats;
 }
 
 template <typename Access>
-__device__ __forceinline__ void StoreWeights(const TensorEntry& tensor,
-                                             Access access, Quad<float> quad) {
-  const Master kind = MasterOf(tensor, access);
-  if (kind != Master::kRemainder) {
-    if (kind != Master::kNone) access.Store(tensor.master, quad);
-    return access.Store(tensor.weight, quad);
-  }
-  Quad<uint16_t> weight;
-  Quad<uint16_t> remainder;
+__device__ __forceinline__ void StoreWeights(
+    const Columns& columns, Access access,
+    const typename Access::Floats& floats, uint32_t draw) {
+  if (columns.master_kind != Master::kRemainder) {
+    Column whole = columns.master;
+    whole.compact = false;
+    if (columns.master_kind != Master::kNone) access.Store(whole, floats);
+    access.Store(columns.weight, floats);
+  } else if (columns.master.compact) {
+    typename Access::Words weights;
+    typename Access::Words remainders;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const Halves halves = Split(quad.values[i]);
-    weight.values[i] = halves.weight;
-    remainder.values[i] = halves.remainder;
+    for (uint32_t i = 0; i < Access::kSize; ++i) {
+      const ShortHalves halves =
+          SplitShort(floats.values[i], Dice::Further(draw, Access::Offset(i)));
+      weights.values[i] = halves.weight;
+      remainders.values[i] = halves.remainder;
+    }
+    access.StoreUpperHalves(columns.weight.data, weights);
+    access.template StoreBytes<1>(columns.master.data, remainders);
+  } else {
+    Pack<uint16_t, Access::kSize> weights;
+    Pack<uint16_t, Access::kSize> remainders;
+#pragma unroll
+    for (uint32_t i = 0; i < Access::kSize; ++i) {
+      const Halves halves = Split(floats.values[i]);
+      weights.values[i] = halves.weight;
+      remainders.values[i] = halves.remainder;
+    }
+    access.StoreAs(columns.weight.data, weights);
+    access.StoreAs(columns.master.data, remainders);
   }
-  access.StoreAs(tensor.weight.data, weight);
-  access.StoreAs(tensor.master.data, remainder);
 }
 
-template <typename Pass, typename Access>
-__device__ __forceinline__ void WriteInPlace(const TensorEntry& tensor,
-                                             Access access,
-                                             const NewValues& next) {
-  if constexpr (Pass::kWritesWeight) StoreWeights(tensor, access, next.weight);
+// Updates this thread's elements. If the pass measures, it returns the squares
+// of their weights and of their updates.
+template <typename Pass, typename Math, typename Access>
+__device__ __forceinline__ float2 UpdateElements(const Task& task,
+                                                 const Columns& columns,
+                                                 Access access) {
+  using Loaded = typename Access::Loaded;
+  using Floats = typename Access::Floats;
+  const auto load = [&](bool wanted, const Column& column) {
+    return wanted ? access.Load(column) : Loaded{};
+  };
+  const Master kind = columns.master_kind;
+  const Loaded weight =
+      load(Pass::kReadsWeight && kind != Master::kLeading, columns.weight);
+  const Loaded master =
+      load(Pass::kReadsWeight && kind != Master::kNone, columns.master);
+  const Loaded gradient = load(Pass::kReadsGradient, columns.gradient);
+  const Loaded first = load(Pass::kHasFirstMoment, columns.first_moment);
+  const Loaded second = load(Pass::kHasSecondMoment, columns.second_moment);
+  const Loaded extra = load(Pass::kReadsExtra, columns.extra);
+  const uint32_t kept =
+      access.Kept(task.decision.masked ? task.tensor.mask : nullptr);
+
+  if (Pass::kReadsGradient && task.decision.unscale != 1) {
+    Floats unscaled = access.Widen(columns.gradient, gradient);
+#pragma unroll
+    for (float& value : unscaled.values) value *= task.decision.unscale;
+    access.Store(columns.gradient, unscaled);
+  }
+  Floats w = PreciseWeights(columns, access, weight, master);
+  const Floats g = access.Widen(columns.gradient, gradient);
+  Floats m = access.Widen(columns.first_moment, first);
+  Floats v = access.template Widen<false>(columns.second_moment, second);
+  Floats x = access.template Widen<false>(columns.extra, extra);
+  const Coefficients coefficients = task.decision.coefficients;
+  float2 squares = {};
+#pragma unroll
+  for (uint32_t i = 0; i < Access::kSize; ++i) {
+    const bool keep = (kept >> i & 1) != 0;
+    // A dropped element's zeros would send the exact root and division down
+    // their slow paths, so it computes on ones.
+    const bool ones = std::is_same_v<Math, ExactMath> && !keep;
+    const Element next =
+        Pass::template Apply<Math>(coefficients,
+                                   {w.values[i], ones ? 1 : m.values[i],
+                                    ones ? 1 : v.values[i], x.values[i]},
+                                   g.values[i]);
+    if (Pass::kMeasures && keep) {
+      squares.x = fmaf(w.values[i], w.values[i], squares.x);
+      squares.y = fmaf(next.weight, next.weight, squares.y);
+    }
+    w.values[i] = next.weight;
+    m.values[i] = next.first_moment;
+    v.values[i] = next.second_moment;
+    x.values[i] = next.extra;
+  }
+  if (kept != Access::kAll) {
+#pragma unroll
+    for (uint32_t i = 0; i < Access::kSize; ++i) {
+      if ((kept >> i & 1) != 0) continue;
+      w.values[i] = m.values[i] = v.values[i] = x.values[i] = 0;
+    }
+  }
+
+  const uint32_t draw = access.Draw(DiceOf(task.tensor, task.decision));
+  if constexpr (Pass::kWritesWeight) StoreWeights(columns, access, w, draw);
   if constexpr (Pass::kWritesMoments && Pass::kHasFirstMoment) {
-    access.Store(tensor.first_moment, next.first_moment);
+    access.Store(columns.first_moment, m, draw);
   }
   if constexpr (Pass::kWritesMoments && Pass::kHasSecondMoment) {
-    access.Store(tensor.second_moment, next.second_moment);
+    access.template Store<false>(columns.second_moment, v, draw);
   }
+  if constexpr (Pass::kWritesExtra) {
+    access.template Store<false>(columns.extra, x, draw);
+  }
+  return squares;
 }
 
 }  // namespace gpumemd::kernels::cuda

@@ -6,12 +6,11 @@
 #include <cstdint>
 
 #include "kernels/cuda/scout.cuh"
-#include "kernels/cuda/task.cuh"
+#include "kernels/cuda/teams.cuh"
+#include "kernels/cuda/tile_loop.h"
 #include "kernels/decide.h"
 
 namespace gpumemd::kernels::cuda {
-
-inline constexpr uint32_t kTileWarps = kTileThreads / kWarpThreads;
 
 __device__ __forceinline__ float2 WarpSum(float2 sums) {
   for (uint32_t distance = 1; distance < kWarpThreads; distance *= 2) {
@@ -21,30 +20,25 @@ __device__ __forceinline__ float2 WarpSum(float2 sums) {
   return sums;
 }
 
-// The squares of this warp's weights and updates.
-__device__ __forceinline__ float2 WarpSquares(const NewValues& next) {
-  float2 sums = {next.weight_squares, 0};
-  for (const float update : next.weight.values) {
-    sums.y = fmaf(update, update, sums.y);
-  }
-  return WarpSum(sums);
-}
-
-// A persistent grid.
-template <typename Pass>
-__global__ void __launch_bounds__(kUpdateThreads, kUpdateBlocksPerSm)
+// A persistent grid. A block's team does one tile at a time. One more warp, the
+// scout, finds the next tile.
+template <typename Pass, typename Team>
+__global__ void __launch_bounds__(Team::kThreads + kWarpThreads,
+                                  Team::kBlocksPerSm)
     UpdateKernel(const __grid_constant__ Step step) {
+  constexpr uint32_t kWarps = Team::kThreads / kWarpThreads;
   // The scout fills the next while some threads still write the last.
   __shared__ Task tasks[3];
-  __shared__ float2 warp_squares[3][kTileWarps];
+  __shared__ float2 warp_squares[3][kWarps];
 
-  for (uint32_t i = blockIdx.x * kUpdateThreads + threadIdx.x;
-       Pass::kWritesWeight && i < step.tensor_count;
-       i += gridDim.x * kUpdateThreads) {
+  const Range& range = step.range;
+  for (uint32_t i = range.first_tensor + blockIdx.x * blockDim.x + threadIdx.x;
+       Pass::kWritesWeight && i < range.end_tensor;
+       i += gridDim.x * blockDim.x) {
     CountStep(step, i);
   }
 
-  const bool is_scout = threadIdx.x >= kTileThreads;
+  const bool is_scout = threadIdx.x >= Team::kThreads;
   const uint32_t lane = threadIdx.x % kWarpThreads;
   Scout scout(step);
   if (is_scout) {
@@ -53,30 +47,33 @@ __global__ void __launch_bounds__(kUpdateThreads, kUpdateBlocksPerSm)
   }
   __syncthreads();
 
-  for (uint32_t turn = 0; step.tile_count > tasks[turn].index;) {
+  for (uint32_t turn = 0; range.end_tile > tasks[turn].index;) {
     const Task& task = tasks[turn];
     turn = turn == 2 ? 0 : turn + 1;
     const bool busy = task.decision.active;
-    const bool works = busy && !is_scout;
-    NewValues next;
-    if (works) {
-      WithAccess(task, [&](auto access) {
-        Compute<Pass>(task, access, next);
-        WriteInPlace<Pass>(task.tensor, access, next);
-      });
-    }
-    if (is_scout) scout.Advance(tasks[turn]);
-    if (Pass::kMeasures && works) {
-      const float2 sums = WarpSquares(next);
-      if (lane == 0) warp_squares[turn][threadIdx.x / kWarpThreads] = sums;
+    if (is_scout) {
+      scout.Advance(tasks[turn]);
+      if constexpr (Team::kPrefetches) Prefetch<Pass>(step, tasks[turn]);
+    } else if (busy) {
+      const float2 squares = Team::template Update<Pass>(step, task);
+      if constexpr (Pass::kMeasures) {
+        const float2 sums = WarpSum(squares);
+        if (lane == 0) warp_squares[turn][threadIdx.x / kWarpThreads] = sums;
+      }
     }
     __syncthreads();
     if (Pass::kMeasures && busy && is_scout) {
       const float2 sums =
-          WarpSum(lane < kTileWarps ? warp_squares[turn][lane] : float2{});
+          WarpSum(lane < kWarps ? warp_squares[turn][lane] : float2{});
       if (lane == 0) step.tile_sums[task.index] = {sums.x, sums.y};
     }
   }
+}
+
+template <typename Pass, typename Team>
+TileLoop TileLoopOf() {
+  return {UpdateKernel<Pass, Team>, Team::kThreads + kWarpThreads,
+          Team::kBlocksPerSm};
 }
 
 }  // namespace gpumemd::kernels::cuda

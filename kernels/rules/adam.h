@@ -11,17 +11,18 @@
 namespace gpumemd::kernels {
 
 struct Adam : PassTraits {
-  static GPUMEMD_PORTABLE Coefficients Prepare(const Group& group, int64_t step,
-                                               double gradient_factor) {
-    Coefficients c = CommonCoefficients(group, gradient_factor);
+  static GPUMEMD_PORTABLE Coefficients Prepare(const Group& group,
+                                               const TensorStep& now) {
+    Coefficients c = CommonCoefficients(group, now.gradient_factor);
     c.gradient_share = static_cast<float>(1 - group.beta1);
     c.inverse_root_bias2 =
-        static_cast<float>(1 / sqrt(Bias(group, group.beta2, step)));
+        static_cast<float>(1 / sqrt(Bias(group, group.beta2, now.count)));
     c.step_size = static_cast<float>(LearningRate(group) /
-                                     Bias(group, group.beta1, step));
+                                     Bias(group, group.beta1, now.count));
     return c;
   }
 
+  template <typename Math, bool kKeepsLargest = false>
   static GPUMEMD_PORTABLE Element Apply(const Coefficients& c, Element old,
                                         float gradient) {
     const float g = EffectiveGradient(c, old.weight, gradient);
@@ -29,10 +30,24 @@ struct Adam : PassTraits {
         MultiplyAdd(c.gradient_share, g - old.first_moment, old.first_moment);
     const float v =
         MultiplyAdd(c.one_minus_beta2 * g, g, c.beta2 * old.second_moment);
-    const float update =
-        m / MultiplyAdd(sqrtf(v), c.inverse_root_bias2, c.epsilon);
+    const float largest = kKeepsLargest && old.extra > v ? old.extra : v;
+    const float update = Math::Divide(
+        m, MultiplyAdd(Math::Root(largest), c.inverse_root_bias2, c.epsilon));
     return {MultiplyAdd(-c.step_size, update, old.weight * c.weight_factor), m,
-            v};
+            v, largest};
+  }
+};
+
+// Divides by the largest second moment so far. For a tensor that keeps none,
+// this is Adam.
+struct AmsGrad : PassTraits {
+  static constexpr bool kReadsExtra = true;
+  static constexpr bool kWritesExtra = true;
+
+  template <typename Math>
+  static GPUMEMD_PORTABLE Element Apply(const Coefficients& c, Element old,
+                                        float gradient) {
+    return Adam::Apply<Math, true>(c, old, gradient);
   }
 };
 

@@ -12,15 +12,19 @@
 namespace gpumemd::kernels {
 
 // The formulas of the two passes below.
-struct Lamb {
-  static GPUMEMD_PORTABLE Coefficients Prepare(const Group& group, int64_t step,
-                                               double gradient_factor) {
-    Coefficients c = CommonCoefficients(group, gradient_factor);
+struct Lamb : PassTraits {
+  // The first pass would measure an update that the second does not make.
+  static constexpr bool kTakesCompactState = false;
+
+  static GPUMEMD_PORTABLE Coefficients Prepare(const Group& group,
+                                               const TensorStep& now) {
+    Coefficients c = CommonCoefficients(group, now.gradient_factor);
     c.update_decay =
         static_cast<float>(group.decoupled ? group.weight_decay : 0);
-    c.moment_share = static_cast<float>(1 / Bias(group, group.beta1, step));
+    c.moment_share =
+        static_cast<float>(1 / Bias(group, group.beta1, now.count));
     c.inverse_root_bias2 =
-        static_cast<float>(1 / sqrt(Bias(group, group.beta2, step)));
+        static_cast<float>(1 / sqrt(Bias(group, group.beta2, now.count)));
     return c;
   }
 
@@ -56,10 +60,11 @@ struct Lamb {
 };
 
 // The first pass, which moves the moments and measures the update.
-struct LambNorms : PassTraits {
+struct LambNorms : Lamb {
   static constexpr bool kWritesWeight = false;
   static constexpr bool kMeasures = true;
 
+  template <typename Math>
   static GPUMEMD_PORTABLE Element Apply(const Coefficients& c, Element old,
                                         float gradient) {
     Element now = Lamb::MoveMoments(c, old, gradient);
@@ -69,10 +74,11 @@ struct LambNorms : PassTraits {
 };
 
 // The second pass, which moves the weights.
-struct LambWeights : PassTraits {
+struct LambWeights : Lamb {
   static constexpr bool kReadsGradient = false;
   static constexpr bool kWritesMoments = false;
 
+  template <typename Math>
   static GPUMEMD_PORTABLE Element Apply(const Coefficients& c, Element now,
                                         float /*gradient*/) {
     return Lamb::MoveWeight(c, now);

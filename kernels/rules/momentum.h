@@ -13,24 +13,38 @@ namespace gpumemd::kernels {
 struct Momentum : PassTraits {
   static constexpr bool kHasSecondMoment = false;
 
-  static GPUMEMD_PORTABLE Coefficients PrepareSgd(const Group& group,
-                                                  int64_t step,
-                                                  double gradient_factor) {
-    Coefficients c = CommonCoefficients(group, gradient_factor);
+  template <typename Math>
+  static GPUMEMD_PORTABLE Element Apply(const Coefficients& c, Element old,
+                                        float gradient) {
+    const float g = EffectiveGradient(c, old.weight, gradient);
+    const float m =
+        MultiplyAdd(c.gradient_share, g, c.beta1 * old.first_moment);
+    const float update = MultiplyAdd(c.moment_share, m, c.direct_share * g);
+    return {MultiplyAdd(-c.step_size, update, old.weight * c.weight_factor), m,
+            0};
+  }
+};
+
+struct Sgd : Momentum {
+  static GPUMEMD_PORTABLE Coefficients Prepare(const Group& group,
+                                               const TensorStep& now) {
+    Coefficients c = CommonCoefficients(group, now.gradient_factor);
     if (group.beta1 == 0) {  // Any momentum is left as it is.
       c.beta1 = c.direct_share = 1;
       c.gradient_share = 0;
       return c;
     }
     // The first gradient becomes the momentum, undamped.
-    const bool carries = step > 1;
+    const bool carries = now.count > 1;
     c.beta1 = carries ? c.beta1 : 0;
     c.gradient_share = static_cast<float>(carries ? 1 - group.dampening : 1);
     c.moment_share = static_cast<float>(group.nesterov ? group.beta1 : 1);
     c.direct_share = group.nesterov ? 1 : 0;
     return c;
   }
+};
 
+struct NovoGrad : Momentum {
   // NovoGrad's running norm, given that of this step's gradient.
   static GPUMEMD_PORTABLE float BlendNorm(const Group& group, int64_t step,
                                           double old, double norm) {
@@ -41,29 +55,19 @@ struct Momentum : PassTraits {
                        : sqrt(keep * old * old + (1 - keep) * norm * norm));
   }
 
-  static GPUMEMD_PORTABLE Coefficients PrepareNovoGrad(const Group& group,
-                                                       int64_t step,
-                                                       double gradient_factor,
-                                                       double running_norm) {
+  static GPUMEMD_PORTABLE Coefficients Prepare(const Group& group,
+                                               const TensorStep& now) {
     const double denominator =
-        running_norm / sqrt(Bias(group, group.beta2, step)) + group.epsilon;
+        now.running_norm / sqrt(Bias(group, group.beta2, now.count)) +
+        group.epsilon;
     // With an L2 term the gradient is normalised, and otherwise the momentum.
     const bool inside = !group.decoupled;
-    Coefficients c = CommonCoefficients(
-        group, inside ? gradient_factor / denominator : gradient_factor);
+    Coefficients c =
+        CommonCoefficients(group, inside ? now.gradient_factor / denominator
+                                         : now.gradient_factor);
     c.moment_share = static_cast<float>(1 / (inside ? 1 : denominator) /
-                                        Bias(group, group.beta1, step));
+                                        Bias(group, group.beta1, now.count));
     return c;
-  }
-
-  static GPUMEMD_PORTABLE Element Apply(const Coefficients& c, Element old,
-                                        float gradient) {
-    const float g = EffectiveGradient(c, old.weight, gradient);
-    const float m =
-        MultiplyAdd(c.gradient_share, g, c.beta1 * old.first_moment);
-    const float update = MultiplyAdd(c.moment_share, m, c.direct_share * g);
-    return {MultiplyAdd(-c.step_size, update, old.weight * c.weight_factor), m,
-            0};
   }
 };
 

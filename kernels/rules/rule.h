@@ -11,7 +11,10 @@
 
 namespace gpumemd::kernels {
 
-enum class Rule : uint8_t { kAdam, kSgd, kLamb, kNovoGrad, kAdagrad };
+enum class Rule : uint8_t { kAdam, kSgd, kLamb, kNovoGrad, kAdagrad, kMuon };
+
+// See MuonScaling.
+enum class MuonScaling : uint8_t { kOriginal, kMatchRmsAdamW, kSpectral };
 
 // See GroupOptions.
 struct Group {
@@ -21,6 +24,7 @@ struct Group {
   double epsilon;
   double weight_decay;
   double dampening;
+  double learning_rate_decay;
   const float* device_learning_rate;
   bool decoupled;
   bool bias_correction;
@@ -30,12 +34,29 @@ struct Group {
   bool max_norm;
   bool norm_starts_at_zero;
   bool unscale_gradients;
+  bool maximize;
+  MuonScaling muon_scaling;
+};
+
+// Of a matrix that Muon orthogonalises; 0 for any other tensor.
+struct MatrixShape {
+  uint32_t rows;
+  uint32_t columns;
+};
+
+// What Prepare knows of one tensor in one step.
+struct TensorStep {
+  int64_t count;  // From 1.
+  double gradient_factor;
+  MatrixShape matrix;
+  double running_norm;  // NovoGrad's.
 };
 
 struct Element {
   float weight;
   float first_moment;
   float second_moment;
+  float extra;  // See PassTraits.
 };
 
 // What Apply needs. A rule leaves at 0 those that it does not use.
@@ -58,6 +79,7 @@ struct Coefficients {
 // What a pass over the state touches. Rules override what differs.
 struct PassTraits {
   static constexpr bool kReadsGradient = true;
+  static constexpr bool kReadsWeight = true;
   static constexpr bool kHasFirstMoment = true;
   static constexpr bool kHasSecondMoment = true;
   static constexpr bool kWritesWeight = true;
@@ -65,6 +87,17 @@ struct PassTraits {
   // Apply returns the update in place of the new weight, and the pass sums the
   // squares of both.
   static constexpr bool kMeasures = false;
+  static constexpr bool kTakesCompactState = true;
+  // The extra column is the largest second moment, or else Muon's workspace.
+  static constexpr bool kReadsExtra = false;
+  static constexpr bool kWritesExtra = false;
+  static constexpr bool kUsesWorkspace = false;
+};
+
+// How Apply takes roots and divides: correctly rounded, as PyTorch does.
+struct ExactMath {
+  static GPUMEMD_PORTABLE float Root(float value) { return sqrtf(value); }
+  static GPUMEMD_PORTABLE float Divide(float a, float b) { return a / b; }
 };
 
 // a * b + c. Rules are compiled without contraction and fuse only here, so that
@@ -93,7 +126,8 @@ GPUMEMD_PORTABLE Coefficients CommonCoefficients(const Group& group,
   const double rate = LearningRate(group);
   const double decay = group.weight_decay;
   return {
-      .gradient_factor = static_cast<float>(gradient_factor),
+      .gradient_factor = static_cast<float>(group.maximize ? -gradient_factor
+                                                           : gradient_factor),
       .l2_decay = static_cast<float>(group.decoupled ? 0 : decay),
       .weight_factor =
           static_cast<float>(group.decoupled ? 1 - rate * decay : 1),

@@ -238,13 +238,18 @@ def test_steps_on_tensors_of_a_pool(daemon, device):
         ({"lr": math.nan}, "lr is nan"),
         ({"betas": (0.9, 1.0)}, "beta2 is 1.0"),
         ({"bias_correction": (0.9, 0.95)}, "pass betas by name"),
-        ({"amsgrad": True}, "no amsgrad"),
         ({"max_grad_norm": -1}, "max_grad_norm is -1"),
     ],
 )
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         FusedAdam([parameter([1.0], "cpu")], **options)
+
+
+@pytest.mark.parametrize("make", [FusedLAMB, FusedNovoGrad])
+def test_a_rule_without_amsgrad_refuses_it(make):
+    with pytest.raises(ValueError, match="no amsgrad"):
+        make([parameter([1.0], "cpu")], amsgrad=True)
 
 
 class Opaque(torch.Tensor):

@@ -26,6 +26,8 @@ struct ShardedParameter {
   void* weight = nullptr;
   uint32_t group = 0;
   std::optional<DType> gradient_dtype;  // By default the weight's.
+  // kInt8 asks for compact state; see StateArray. A bfloat16 weight's master is
+  // then a remainder of 8 bits, and any other is float32.
   DType state_dtype = DType::kFloat32;
   DType gradient_sync_dtype = DType::kFloat32;
   // float32 sends the weights as they are; another dtype rounds them.
@@ -55,7 +57,7 @@ enum class ShardedBuffer : int32_t {
 enum class ShardedArray : int32_t {
   kFirstMoment = 0,
   kSecondMoment = 1,
-  kMaster = 2,     // Its dtype is kInt16 where it holds remainders.
+  kMaster = 2,     // Its dtype is an integer where it holds remainders.
   kMask = 3,       // One bit for each element, lowest first.
   kStepCount = 4,  // One int64.
 };

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -23,14 +24,32 @@ enum class Rule : int32_t {
   kLamb = 2,      // Both moments.
   kNovoGrad = 3,  // The first moment and gradient_norm.
   kAdagrad = 4,   // The second moment.
+  kMuon = 5,      // The first moment for a matrix. Other tensors get kAdam.
+};
+
+// Each of Muon's steps is X <- a X + (b X X' + c (X X')^2) X.
+struct NewtonSchulz {
+  double a = 3.4445;
+  double b = -4.7750;
+  double c = 2.0315;
+  uint32_t steps = 5;  // Below 100.
+
+  friend bool operator==(const NewtonSchulz&, const NewtonSchulz&) = default;
+};
+
+// What multiplies Muon's learning rate. The values are the C ABI's.
+enum class MuonScaling : int32_t {
+  kOriginal = 0,       // The root of rows / columns, but 1 at least.
+  kMatchRmsAdamW = 1,  // A fifth of the root of the longer side.
+  kSpectral = 2,       // The root of rows / columns.
 };
 
 // The hyperparameters of one group. A rule ignores those that it lacks.
 struct GroupOptions {
   double learning_rate = 1e-3;
-  double beta1 = 0.9;  // SGD's momentum.
+  double beta1 = 0.9;  // SGD's and Muon's momentum.
   double beta2 = 0.999;
-  double epsilon = 1e-8;
+  double epsilon = 1e-8;  // For Muon, the least norm to divide by.
   double weight_decay = 0;
   double dampening = 0;  // SGD.
   // True decays the weights directly, as AdamW does; false adds an L2 term to
@@ -38,7 +57,7 @@ struct GroupOptions {
   bool decoupled_decay = true;
   bool bias_correction = true;
   bool gradient_averaging = true;    // LAMB and NovoGrad.
-  bool nesterov = false;             // SGD.
+  bool nesterov = false;             // SGD and Muon.
   bool always_adapt = false;         // LAMB: also where weight_decay is 0.
   bool max_norm = false;             // NovoGrad: the L-infinity norm, not L2.
   bool norm_starts_at_zero = false;  // NovoGrad: not at the first gradient's.
@@ -48,18 +67,31 @@ struct GroupOptions {
   // The update writes each gradient back, times the step's gradient_factor and
   // over its loss_scale, but not clipped. A skipped step writes nothing.
   bool unscale_gradients = false;
+  bool maximize = false;
+  double learning_rate_decay = 0;  // Adagrad.
+  NewtonSchulz newton_schulz;
+  MuonScaling muon_scaling = MuonScaling::kOriginal;
 };
 
-// One value per element of a parameter.
+// One value per element of a parameter. Compact state has one byte for each: a
+// first moment is then kInt8, and a second moment kUInt8. Every rule but LAMB
+// and Adagrad takes it. docs/optimizers.md describes how it is rounded.
 struct StateArray {
-  // The elements that share one of `scales`.
+  // The elements that share one of `scales`: in 16-bit state, and in compact.
   static constexpr uint64_t kScaleBlock = 128;
+  static constexpr uint64_t kCompactGroup = 64;
 
   void* data = nullptr;
   DType dtype = DType::kFloat32;
   // Optional, for a 16-bit dtype: a value is its stored number times its
-  // block's scale, a power of two that each step chooses anew.
+  // block's scale, a power of two that each step chooses anew. A compact
+  // moment needs scales, whose bits only the library can read.
   float* scales = nullptr;
+
+  // For a moment in host memory: to and from floats. Encoding what a compact
+  // array decodes to changes none of its values.
+  absl::Status Decode(uint64_t size, float* values) const;
+  absl::Status Encode(uint64_t size, const float* values) const;
 };
 
 // What Parameter::master holds, if it is set.
@@ -70,8 +102,19 @@ enum class MasterKind : int32_t {
   // The same, but the weights are only written, which saves reading them.
   kLeading = 1,
   // The low 16 bits of float32 values whose high bits, rounded half away from
-  // zero, are the bfloat16 weights. Its dtype is kInt16.
+  // zero, are the bfloat16 weights. Its dtype is kInt16; or kInt8, for the
+  // upper 8 of those bits, rounded at random.
   kRemainder = 2,
+};
+
+// A parameter that Muon orthogonalises. 0 rows mark any other.
+struct MatrixLayout {
+  uint32_t rows = 0;
+  uint32_t columns = 0;
+  bool column_major = false;
+  // The rows are divided among MuonOptions::shards, in their order. Each has
+  // rows / ranks of them, rounded up, until none is left.
+  bool sharded = false;
 };
 
 // One tensor, or a range of one, and its state, in device memory that the
@@ -100,6 +143,25 @@ struct Parameter {
   // How many ranks of StepInput::mesh hold this same range. Norms count it
   // once.
   uint32_t replicas = 1;
+  // Optional, for Adam: the largest second moment so far, which makes it
+  // AMSGrad. It has the dtype of the second moment.
+  StateArray largest_moment;
+  MatrixLayout matrix;
+  // Compact state's random rounding depends on this, the element and the step
+  // count alone. By default it is the parameter's index.
+  std::optional<uint64_t> key;
+};
+
+// With ranks, each matrix is orthogonalised by one of them only. All must then
+// have the same matrices in the same order, and make the same calls.
+struct MuonOptions {
+  // The ranks that hold the other rows of the sharded matrices.
+  const Communicator* shards = nullptr;
+  // The ranks that have the same weights and gradients as this one.
+  const Communicator* replicas = nullptr;
+  // The bytes for the matrices that are worked on at once. It is exceeded only
+  // if one matrix needs more.
+  uint64_t scratch_limit = uint64_t{512} << 20;
 };
 
 struct StepInput {
@@ -128,6 +190,9 @@ struct StepInput {
   float* report = nullptr;
   // Set to 1 if the step is skipped, and otherwise left as it is.
   float* overflow = nullptr;
+  // FusedOptimizer::scratch_bytes(), aligned to 64, for this step alone.
+  // Without it the optimizer allocates its own once, and keeps it.
+  void* scratch = nullptr;
 };
 
 // One update rule on any number of tensors, on a GPU or the host. It needs no
@@ -140,7 +205,12 @@ class FusedOptimizer {
 
   static absl::StatusOr<FusedOptimizer> Create(
       Device device, Rule rule, std::span<const Parameter> parameters,
-      Stream stream = nullptr);
+      Stream stream = nullptr, const MuonOptions& muon = {});
+
+  // The device memory that a step needs for a while. Only Muon's needs any.
+  uint64_t scratch_bytes() const;
+  // The library that makes Muon's products. Empty if there are none.
+  std::string product_library() const;
 
   // Queues one update. Waits for the GPU only when 8 steps ahead of it. A CUDA
   // graph may capture it, and must not outlive the optimizer.

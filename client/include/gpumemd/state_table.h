@@ -70,8 +70,8 @@ struct StateTensor {
   // Its uint8s hold one bit for each element of `slice`, lowest first. A
   // snapshot has them as bools.
   bool bits = false;
-  // The name of the table's float32 tensor with a scale for each
-  // StateArray::kScaleBlock elements. A snapshot has only their products.
+  // The name of the table's float32 tensor with its StateArray::scales. A
+  // snapshot has the values that both stand for, as float32.
   std::string scales;
 
   friend bool operator==(const StateTensor&, const StateTensor&) = default;

@@ -15,7 +15,7 @@ from ctypes import (
 from typing import Any
 
 POOL_DURABLE, POOL_READ_ONLY, POOL_ADOPT, POOL_STAGED, POOL_SHARED = 1, 2, 4, 8, 16
-RULE_ADAM, RULE_SGD, RULE_LAMB, RULE_NOVOGRAD, RULE_ADAGRAD = range(5)
+RULE_ADAM, RULE_SGD, RULE_LAMB, RULE_NOVOGRAD, RULE_ADAGRAD, RULE_MUON = range(6)
 MASTER_FOLLOWING, MASTER_LEADING, MASTER_REMAINDER = range(3)
 SUM_OF_SQUARES, LARGEST_MAGNITUDE = 0, 1
 GROUP_FLAGS = {
@@ -27,6 +27,7 @@ GROUP_FLAGS = {
     "max_norm": 32,
     "norm_starts_at_zero": 64,
     "unscale_gradients": 128,
+    "maximize": 256,
 }
 
 WaitCallback = CFUNCTYPE(c_int, c_char_p, c_void_p)
@@ -92,6 +93,23 @@ class Parameter(Structure):
     )
 
 
+class ParameterDetails(Structure):
+    _fields_ = (
+        ("largest_moment", StateArray),
+        *_all(c_uint32, "rows columns"),
+        *_all(c_int32, "column_major sharded"),
+        ("key", c_uint64),
+    )
+
+
+class MuonOptions(Structure):
+    _fields_ = (*_all(c_void_p, "shards replicas"), ("scratch_limit", c_uint64))
+
+
+class NamedOption(Structure):
+    _fields_ = (("group", c_uint64), ("name", c_char_p), ("value", c_double))
+
+
 class StepInput(Structure):
     _fields_ = (
         ("groups", POINTER(GroupOptions)),
@@ -138,8 +156,13 @@ FALLIBLE: dict[str, list[Any]] = {
     "pool_list_tensors": [_P, _N, _P, _P],
     "tensor_describe": [_P, _P],
     "tensors_export": [_P, _N, _P],
+    "state_array_decode": [_P, _N, _P],
+    "state_array_encode": [_P, _N, _P],
     "optimizer_create": [_S, c_int32, _P, _N, _P, _P],
+    "optimizer_create_with": [_S, c_int32, _P, _P, _N, _P, _P, _P],
+    "optimizer_describe": [_P, _P, _P],
     "optimizer_step": [_P, _P, _P],
+    "optimizer_step_with": [_P, _P, _P, _N, _P, _P],
     "optimizer_squared_norm": [_P, _P, _P, _P],
     "optimizer_set_mask": [_P, _N, _P, _P],
     "loss_scale_update": [_S, _P, _P, _P],

@@ -95,9 +95,8 @@ std::vector<TablePiece> PiecesOf(const state::Table& table,
       piece.form = Piece::Form::kBits;
     } else if (!tensor.scales.empty()) {
       piece.scales = scales[tensor.scales];
-      piece.form = tensor.spec.dtype == DType::kFloat16
-                       ? Piece::Form::kScaledFloat16
-                       : Piece::Form::kScaledBFloat16;
+      piece.form = Piece::Form::kScaled;
+      piece.scaled_dtype = tensor.spec.dtype;
     }
     if (piece.bytes != 0) pieces.push_back({i, std::move(piece)});
   }

@@ -7,17 +7,23 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/column.h"
+#include "kernels/cpu/columns.h"
 #include "platform/status_macros.h"
 
 namespace gpumemd::snapshot {
 namespace {
 
 using Form = Piece::Form;
+using kernels::kCompactGroup;
 using kernels::kScaleBlock;
 
-bool IsScaled(Form form) {
-  return form == Form::kScaledFloat16 || form == Form::kScaledBFloat16;
+bool IsCompact(const Piece& piece) {
+  return DTypeSize(piece.scaled_dtype) == 1;
+}
+
+kernels::cpu::Sign SignOf(const Piece& piece) {
+  return piece.scaled_dtype == DType::kUInt8 ? kernels::cpu::Sign::kNonNegative
+                                             : kernels::cpu::Sign::kAny;
 }
 
 // The values of `array` that serve elements `first` to `end`, `each` a value.
@@ -41,7 +47,7 @@ absl::Status UnpackScaled(const Piece& piece, uint64_t first,
                                                       kScaleBlock, copier));
   for (uint64_t i = 0; i < halves.size(); ++i) {
     const float value = scales[(first % kScaleBlock + i) / kScaleBlock] *
-                        (piece.form == Form::kScaledFloat16
+                        (piece.scaled_dtype == DType::kFloat16
                              ? kernels::Float16::Widen(halves[i])
                              : kernels::BFloat16::Widen(halves[i]));
     std::memcpy(&into[4 * i], &value, 4);
@@ -67,12 +73,54 @@ absl::Status PackScaled(std::string_view bytes, const Piece& piece,
     const kernels::BlockScale scale = kernels::ScaleFor(largest - 1);
     scales.push_back(scale.scale);
     for (const float value : block) {
-      halves.push_back(piece.form == Form::kScaledFloat16
+      halves.push_back(piece.scaled_dtype == DType::kFloat16
                            ? kernels::Float16::Narrow(value * scale.inverse)
                            : kernels::BFloat16::Narrow(value * scale.inverse));
     }
   }
   RETURN_IF_ERROR(copier.Copy(piece.data, halves.data(), 2 * halves.size()));
+  RETURN_IF_ERROR(copier.Copy(piece.scales, scales.data(), 4 * scales.size()));
+  return copier.Wait();
+}
+
+absl::Status UnpackCompact(const Piece& piece, uint64_t first,
+                           std::span<char> into, Copier& copier) {
+  const uint64_t end = first + into.size() / 4;
+  const uint64_t start = first / kCompactGroup * kCompactGroup;
+  ASSIGN_OR_RETURN(auto codes,
+                   Download<uint8_t>(piece.data, start, end, 1, copier));
+  ASSIGN_OR_RETURN(auto scales, Download<float>(piece.scales, start, end,
+                                                kCompactGroup, copier));
+  const kernels::Column column = {
+      .data = codes.data(), .scales = scales.data(), .compact = true};
+  std::array<float, kCompactGroup> values;
+  for (uint64_t at = start; at < end; at += kCompactGroup) {
+    const auto size =
+        static_cast<uint32_t>(std::min<uint64_t>(kCompactGroup, end - at));
+    kernels::cpu::Load(column, {at - start, size}, values.data(),
+                       SignOf(piece));
+    const uint64_t from = std::max(at, first);
+    std::memcpy(into.data() + 4 * (from - first), values.data() + (from - at),
+                4 * (at + size - from));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PackCompact(std::string_view bytes, const Piece& piece,
+                         Copier& copier) {
+  std::vector<uint8_t> codes(bytes.size() / 4);
+  std::vector<float> scales((codes.size() + kCompactGroup - 1) / kCompactGroup);
+  const kernels::Column column = {
+      .data = codes.data(), .scales = scales.data(), .compact = true};
+  std::array<float, kCompactGroup> values;
+  for (uint64_t at = 0; at < codes.size(); at += kCompactGroup) {
+    const auto size =
+        static_cast<uint32_t>(bytes.copy(reinterpret_cast<char*>(values.data()),
+                                         sizeof(values), 4 * at) /
+                              4);
+    kernels::cpu::Store(column, {at, size}, values.data(), SignOf(piece));
+  }
+  RETURN_IF_ERROR(copier.Copy(piece.data, codes.data(), codes.size()));
   RETURN_IF_ERROR(copier.Copy(piece.scales, scales.data(), 4 * scales.size()));
   return copier.Wait();
 }
@@ -90,7 +138,10 @@ Piece Piece::Of(const TensorSpec& spec, void* data) {
 absl::Status Unpack(const Piece& piece, uint64_t at, std::span<char> into,
                     Copier& copier) {
   at += piece.skipped;
-  if (IsScaled(piece.form)) return UnpackScaled(piece, at / 4, into, copier);
+  if (piece.form == Form::kScaled) {
+    return (IsCompact(piece) ? UnpackCompact : UnpackScaled)(piece, at / 4,
+                                                             into, copier);
+  }
   if (piece.form == Form::kPlain) {
     RETURN_IF_ERROR(copier.Copy(into.data(), piece.data + at, into.size()));
     return copier.Wait();
@@ -106,7 +157,9 @@ absl::Status Unpack(const Piece& piece, uint64_t at, std::span<char> into,
 }
 
 absl::Status Pack(std::string_view bytes, const Piece& piece, Copier& copier) {
-  if (IsScaled(piece.form)) return PackScaled(bytes, piece, copier);
+  if (piece.form == Form::kScaled) {
+    return (IsCompact(piece) ? PackCompact : PackScaled)(bytes, piece, copier);
+  }
   std::vector<uint8_t> bits((bytes.size() + 7) / 8);
   for (uint64_t i = 0; i < bytes.size(); ++i) {
     bits[i / 8] |= (bytes[i] != 0 ? 1 : 0) << (i % 8);

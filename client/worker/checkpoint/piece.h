@@ -18,9 +18,8 @@ struct Piece {
   // them unpacked.
   enum class Form {
     kPlain,
-    kBits,            // For the file's bools.
-    kScaledFloat16,   // For its float32s, as StateArray::scales describes.
-    kScaledBFloat16,  // Likewise.
+    kBits,    // For the file's bools.
+    kScaled,  // For its float32s, as StateArray::scales describes.
   };
 
   // All of a tensor.
@@ -35,6 +34,7 @@ struct Piece {
   char* data = nullptr;
   char* scales = nullptr;
   Form form = Form::kPlain;
+  DType scaled_dtype = DType::kFloat16;  // Of `data`, for kScaled.
   uint64_t digest = 0;  // Tells whether two ranks have the same bytes.
 };
 

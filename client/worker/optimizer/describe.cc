@@ -1,10 +1,15 @@
 #include "client/worker/optimizer/describe.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
+#include <span>
 
 #include "absl/strings/str_format.h"
 #include "client/worker/optimizer/step_tables.h"
+#include "kernels/compact.h"
+#include "kernels/rules/select.h"
 #include "platform/status_macros.h"
 
 namespace gpumemd {
@@ -12,10 +17,12 @@ namespace {
 
 using kernels::Column;
 using kernels::FloatType;
+using kernels::Form;
 
 constexpr uint32_t kMaxGroups = 1 << 20;
 
 static_assert(StateArray::kScaleBlock == kernels::kScaleBlock);
+static_assert(StateArray::kCompactGroup == kernels::kCompactGroup);
 static_assert(sizeof(LossScale) == sizeof(kernels::LossScale));
 
 absl::StatusOr<Column> ColumnOf(const char* name, const StateArray& array,
@@ -51,9 +58,11 @@ absl::Status DescribeMaster(const Parameter& parameter,
       break;
     case MasterKind::kRemainder:
       if (parameter.dtype != DType::kBFloat16 ||
-          master.dtype != DType::kInt16 || master.scales != nullptr) {
+          (master.dtype != DType::kInt16 && master.dtype != DType::kInt8) ||
+          master.scales != nullptr) {
         return absl::InvalidArgumentError(
-            "needs bfloat16 weights and an unscaled int16 master to keep "
+            "needs bfloat16 weights and an unscaled int16 or int8 master to "
+            "keep "
             "remainders");
       }
       master.dtype = DType::kBFloat16;  // Of the same width.
@@ -64,34 +73,94 @@ absl::Status DescribeMaster(const Parameter& parameter,
       return absl::InvalidArgumentError("has an unknown kind of master");
   }
   ASSIGN_OR_RETURN(entry.master, ColumnOf("master", master, false));
+  entry.master.compact = parameter.master.dtype == DType::kInt8;
   entry.master_kind = static_cast<kernels::Master>(parameter.master_kind);
   return absl::OkStatus();
 }
 
-void ChoosePath(kernels::TensorEntry& entry) {
-  entry.aligned = true;
-  entry.plain = entry.master.data == nullptr &&
-                entry.gradient_type == FloatType::kFloat32;
-  for (const Column& column :
-       {entry.weight, entry.master, entry.first_moment, entry.second_moment}) {
-    const uintptr_t quad = uintptr_t{4} * kernels::SizeOf(column.type);
-    entry.aligned &= reinterpret_cast<uintptr_t>(column.data) % quad == 0;
-    entry.plain &= column.type == FloatType::kFloat32;
+void ChooseForm(kernels::TensorEntry& entry) {
+  const std::array columns = {entry.weight, entry.master, entry.first_moment,
+                              entry.second_moment, entry.largest_moment};
+  // Of the columns that the tensor has.
+  const auto all = [](std::span<const Column> some, auto holds) {
+    return std::ranges::all_of(some, [&](const Column& column) {
+      return column.data == nullptr || holds(column);
+    });
+  };
+  const auto aligned_to = [&](uintptr_t elements) {
+    return all(columns, [&](const Column& column) {
+      return reinterpret_cast<uintptr_t>(column.data) %
+                 (elements * kernels::ElementBytes(column)) ==
+             0;
+    });
+  };
+  const auto compact = [](const Column& column) { return column.compact; };
+  const auto float32 = [](const Column& column) {
+    return !column.compact && column.type == FloatType::kFloat32;
+  };
+  const auto unscaled = [](const Column& column) {
+    return column.compact || column.scales == nullptr;
+  };
+  const bool has_master = entry.master.data != nullptr;
+  entry.aligned = aligned_to(4);
+  if (!has_master && entry.gradient_type == FloatType::kFloat32 &&
+      all(columns, float32)) {
+    entry.form = Form::kPlain;
+  } else if (all(std::span(columns).subspan(1), compact)) {
+    entry.form = has_master && entry.gradient_type == FloatType::kBFloat16 &&
+                         aligned_to(8)
+                     ? Form::kCompactBFloat16
+                     : Form::kCompact;
+  } else {
+    entry.form = all(columns, unscaled) ? Form::kUnscaled : Form::kAny;
   }
+}
+
+struct Traits {
+  bool known;
+  bool has_first_moment;
+  bool has_second_moment;
+  bool takes_compact_state;
+};
+
+Traits TraitsOf(Rule rule) {
+  Traits traits = {};
+  if (static_cast<uint32_t>(rule) > UINT8_MAX) return traits;
+  kernels::WithRule(static_cast<kernels::Rule>(rule), [&](auto of) {
+    traits = {true, of.kHasFirstMoment, of.kHasSecondMoment,
+              of.kTakesCompactState};
+  });
+  return traits;
 }
 
 }  // namespace
 
 absl::Status CheckRule(Rule rule) {
-  if (rule >= Rule::kAdam && rule <= Rule::kAdagrad) return absl::OkStatus();
+  if (TraitsOf(rule).known) return absl::OkStatus();
   return absl::InvalidArgumentError(
       absl::StrFormat("there is no update rule %d", static_cast<int>(rule)));
 }
 
-bool HasFirstMoment(Rule rule) { return rule != Rule::kAdagrad; }
+bool HasFirstMoment(Rule rule) { return TraitsOf(rule).has_first_moment; }
 
-bool HasSecondMoment(Rule rule) {
-  return rule != Rule::kSgd && rule != Rule::kNovoGrad;
+bool HasSecondMoment(Rule rule) { return TraitsOf(rule).has_second_moment; }
+
+bool HasCompactColumn(const kernels::TensorEntry& entry) {
+  return entry.master.compact || entry.first_moment.compact ||
+         entry.second_moment.compact;
+}
+
+absl::StatusOr<Column> DescribeMoment(const char* name, const StateArray& array,
+                                      bool required, bool is_signed) {
+  if (array.dtype != (is_signed ? DType::kInt8 : DType::kUInt8)) {
+    return ColumnOf(name, array, required);
+  }
+  if ((required || array.data != nullptr) &&
+      (array.data == nullptr || array.scales == nullptr)) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "needs the data and the scales of its compact %s", name));
+  }
+  return Column{.data = array.data, .scales = array.scales, .compact = true};
 }
 
 absl::Status CheckRange(const char* name, double value, double limit) {
@@ -125,27 +194,47 @@ absl::StatusOr<kernels::TensorEntry> Describe(Rule rule,
   if (rule == Rule::kNovoGrad && parameter.gradient_norm == nullptr) {
     return refuse("needs a gradient_norm");
   }
+  const bool is_matrix = rule == Rule::kMuon && parameter.matrix.rows != 0;
+  if (is_matrix)
+    entry.matrix = {parameter.matrix.rows, parameter.matrix.columns};
   if (HasFirstMoment(rule)) {
     ASSIGN_OR_RETURN(entry.first_moment,
-                     ColumnOf("first_moment", parameter.first_moment,
-                              filled && rule != Rule::kSgd));
+                     DescribeMoment("first_moment", parameter.first_moment,
+                                    filled && rule != Rule::kSgd, true));
   }
-  if (HasSecondMoment(rule)) {
-    ASSIGN_OR_RETURN(
-        entry.second_moment,
-        ColumnOf("second_moment", parameter.second_moment, filled));
+  if (HasSecondMoment(rule) && !is_matrix) {
+    ASSIGN_OR_RETURN(entry.second_moment,
+                     DescribeMoment("second_moment", parameter.second_moment,
+                                    filled, false));
+  }
+  if (parameter.largest_moment.data != nullptr) {
+    if ((rule != Rule::kAdam && rule != Rule::kMuon) || is_matrix ||
+        parameter.largest_moment.dtype != parameter.second_moment.dtype) {
+      return refuse(
+          "may have a largest_moment only for Adam, and in the dtype of its "
+          "second_moment");
+    }
+    ASSIGN_OR_RETURN(entry.largest_moment,
+                     DescribeMoment("largest_moment", parameter.largest_moment,
+                                    filled, false));
   }
   if (filled && parameter.masked && parameter.mask == nullptr) {
     return refuse("is marked masked, so it needs a mask");
   }
   RETURN_IF_ERROR(DescribeMaster(parameter, entry));
-  ChoosePath(entry);
+  if (HasCompactColumn(entry) && !TraitsOf(rule).takes_compact_state) {
+    return refuse(
+        "has compact state, which this rule does not take; give it 16 or 32 "
+        "bits");
+  }
+  ChooseForm(entry);
   return entry;
 }
 
 absl::StatusOr<kernels::Group> Describe(Rule rule,
                                         const GroupOptions& options) {
   const bool sgd = rule == Rule::kSgd;
+  const auto& [a, b, c, steps] = options.newton_schulz;
   RETURN_IF_ERROR(
       CheckRange("the learning rate", options.learning_rate, INFINITY));
   RETURN_IF_ERROR(CheckRange(sgd ? "the momentum" : "beta1", options.beta1,
@@ -155,6 +244,15 @@ absl::StatusOr<kernels::Group> Describe(Rule rule,
   RETURN_IF_ERROR(CheckRange("the dampening", options.dampening, INFINITY));
   RETURN_IF_ERROR(
       CheckRange("the weight decay", options.weight_decay, INFINITY));
+  RETURN_IF_ERROR(CheckRange("the learning rate's decay",
+                             options.learning_rate_decay, INFINITY));
+  if (!std::isfinite(a + b + c) || steps >= 100 ||
+      options.muon_scaling < MuonScaling::kOriginal ||
+      options.muon_scaling > MuonScaling::kSpectral) {
+    return absl::InvalidArgumentError(
+        "Muon needs finite coefficients, fewer than 100 steps, and a scaling "
+        "that this library knows");
+  }
   return kernels::Group{
       .learning_rate = options.learning_rate,
       .beta1 = options.beta1,
@@ -162,6 +260,7 @@ absl::StatusOr<kernels::Group> Describe(Rule rule,
       .epsilon = options.epsilon,
       .weight_decay = options.weight_decay,
       .dampening = options.dampening,
+      .learning_rate_decay = options.learning_rate_decay,
       .device_learning_rate = options.device_learning_rate,
       .decoupled = options.decoupled_decay,
       .bias_correction = options.bias_correction,
@@ -171,6 +270,8 @@ absl::StatusOr<kernels::Group> Describe(Rule rule,
       .max_norm = options.max_norm,
       .norm_starts_at_zero = options.norm_starts_at_zero,
       .unscale_gradients = options.unscale_gradients,
+      .maximize = options.maximize,
+      .muon_scaling = static_cast<kernels::MuonScaling>(options.muon_scaling),
   };
 }
 

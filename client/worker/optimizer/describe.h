@@ -19,7 +19,12 @@ bool HasSecondMoment(Rule rule);
 // `value` must be at least 0 and below `limit`.
 absl::Status CheckRange(const char* name, double value, double limit);
 
-// An error's message completes "parameter N ...".
+bool HasCompactColumn(const kernels::TensorEntry& entry);
+
+// In these two, an error's message completes "parameter N ...".
+absl::StatusOr<kernels::Column> DescribeMoment(const char* name,
+                                               const StateArray& array,
+                                               bool required, bool is_signed);
 absl::StatusOr<kernels::TensorEntry> Describe(Rule rule,
                                               const Parameter& parameter);
 absl::StatusOr<kernels::Group> Describe(Rule rule, const GroupOptions& options);

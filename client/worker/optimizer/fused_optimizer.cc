@@ -14,15 +14,24 @@ struct FusedOptimizer::Impl {
 
 absl::StatusOr<FusedOptimizer> FusedOptimizer::Create(
     Device device, Rule rule, std::span<const Parameter> parameters,
-    Stream stream) {
-  ASSIGN_OR_RETURN(auto backend, Backend::Create(device));
-  ASSIGN_OR_RETURN(StepPlan plan, StepPlan::Create(std::move(backend), rule,
-                                                   parameters, stream));
+    Stream stream, const MuonOptions& muon) {
+  ASSIGN_OR_RETURN(StepPlan plan,
+                   StepPlan::Create(device, rule, parameters, muon, stream));
   return FusedOptimizer(std::make_shared<Impl>(Impl{std::move(plan)}));
 }
 
 FusedOptimizer::FusedOptimizer(std::shared_ptr<Impl> impl)
     : impl_(std::move(impl)) {}
+
+uint64_t FusedOptimizer::scratch_bytes() const {
+  const auto& muon = impl_->plan.muon();
+  return muon.has_value() ? muon->scratch_bytes() : 0;
+}
+
+std::string FusedOptimizer::product_library() const {
+  const auto& muon = impl_->plan.muon();
+  return muon.has_value() ? muon->library() : "";
+}
 
 absl::Status FusedOptimizer::Step(const StepInput& input, Stream stream) {
   ASSIGN_OR_RETURN(CheckedStep step, impl_->plan.Check(input));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -22,15 +23,48 @@ absl::Status Combine(std::span<Communicator> mesh, double* values,
   return absl::OkStatus();
 }
 
+// Neighbouring keys must not give related draws. This is fixed for good, since
+// a restarted job must round as the first did.
+uint32_t MixKey(uint64_t key) {
+  const uint64_t bits = (key + 1) * 0x9e3779b97f4a7c15U;
+  return static_cast<uint32_t>((bits ^ (bits >> 32)) * 0xd6e8feb86659fd93U >>
+                               32);
+}
+
+// A gradient that two parameters share would be unscaled twice.
+absl::Status RequireOwnGradients(
+    const CheckedStep& step, std::span<const kernels::TensorEntry> entries) {
+  if (std::ranges::none_of(step.groups, &kernels::Group::unscale_gradients)) {
+    return absl::OkStatus();
+  }
+  std::vector<std::pair<uintptr_t, uint64_t>> spans;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    if (step.tensors[i].gradient == nullptr || entries[i].size == 0) continue;
+    spans.emplace_back(
+        reinterpret_cast<uintptr_t>(step.tensors[i].gradient),
+        entries[i].size * kernels::SizeOf(entries[i].gradient_type));
+  }
+  std::ranges::sort(spans);
+  const auto overlap = [](const auto& a, const auto& b) {
+    return a.first + a.second > b.first;
+  };
+  if (std::ranges::adjacent_find(spans, overlap) == spans.end()) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(
+      "two parameters have their gradients in the same memory, which a loss "
+      "scale would divide twice; give one of them a copy");
+}
+
 }  // namespace
 
-absl::StatusOr<StepPlan> StepPlan::Create(std::unique_ptr<Backend> backend,
-                                          Rule rule,
+absl::StatusOr<StepPlan> StepPlan::Create(Device device, Rule rule,
                                           std::span<const Parameter> parameters,
+                                          const MuonOptions& muon,
                                           Stream stream) {
   RETURN_IF_ERROR(CheckRule(rule));
   StepPlan plan;
-  plan.backend_ = std::move(backend);
+  ASSIGN_OR_RETURN(plan.backend_, Backend::Create(device));
   plan.rule_ = rule;
   plan.parameters_.assign(parameters.begin(), parameters.end());
   for (const Parameter& parameter : parameters) {
@@ -39,9 +73,17 @@ absl::StatusOr<StepPlan> StepPlan::Create(std::unique_ptr<Backend> backend,
       return absl::InvalidArgumentError(absl::StrFormat(
           "parameter %d %s", plan.entries_.size(), entry.status().message()));
     }
+    entry->key = MixKey(parameter.key.value_or(plan.entries_.size()));
     plan.entries_.push_back(*entry);
     plan.group_count_ =
         std::max(plan.group_count_, uint64_t{parameter.group} + 1);
+  }
+  plan.places_.resize(parameters.size());
+  std::iota(plan.places_.begin(), plan.places_.end(), 0);
+  if (rule == Rule::kMuon) {
+    ASSIGN_OR_RETURN(plan.muon_, muon::MuonPlan::Create(device, parameters,
+                                                        muon, plan.entries_));
+    plan.Reorder(plan.muon_->order());
   }
   const uint64_t input_bytes = parameters.size() * sizeof(kernels::TensorInput);
   ASSIGN_OR_RETURN(plan.tables_,
@@ -51,10 +93,26 @@ absl::StatusOr<StepPlan> StepPlan::Create(std::unique_ptr<Backend> backend,
                        rule == Rule::kLamb || rule == Rule::kNovoGrad, stream));
   kernels::Step& step = plan.tables_.step;
   step.rule = static_cast<kernels::Rule>(rule);
+  kernels::WithRule(step.rule, [&](auto pass) { plan.pass_ = pass; });
+  for (const kernels::TensorEntry& entry : plan.entries_) {
+    if (entry.largest_moment.data != nullptr) plan.pass_ = kernels::AmsGrad{};
+    step.compact |= HasCompactColumn(entry);
+  }
+  step.range = RangeOf(
+      plan.entries_, 0,
+      step.tensor_count - (plan.muon_ ? plan.muon_->matrix_count() : 0));
   step.inputs = reinterpret_cast<kernels::TensorInput*>(plan.tables_.upload);
   step.groups =
       reinterpret_cast<kernels::Group*>(plan.tables_.upload + input_bytes);
   return plan;
+}
+
+void StepPlan::Reorder(std::span<const uint32_t> order) {
+  const std::vector<kernels::TensorEntry> given = entries_;
+  for (uint32_t place = 0; place < order.size(); ++place) {
+    entries_[place] = given[order[place]];
+    places_[order[place]] = place;
+  }
 }
 
 absl::StatusOr<CheckedStep> StepPlan::Check(const StepInput& input,
@@ -77,6 +135,9 @@ absl::StatusOr<CheckedStep> StepPlan::Check(const StepInput& input,
   }
   RETURN_IF_ERROR(
       CheckRange("gradient_factor", input.gradient_factor, INFINITY));
+  if (reinterpret_cast<uintptr_t>(input.scratch) % 64 != 0) {
+    return absl::InvalidArgumentError("align the scratch memory to 64 bytes");
+  }
 
   CheckedStep step = {.scalars = input};
   step.scalars.groups = {};
@@ -90,13 +151,14 @@ absl::StatusOr<CheckedStep> StepPlan::Check(const StepInput& input,
   }
   for (const GroupOptions& options : input.groups.first(groups)) {
     ASSIGN_OR_RETURN(step.groups.emplace_back(), Describe(rule_, options));
+    step.options.push_back(options);
   }
   step.tensors.resize(parameters_.size());
   for (size_t i = 0; i < parameters_.size(); ++i) {
     const Parameter& parameter = parameters_[i];
     const void* gradient =
         own_gradients ? parameter.gradient : input.gradients[i];
-    step.tensors[i] = {gradient, parameter.masked};
+    step.tensors[places_[i]] = {gradient, parameter.masked};
     if (rule_ == Rule::kSgd && !for_norm && gradient != nullptr &&
         parameter.size != 0 && parameter.first_moment.data == nullptr &&
         step.groups[parameter.group].beta1 != 0) {
@@ -106,6 +168,7 @@ absl::StatusOr<CheckedStep> StepPlan::Check(const StepInput& input,
           i));
     }
   }
+  if (!for_norm) RETURN_IF_ERROR(RequireOwnGradients(step, entries_));
   return step;
 }
 
@@ -173,14 +236,38 @@ absl::Status StepPlan::Decide(CheckedStep& step, Stream stream) {
   if (rule_ == Rule::kNovoGrad) RETURN_IF_ERROR(SumTensors(step, stream));
   RETURN_IF_ERROR(Run(Pass::kDecide, stream));
   if (rule_ != Rule::kLamb) return absl::OkStatus();
-  RETURN_IF_ERROR(Run(Pass::kLambNorms, stream));
+  RETURN_IF_ERROR(
+      backend_->kernels().Update(kernels::LambNorms{}, launch, stream));
   RETURN_IF_ERROR(SumTensors(step, stream));
   return Run(Pass::kAdapt, stream);
 }
 
+absl::StatusOr<char*> StepPlan::ScratchFor(const CheckedStep& step,
+                                           Stream stream) {
+  const uint64_t bytes = muon_.has_value() ? muon_->scratch_bytes() : 0;
+  if (step.scalars.scratch != nullptr || bytes == 0) {
+    return static_cast<char*>(step.scalars.scratch);
+  }
+  if (own_scratch_ != nullptr) return own_scratch_.get();
+  ASSIGN_OR_RETURN(const bool capturing, backend_->Capturing(stream));
+  if (capturing) {
+    return absl::FailedPreconditionError(
+        "Muon cannot allocate its scratch memory inside a CUDA graph; take one "
+        "step before you capture, or set StepInput::scratch");
+  }
+  ASSIGN_OR_RETURN(own_scratch_, backend_->Allocate(bytes));
+  return own_scratch_.get();
+}
+
 absl::Status StepPlan::Step(CheckedStep& step, Stream stream) {
+  ASSIGN_OR_RETURN(char* scratch, ScratchFor(step, stream));
   RETURN_IF_ERROR(Decide(step, stream));
-  return backend_->kernels().Update(tables_.step, stream);
+  if (tables_.step.range.end_tensor > 0) {
+    RETURN_IF_ERROR(backend_->kernels().Update(pass_, tables_.step, stream));
+  }
+  if (!muon_.has_value()) return absl::OkStatus();
+  return muon_->Run({*backend_, tables_.step, entries_, step.tensors,
+                     step.options, scratch, stream});
 }
 
 absl::Status StepPlan::SetMask(size_t index, const uint8_t* mask,
@@ -195,7 +282,8 @@ absl::Status StepPlan::SetMask(size_t index, const uint8_t* mask,
       return absl::FailedPreconditionError(absl::StrFormat(
           "parameter %d has no room for a mask; set Parameter::mask", index));
     }
-    RETURN_IF_ERROR(backend_->kernels().SetMask(entries_[index], mask, stream));
+    RETURN_IF_ERROR(
+        backend_->kernels().SetMask(entries_[places_[index]], mask, stream));
   }
   parameters_[index].masked = mask != nullptr;
   return absl::OkStatus();

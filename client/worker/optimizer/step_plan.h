@@ -3,12 +3,14 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "client/worker/backend/backend.h"
+#include "client/worker/optimizer/muon/muon_plan.h"
 #include "client/worker/optimizer/step_tables.h"
 #include "gpumemd/communicator.h"
 #include "gpumemd/fused_optimizer.h"
@@ -19,7 +21,8 @@ namespace gpumemd {
 // A StepInput, checked and copied.
 struct CheckedStep {
   std::vector<kernels::Group> groups;
-  std::vector<kernels::TensorInput> tensors;
+  std::vector<GroupOptions> options;          // Those of `groups`, as given.
+  std::vector<kernels::TensorInput> tensors;  // In the tables' order.
   std::vector<Communicator> mesh;
   StepInput scalars;  // Its spans are empty.
 };
@@ -27,12 +30,13 @@ struct CheckedStep {
 // One optimizer's tables on its device, and the launches that use them.
 class StepPlan {
  public:
-  static absl::StatusOr<StepPlan> Create(std::unique_ptr<Backend> backend,
-                                         Rule rule,
+  static absl::StatusOr<StepPlan> Create(Device device, Rule rule,
                                          std::span<const Parameter> parameters,
+                                         const MuonOptions& muon,
                                          Stream stream);
 
   std::span<const Parameter> parameters() const { return parameters_; }
+  const std::optional<muon::MuonPlan>& muon() const { return muon_; }
 
   // Leaves out the groups if only a norm is wanted.
   absl::StatusOr<CheckedStep> Check(const StepInput& input,
@@ -45,6 +49,9 @@ class StepPlan {
  private:
   StepPlan() = default;
 
+  // Puts the entries in the order that Muon needs.
+  void Reorder(std::span<const uint32_t> order);
+  absl::StatusOr<char*> ScratchFor(const CheckedStep& step, Stream stream);
   absl::Status Upload(const CheckedStep& step, Stream stream);
   // Takes the norms, and settles what the update will do to each tensor.
   absl::Status Decide(CheckedStep& step, Stream stream);
@@ -56,6 +63,11 @@ class StepPlan {
   Rule rule_ = Rule::kAdam;
   std::vector<Parameter> parameters_;
   std::vector<kernels::TensorEntry> entries_;
+  std::vector<uint32_t>
+      places_;             // Each parameter's, in entries_ and the tables.
+  kernels::AnyPass pass_;  // For all tensors but Muon's matrices.
+  std::optional<muon::MuonPlan> muon_;
+  Scratch own_scratch_;
   uint64_t group_count_ = 0;
   StepTables tables_;  // Uploads hold the inputs, then the groups.
 };

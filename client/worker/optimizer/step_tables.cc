@@ -44,6 +44,14 @@ uint64_t TilesOf(uint64_t elements) {
          (elements % kernels::kTileElements != 0 ? 1 : 0);
 }
 
+kernels::Range RangeOf(std::span<const kernels::TensorEntry> entries,
+                       uint32_t first, uint32_t end) {
+  if (first == end) return {};
+  const kernels::TensorEntry& last = entries[end - 1];
+  return {first, end, entries[first].first_tile,
+          static_cast<uint32_t>(last.first_tile + TilesOf(last.size))};
+}
+
 absl::StatusOr<StepTables> StepTables::Create(
     Backend& backend, std::span<kernels::TensorEntry> entries,
     uint64_t upload_bytes, bool by_tensor, Stream stream) {

@@ -15,6 +15,9 @@ namespace gpumemd {
 // Empty for a dtype that cannot be trained.
 std::optional<kernels::FloatType> FloatTypeOf(DType dtype);
 uint64_t TilesOf(uint64_t elements);
+// The entries from `first` to before `end`, which have their tiles.
+kernels::Range RangeOf(std::span<const kernels::TensorEntry> entries,
+                       uint32_t first, uint32_t end);
 
 // A list of tensors cut into tiles, on the device, with the scratch that the
 // passes over it need.

@@ -72,6 +72,11 @@ absl::StatusOr<std::unique_ptr<SpecJob>> SpecJob::Create(
   for (size_t i = 0; i < spec.optimizers.size(); ++i) {
     const RunSpec::Optimizer& optimizer = spec.optimizers[i];
     RETURN_IF_ERROR(CheckRule(optimizer.rule));
+    if (optimizer.rule == Rule::kMuon) {
+      return absl::InvalidArgumentError(
+          "a RunSpec cannot describe Muon's matrices; list the state in a "
+          "StateTable, and step a FusedOptimizer on it");
+    }
     job->fixed_.settings.emplace_back(
         absl::StrCat("the rule of optimizer ", i),
         kRuleNames[static_cast<int>(optimizer.rule)]);

@@ -1,38 +1,25 @@
-#include <dlfcn.h>
-
 #include <string>
-#include <type_traits>
 
 #include "absl/strings/str_format.h"
 #include "client/worker/sparsity/cusparselt.h"
-#include "platform/files.h"
+#include "platform/shared_library.h"
 #include "platform/status_macros.h"
-#include "platform/text.h"
 
 namespace gpumemd::sparsity::internal {
 namespace {
 
-absl::Status Unusable(std::string_view cause) {
-  return absl::FailedPreconditionError(absl::StrFormat(
-      "cannot use cuSPARSELt (%s); install 0.8 or later (nvidia-cusparselt "
-      "from PyPI) and set GPUMEMD_CUSPARSELT_LIBRARY to its libcusparseLt.so.0",
-      Printable(cause)));
-}
-
 absl::StatusOr<Cusparselt> Open() {
-  constexpr char kName[] = "libcusparseLt.so.0";
-  void* library = dlopen(kName, RTLD_NOW | RTLD_NOLOAD);
-  if (library == nullptr) {
-    const std::string path = Environment("GPUMEMD_CUSPARSELT_LIBRARY");
-    library = dlopen(path.empty() ? kName : path.c_str(), RTLD_NOW);
-  }
-  if (library == nullptr) return Unusable(dlerror());
-  std::string missing;
+  ASSIGN_OR_RETURN(
+      SharedLibrary library,
+      SharedLibrary::Open(
+          {.product = "cuSPARSELt",
+           .remedy = "install 0.8 or later (nvidia-cusparselt from PyPI)",
+           .variable = "GPUMEMD_CUSPARSELT_LIBRARY",
+           .names = {"libcusparseLt.so.0"},
+           .probe = "cusparseLtInit"}));
+  absl::Status status;
   const auto find = [&](auto& function, const std::string& suffix) {
-    const std::string name = "cusparseLt" + suffix;
-    function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(
-        dlsym(library, name.c_str()));
-    if (function == nullptr) missing = name;
+    status.Update(library.Find("cusparseLt" + suffix, function));
   };
   Cusparselt api = {};
   find(api.init, "Init");
@@ -51,7 +38,7 @@ absl::StatusOr<Cusparselt> Open() {
   find(api.multiply, "Matmul");
   find(api.compressed_size, "SpMMACompressedSize2");
   find(api.compress, "SpMMACompress2");
-  if (!missing.empty()) return Unusable("it lacks " + missing);
+  RETURN_IF_ERROR(status);
   return api;
 }
 

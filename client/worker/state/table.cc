@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/memory/spec_text.h"
-#include "kernels/column.h"
+#include "kernels/compact.h"
 #include "platform/status_macros.h"
 #include "platform/text.h"
 #include "proto/limits.h"
@@ -113,13 +113,16 @@ absl::Status Table::CheckTensors() {
     const StateTensor& tensor = given_.tensors[i];
     if (tensor.scales.empty()) continue;
     const auto scales = by_name.find(tensor.scales);
-    const bool narrow = tensor.spec.dtype == DType::kFloat16 ||
-                        tensor.spec.dtype == DType::kBFloat16;
-    if (!narrow || scales == by_name.end() ||
-        bytes_of_[scales->second] / 4 * kernels::kScaleBlock <
-            bytes_of_[i] / 2) {
+    const DType dtype = tensor.spec.dtype;
+    const bool compact = dtype == DType::kInt8 || dtype == DType::kUInt8;
+    const bool narrow = dtype == DType::kFloat16 || dtype == DType::kBFloat16;
+    const uint64_t bytes_per_scale =
+        compact ? kernels::kCompactGroup : 2 * kernels::kScaleBlock;
+    if (!(narrow || compact) || scales == by_name.end() ||
+        bytes_of_[scales->second] / 4 * bytes_per_scale < bytes_of_[i]) {
       return Refuse(tensor,
-                    "must be a 16-bit float, with enough scales in the table");
+                    "must be a 16-bit float or a compact moment, with enough "
+                    "scales in the table");
     }
   }
   return absl::OkStatus();

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "client/worker/collectives/same_on_all.h"
 #include "client/worker/zero/gradient_exchange.h"
 #include "client/worker/zero/rank.h"
 #include "client/worker/zero/shard_state.h"
@@ -46,14 +47,9 @@ std::string Signature(std::span<const ShardedParameter> parameters,
 }
 
 absl::Status Agree(const Communicator& ranks, const std::string& description) {
-  ASSIGN_OR_RETURN(const auto all, ranks.AllGatherBytes(description));
-  const auto other = std::ranges::find_if(
-      all, [&](const std::string& theirs) { return theirs != description; });
-  if (other == all.end()) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(
-      "ranks ", ranks.rank(), " and ", other - all.begin(),
-      " differ in their parameters or sharding options; give every rank the "
-      "same ones, in the same order"));
+  return RequireSameOnAll(ranks, description,
+                          "their parameters or sharding options; give every "
+                          "rank the same ones, in the same order");
 }
 
 }  // namespace

@@ -28,6 +28,15 @@ int SignificantBits(DType dtype) {
   return dtype == DType::kBFloat16 ? 8 : 0;
 }
 
+bool IsCompact(const ShardedParameter& parameter) {
+  return parameter.state_dtype == DType::kInt8;
+}
+
+// The dtype of a master that is a copy. Compact state has none of its own.
+DType CopyType(const ShardedParameter& parameter) {
+  return IsCompact(parameter) ? DType::kFloat32 : parameter.state_dtype;
+}
+
 absl::Status Check(const ShardedParameter& parameter, size_t index,
                    const ShardingOptions& options, const WireTypes& types) {
   const auto refuse = [&](const std::string& why) {
@@ -36,7 +45,7 @@ absl::Status Check(const ShardedParameter& parameter, size_t index,
   };
   for (const DType dtype :
        {parameter.dtype, parameter.gradient_dtype.value_or(parameter.dtype),
-        parameter.state_dtype, parameter.gradient_sync_dtype,
+        CopyType(parameter), parameter.gradient_sync_dtype,
         parameter.parameter_sync_dtype}) {
     if (SignificantBits(dtype) > 0) continue;
     return refuse(absl::StrCat("has the dtype ", std::string(DTypeName(dtype)),
@@ -63,7 +72,7 @@ WireTypes TypesOf(const ShardedParameter& parameter, int shards) {
 
 ParameterLayout ChooseMaster(const ShardedParameter& parameter,
                              const WireTypes& types, ShardedMasters masters) {
-  const DType state = parameter.state_dtype;
+  const DType state = CopyType(parameter);
   ParameterLayout layout = {.parameter = parameter, .master_dtype = state};
   const int kept =
       std::min(SignificantBits(types.weight), SignificantBits(types.parameter));
@@ -74,10 +83,10 @@ ParameterLayout ChooseMaster(const ShardedParameter& parameter,
   if (types.parameter != types.weight || state != DType::kFloat32) {
     // The weights are rounded twice, so the step cannot tell outside writes.
     layout.master = MasterKind::kLeading;
-  } else if (masters == ShardedMasters::kRemainders &&
+  } else if ((masters == ShardedMasters::kRemainders || IsCompact(parameter)) &&
              types.weight == DType::kBFloat16) {
     layout.master = MasterKind::kRemainder;
-    layout.master_dtype = DType::kInt16;
+    layout.master_dtype = IsCompact(parameter) ? DType::kInt8 : DType::kInt16;
   } else {
     layout.master = MasterKind::kFollowing;
   }
@@ -186,6 +195,22 @@ void PlaceBuffers(const ShardingOptions& options, int shards, Layout& layout) {
 }
 
 }  // namespace
+
+ArrayForm FormOf(const ParameterLayout& of, const ShardingOptions& options,
+                 ShardedArray array, uint64_t size) {
+  const auto scales = [size](uint64_t each) {
+    return (size + each - 1) / each;
+  };
+  const bool is_master = array == ShardedArray::kMaster;
+  if (IsCompact(of.parameter) && !is_master) {
+    return {array == ShardedArray::kFirstMoment ? DType::kInt8 : DType::kUInt8,
+            scales(StateArray::kCompactGroup)};
+  }
+  const bool scaled =
+      options.scaled_states && CopyType(of.parameter) != DType::kFloat32;
+  return {is_master ? of.master_dtype : of.parameter.state_dtype,
+          scaled ? scales(StateArray::kScaleBlock) : 0};
+}
 
 uint64_t Append(uint64_t size, uint64_t* bytes) {
   const uint64_t offset = RoundUp(*bytes, size >= 8192 ? 128 : 16);

@@ -78,11 +78,13 @@ inline DType ReducedType(const Layout& layout, const ShardingOptions& options,
              : layout.buckets[fragment.bucket].types.gradient;
 }
 
-// Whether the parameter's moments and master have scales.
-inline bool IsScaled(const ParameterLayout& of,
-                     const ShardingOptions& options) {
-  return options.scaled_states && of.parameter.state_dtype != DType::kFloat32;
-}
+// How a range of `size` elements keeps its moments or its master.
+struct ArrayForm {
+  DType dtype;
+  uint64_t scale_count;
+};
+ArrayForm FormOf(const ParameterLayout& of, const ShardingOptions& options,
+                 ShardedArray array, uint64_t size);
 
 // Places an array at the end of a buffer of `*bytes`, and returns its offset.
 uint64_t Append(uint64_t size, uint64_t* bytes);

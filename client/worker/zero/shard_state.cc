@@ -7,12 +7,12 @@
 #include "client/worker/optimizer/step_tables.h"
 #include "client/worker/zero/slices.h"
 #include "kernels/column.h"
+#include "kernels/cpu/columns.h"
 #include "platform/status_macros.h"
 
 namespace gpumemd::zero {
 namespace {
 
-using kernels::kScaleBlock;
 using kernels::WithFormat;
 
 // Where a part of a fragment's record lies on the device.
@@ -26,18 +26,18 @@ struct Piece {
 // follows from the fragment's size, so any rank can read any record.
 class Record {
  public:
+  // In the order of ShardedArray.
   enum Column { kFirstMoment, kSecondMoment, kMaster, kColumns };
 
   Record(const Rank& rank, const Fragment& fragment) {
     const ParameterLayout& of = rank.layout.parameters[fragment.parameter];
-    const DType state = of.parameter.state_dtype;
-    scaled_ = IsScaled(of, rank.options);
     columns_ = of.master.has_value() ? kColumns : kMaster;
-    const uint64_t blocks = (fragment.size + kScaleBlock - 1) / kScaleBlock;
     for (int i = 0; i < columns_; ++i) {
-      dtypes_[i] = i == kMaster ? of.master_dtype : state;
-      data_[i] = Append(fragment.size * DTypeSize(dtypes_[i]), &bytes_);
-      if (scaled_) scales_[i] = Append(blocks * sizeof(float), &bytes_);
+      forms_[i] =
+          FormOf(of, rank.options, static_cast<ShardedArray>(i), fragment.size);
+      data_[i] = Append(fragment.size * DTypeSize(forms_[i].dtype), &bytes_);
+      if (forms_[i].scale_count == 0) continue;
+      scales_[i] = Append(forms_[i].scale_count * sizeof(float), &bytes_);
     }
     step_count_ = Append(sizeof(int64_t), &bytes_);
   }
@@ -45,8 +45,10 @@ class Record {
   uint64_t bytes() const { return bytes_; }
   StateArray Array(Column i, char* record) const {
     if (i >= columns_ || record == nullptr) return {};
-    return {record + data_[i], dtypes_[i],
-            scaled_ ? reinterpret_cast<float*>(record + scales_[i]) : nullptr};
+    return {record + data_[i], forms_[i].dtype,
+            forms_[i].scale_count > 0
+                ? reinterpret_cast<float*>(record + scales_[i])
+                : nullptr};
   }
   int64_t* StepCount(char* record) const {
     if (record == nullptr) return nullptr;
@@ -57,69 +59,57 @@ class Record {
   std::vector<Piece> Pieces(const Parameter& entry) const {
     const StateArray homes[kColumns] = {entry.first_moment, entry.second_moment,
                                         entry.master};
-    const uint64_t blocks = (entry.size + kScaleBlock - 1) / kScaleBlock;
     std::vector<Piece> pieces = {
         {entry.step_count, step_count_, sizeof(int64_t)}};
     for (int i = 0; i < columns_; ++i) {
       pieces.push_back(
-          {homes[i].data, data_[i], entry.size * DTypeSize(dtypes_[i])});
-      if (!scaled_) continue;
-      pieces.push_back({homes[i].scales, scales_[i], blocks * sizeof(float)});
+          {homes[i].data, data_[i], entry.size * DTypeSize(forms_[i].dtype)});
+      if (forms_[i].scale_count == 0) continue;
+      pieces.push_back(
+          {homes[i].scales, scales_[i], forms_[i].scale_count * sizeof(float)});
     }
     return pieces;
   }
 
  private:
-  bool scaled_;
   int columns_;
-  DType dtypes_[kColumns] = {};
+  ArrayForm forms_[kColumns] = {};
   uint64_t data_[kColumns] = {};
   uint64_t scales_[kColumns] = {};
   uint64_t step_count_;
   uint64_t bytes_ = 0;
 };
 
-void Decode(const StateArray& array, uint64_t size, float* values) {
-  WithFormat(*FloatTypeOf(array.dtype), [&]<typename Format>(Format) {
-    const auto* stored = static_cast<typename Format::Storage*>(array.data);
-    for (uint64_t i = 0; i < size; ++i) values[i] = Format::Widen(stored[i]);
-  });
-  if (array.scales == nullptr) return;
-  for (uint64_t i = 0; i < size; ++i)
-    values[i] *= array.scales[i / kScaleBlock];
+// The weights and remainders of a range, as the kernels read and write them.
+kernels::TensorEntry HalvesOf(uint16_t* weights, const StateArray& master) {
+  return {
+      .weight = {weights},
+      .master = {.data = master.data, .compact = master.dtype == DType::kInt8},
+      .master_kind = kernels::Master::kRemainder};
 }
 
-void Encode(const float* values, uint64_t size, const StateArray& array) {
-  WithFormat(*FloatTypeOf(array.dtype), [&]<typename Format>(Format) {
-    auto* stored = static_cast<typename Format::Storage*>(array.data);
-    for (uint64_t start = 0; start < size; start += kScaleBlock) {
-      const uint64_t end = std::min(size, start + kScaleBlock);
-      kernels::BlockScale scale = {1, 1};
-      if (array.scales != nullptr) {
-        uint32_t largest = 0;
-        for (uint64_t i = start; i < end; ++i) {
-          largest = std::max(largest, kernels::MagnitudeBits(values[i]));
-        }
-        scale = kernels::ScaleFor(largest);
-        array.scales[start / kScaleBlock] = scale.scale;
-      }
-      for (uint64_t i = start; i < end; ++i) {
-        stored[i] = Format::Narrow(values[i] * scale.inverse);
-      }
-    }
-  });
+// Calls body(extent) for each tile of `size` elements.
+template <typename Body>
+void ForEachTile(uint64_t size, Body body) {
+  for (uint64_t start = 0; start < size; start += kernels::kTileElements) {
+    body(kernels::cpu::Extent{
+        start, static_cast<uint32_t>(
+                   std::min<uint64_t>(kernels::kTileElements, size - start))});
+  }
 }
 
 // Turns `values` from the weights into what the next step would start from.
-void DecodeMaster(const ParameterLayout& of, const StateArray& master,
-                  uint64_t size, float* values) {
-  if (of.master == MasterKind::kLeading) {
-    Decode(master, size, values);
-  } else if (of.master == MasterKind::kRemainder) {
-    const auto* low = static_cast<const uint16_t*>(master.data);
-    for (uint64_t i = 0; i < size; ++i) {
-      values[i] = kernels::Join({kernels::BFloat16::Narrow(values[i]), low[i]});
-    }
+absl::Status DecodeMaster(const ParameterLayout& of, const StateArray& master,
+                          uint64_t size, float* values) {
+  if (of.master == MasterKind::kLeading) return master.Decode(size, values);
+  if (of.master == MasterKind::kRemainder) {
+    std::vector<uint16_t> weights(size);
+    std::transform(values, values + size, weights.begin(),
+                   kernels::BFloat16::Narrow);
+    ForEachTile(size, [&](kernels::cpu::Extent extent) {
+      kernels::cpu::LoadWeights(HalvesOf(weights.data(), master), extent,
+                                values + extent.start);
+    });
   } else if (of.master == MasterKind::kFollowing) {
     const auto* stored = static_cast<const float*>(master.data);
     WithFormat(*FloatTypeOf(of.parameter.dtype), [&]<typename Format>(Format) {
@@ -128,15 +118,18 @@ void DecodeMaster(const ParameterLayout& of, const StateArray& master,
       }
     });
   }
+  return absl::OkStatus();
 }
 
-void EncodeMaster(const float* values, uint64_t size,
-                  const StateArray& master) {
-  if (master.dtype != DType::kInt16) return Encode(values, size, master);
-  auto* low = static_cast<uint16_t*>(master.data);
-  for (uint64_t i = 0; i < size; ++i) {
-    low[i] = kernels::Split(values[i]).remainder;
-  }
+// Stores the remainders of `values` in `master`, and returns their weights.
+std::vector<uint16_t> SplitMaster(const float* values, uint64_t size,
+                                  const StateArray& master) {
+  std::vector<uint16_t> weights(size);
+  ForEachTile(size, [&](kernels::cpu::Extent extent) {
+    kernels::cpu::StoreWeights(HalvesOf(weights.data(), master), extent,
+                               values + extent.start);
+  });
+  return weights;
 }
 
 }  // namespace
@@ -193,7 +186,8 @@ std::vector<Parameter> ShardState::Entries(Places places, char* state) const {
          .second_moment = record.Array(Record::kSecondMoment, at),
          .step_count = record.StepCount(at),
          .mask = OwnMask(i),
-         .group = of.parameter.group});
+         .group = of.parameter.group,
+         .key = (uint64_t{fragment.parameter} << 40) + fragment.start});
   }
   return entries;
 }
@@ -258,8 +252,7 @@ absl::Status ShardState::ReadWeights(const Fragment& fragment, float* values,
   std::string stored(fragment.size * DTypeSize(dtype), 0);
   RETURN_IF_ERROR(rank_.backend->Read(stored.data(), rank_.Weight(fragment),
                                       stored.size(), stream));
-  Decode({stored.data(), dtype}, fragment.size, values);
-  return absl::OkStatus();
+  return StateArray{stored.data(), dtype}.Decode(fragment.size, values);
 }
 
 absl::Status ShardState::FollowWeights(size_t parameter, Stream stream) {
@@ -278,7 +271,7 @@ absl::Status ShardState::FollowWeights(size_t parameter, Stream stream) {
     const StateArray master = record.Array(Record::kMaster, copy.data());
     std::vector<float> weights(fragment.size), values(fragment.size);
     RETURN_IF_ERROR(ReadWeights(fragment, weights.data(), stream));
-    Decode(master, fragment.size, values.data());
+    RETURN_IF_ERROR(master.Decode(fragment.size, values.data()));
     for (uint64_t i = 0; i < fragment.size; ++i) {
       const float rounding =
           std::ldexp(std::abs(values[i]), 1 - of.weight_bits);
@@ -286,7 +279,7 @@ absl::Status ShardState::FollowWeights(size_t parameter, Stream stream) {
         values[i] = weights[i];
       }
     }
-    Encode(values.data(), fragment.size, master);
+    RETURN_IF_ERROR(master.Encode(fragment.size, values.data()));
     RETURN_IF_ERROR(Store(held, copy, stream));
   }
   return absl::OkStatus();
@@ -321,17 +314,17 @@ absl::Status ShardState::Read(size_t parameter, UnshardedState& state,
 
     state.step_count = *record.StepCount(copy.data());
     const auto decode = [&](Record::Column column, float* values) {
-      if (values == nullptr) return;
-      Decode(record.Array(column, copy.data()), fragment.size,
-             values + fragment.start);
+      if (values == nullptr) return absl::OkStatus();
+      return record.Array(column, copy.data())
+          .Decode(fragment.size, values + fragment.start);
     };
-    decode(Record::kFirstMoment, state.first_moment);
-    decode(Record::kSecondMoment, state.second_moment);
+    RETURN_IF_ERROR(decode(Record::kFirstMoment, state.first_moment));
+    RETURN_IF_ERROR(decode(Record::kSecondMoment, state.second_moment));
     if (state.master == nullptr) continue;
     float* master = state.master + fragment.start;
     RETURN_IF_ERROR(ReadWeights(fragment, master, stream));
-    DecodeMaster(of, record.Array(Record::kMaster, copy.data()), fragment.size,
-                 master);
+    RETURN_IF_ERROR(DecodeMaster(of, record.Array(Record::kMaster, copy.data()),
+                                 fragment.size, master));
   }
   return absl::OkStatus();
 }
@@ -340,10 +333,9 @@ absl::Status ShardState::Write(size_t parameter, const UnshardedState& state,
                                Stream stream) {
   const ParameterLayout& of = rank_.layout.parameters[parameter];
   if (of.master == MasterKind::kRemainder && state.master != nullptr) {
-    std::vector<uint16_t> high(of.parameter.size);
-    for (uint64_t i = 0; i < high.size(); ++i) {
-      high[i] = kernels::Split(state.master[i]).weight;
-    }
+    std::vector<uint16_t> unused(of.parameter.size);
+    const std::vector<uint16_t> high = SplitMaster(
+        state.master, unused.size(), {unused.data(), of.master_dtype});
     RETURN_IF_ERROR(rank_.backend->Write(rank_.places[parameter].weight,
                                          AsBytes<uint16_t>(high), stream));
   }
@@ -354,19 +346,21 @@ absl::Status ShardState::Write(size_t parameter, const UnshardedState& state,
     std::string copy(record.bytes(), 0);
     *record.StepCount(copy.data()) = state.step_count;
     const auto encode = [&](Record::Column column, const float* values) {
-      if (values == nullptr) return;
-      Encode(values + fragment.start, fragment.size,
-             record.Array(column, copy.data()));
+      if (values == nullptr) return absl::OkStatus();
+      return record.Array(column, copy.data())
+          .Encode(fragment.size, values + fragment.start);
     };
-    encode(Record::kFirstMoment, state.first_moment);
-    encode(Record::kSecondMoment, state.second_moment);
+    RETURN_IF_ERROR(encode(Record::kFirstMoment, state.first_moment));
+    RETURN_IF_ERROR(encode(Record::kSecondMoment, state.second_moment));
     const StateArray master = record.Array(Record::kMaster, copy.data());
-    if (of.master.has_value() && state.master != nullptr) {
-      EncodeMaster(state.master + fragment.start, fragment.size, master);
+    if (of.master == MasterKind::kRemainder && state.master != nullptr) {
+      SplitMaster(state.master + fragment.start, fragment.size, master);
+    } else if (of.master.has_value() && state.master != nullptr) {
+      RETURN_IF_ERROR(encode(Record::kMaster, state.master));
     } else if (of.master == MasterKind::kLeading) {
       std::vector<float> weights(fragment.size);
       RETURN_IF_ERROR(ReadWeights(fragment, weights.data(), stream));
-      Encode(weights.data(), fragment.size, master);
+      RETURN_IF_ERROR(master.Encode(fragment.size, weights.data()));
     }
     RETURN_IF_ERROR(Store(held, copy, stream));
   }

@@ -67,7 +67,6 @@ absl::Status NotPlanned(size_t index) {
 
 std::vector<ShardedSlice> PlanSlices(const Layout& layout,
                                      const ShardingOptions& options, int rank) {
-  constexpr uint64_t kBlock = StateArray::kScaleBlock;
   std::vector<ShardedSlice> slices;
   for (const ParameterLayout& of : layout.parameters) {
     for (const Fragment& fragment : of.fragments) {
@@ -77,14 +76,13 @@ std::vector<ShardedSlice> PlanSlices(const Layout& layout,
         slices.push_back({fragment.parameter, array, fragment.start,
                           fragment.size, dtype, size, scale_count});
       };
-      const DType state = of.parameter.state_dtype;
       const uint64_t size = fragment.size;
-      const uint64_t scales =
-          IsScaled(of, options) ? (size + kBlock - 1) / kBlock : 0;
-      add(ShardedArray::kFirstMoment, state, size, scales);
-      add(ShardedArray::kSecondMoment, state, size, scales);
-      if (of.master.has_value()) {
-        add(ShardedArray::kMaster, of.master_dtype, size, scales);
+      for (const auto array :
+           {ShardedArray::kFirstMoment, ShardedArray::kSecondMoment,
+            ShardedArray::kMaster}) {
+        if (array == ShardedArray::kMaster && !of.master.has_value()) continue;
+        const auto [dtype, scales] = FormOf(of, options, array, size);
+        add(array, dtype, size, scales);
       }
       add(ShardedArray::kMask, DType::kUInt8, (size + 7) / 8, 0);
       add(ShardedArray::kStepCount, DType::kInt64, 1, 0);

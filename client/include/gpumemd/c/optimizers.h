@@ -20,6 +20,7 @@ enum {
   GPUMEMD_RULE_LAMB,
   GPUMEMD_RULE_NOVOGRAD,
   GPUMEMD_RULE_ADAGRAD,
+  GPUMEMD_RULE_MUON,
 };
 
 enum {
@@ -31,6 +32,7 @@ enum {
   GPUMEMD_GROUP_MAX_NORM = 32,
   GPUMEMD_GROUP_NORM_STARTS_AT_ZERO = 64,
   GPUMEMD_GROUP_UNSCALE_GRADIENTS = 128,
+  GPUMEMD_GROUP_MAXIMIZE = 256,
 };
 
 enum {
@@ -91,13 +93,61 @@ typedef struct {
   float* overflow;
 } gpumemd_step_input;
 
+// The rest of a Parameter. All zeros leave a parameter as it is, but for `key`.
+typedef struct {
+  gpumemd_state_array largest_moment;
+  uint32_t rows;
+  uint32_t columns;
+  int32_t column_major;
+  int32_t sharded;
+  uint64_t key;
+} gpumemd_parameter_details;
+
+typedef struct {
+  const gpumemd_communicator* shards;    // Or null.
+  const gpumemd_communicator* replicas;  // Or null.
+  uint64_t scratch_limit;                // 0 for the default.
+} gpumemd_muon_options;
+
+// An option of one group that gpumemd_group_options has no field for. The names
+// are "learning_rate_decay", "muon_scaling", and "newton_schulz." with "a",
+// "b", "c" or "steps".
+typedef struct {
+  uint64_t group;
+  const char* name;
+  double value;
+} gpumemd_named_option;
+
+// For a moment in host memory.
+int gpumemd_state_array_decode(const gpumemd_state_array* array, uint64_t size,
+                               float* values);
+int gpumemd_state_array_encode(const gpumemd_state_array* array, uint64_t size,
+                               const float* values);
+
 int gpumemd_optimizer_create(const char* device, int32_t rule,
                              const gpumemd_parameter* parameters,
                              uint64_t count, void* stream,
                              gpumemd_optimizer** optimizer);
+// `details` is null, or has one for each parameter. `muon` may be null.
+int gpumemd_optimizer_create_with(const char* device, int32_t rule,
+                                  const gpumemd_parameter* parameters,
+                                  const gpumemd_parameter_details* details,
+                                  uint64_t count,
+                                  const gpumemd_muon_options* muon,
+                                  void* stream, gpumemd_optimizer** optimizer);
 void gpumemd_optimizer_release(gpumemd_optimizer* optimizer);
+// The library's name lasts as long as the optimizer.
+int gpumemd_optimizer_describe(gpumemd_optimizer* optimizer,
+                               uint64_t* scratch_bytes,
+                               const char** product_library);
 int gpumemd_optimizer_step(gpumemd_optimizer* optimizer,
                            const gpumemd_step_input* input, void* stream);
+// `scratch` may be null.
+int gpumemd_optimizer_step_with(gpumemd_optimizer* optimizer,
+                                const gpumemd_step_input* input,
+                                const gpumemd_named_option* options,
+                                uint64_t option_count, void* scratch,
+                                void* stream);
 int gpumemd_optimizer_squared_norm(gpumemd_optimizer* optimizer,
                                    const gpumemd_step_input* input,
                                    double* result, void* stream);

@@ -35,7 +35,7 @@ def convert(stored: StoredJob, inventory: Inventory, label: str, optimizer: Any)
         parameter = inventory.parameters.get(name)
         if parameter is None or name not in weights or not parameter.numel():
             continue
-        keys = ["step", *optimizer._keys_of(parameter, {}, {})] if number in trained else []
+        keys = optimizer._keys_of(parameter, {}, {}).names if number in trained else []
         keys += ["mask"] if number in layout["masked"] else []
         items = [
             ((trees.KEY, key), (trees.TENSOR, _add_whole(stored, optimizer, weights[name], key)))

@@ -1,11 +1,13 @@
-"""Fused optimizers with Apex's names, for CUDA and CPU tensors. They need no daemon."""
+"""Fused optimizers with Apex's and PyTorch's names, for CUDA and CPU tensors. They need no daemon."""
 
 from gpumemd.optimizers.base import FusedOptimizer
 from gpumemd.optimizers.distributed_fused_adam import DistributedFusedAdam
 from gpumemd.optimizers.loss_scaler import LossScaler
-from gpumemd.optimizers.rules import FusedAdagrad, FusedAdam, FusedLAMB, FusedNovoGrad, FusedSGD
+from gpumemd.optimizers.muon import Muon
+from gpumemd.optimizers.rules import AdamW, FusedAdagrad, FusedAdam, FusedLAMB, FusedNovoGrad, FusedSGD
 
 __all__ = [
+    "AdamW",
     "DistributedFusedAdam",
     "FusedAdagrad",
     "FusedAdam",
@@ -14,4 +16,5 @@ __all__ = [
     "FusedOptimizer",
     "FusedSGD",
     "LossScaler",
+    "Muon",
 ]

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import weakref
 from array import array
 from collections.abc import Sequence
@@ -9,12 +10,29 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpumemd import _abi, _native, _shards, _torch, _torch_reader
+from gpumemd import _abi, _log, _native, _shards, _torch, _torch_reader
 from gpumemd._collectives.group import native_communicator
 from gpumemd._native import Handle, library
 from gpumemd.errors import InvalidArgumentError
+from gpumemd.optimizers._compact import CODES, SCALES
 from gpumemd.optimizers._skipped import SkippedSteps
 from gpumemd.optimizers._state import Keys, State
+
+
+class Matrix(NamedTuple):
+    """A MatrixLayout."""
+
+    rows: int = 0
+    columns: int = 0
+    column_major: bool = False
+    sharded: bool = False
+
+
+class Ranks(NamedTuple):
+    """The groups of MuonOptions."""
+
+    shards: Any = None
+    replicas: Any = None
 
 
 class Member(NamedTuple):
@@ -25,18 +43,29 @@ class Member(NamedTuple):
     state: State
     keys: Keys
     gradient_dtype: torch.dtype
+    matrix: Matrix
+    number: int  # Its place among the optimizer's parameters, which keys its random rounding.
 
     def signature(self) -> tuple[Any, ...]:
         """All that a plan takes from it."""
         weight, state = _shards.local(self.parameter), self.state
         return (
-            (id(self.parameter), self.group, self.keys, self.gradient_dtype),
+            (id(self.parameter), self.group, self.keys, self.gradient_dtype, self.number),
             (weight.data_ptr(), weight.dtype, weight.shape, weight.stride()),
-            [self.address(key) for key in (*self.keys, "step", "mask") if key in state],
+            [self.address(key) for key in (*self.keys.names, "mask") if key in state],
         )
 
     def address(self, key: str | None) -> int | None:
         return _shards.local(self.state[key]).data_ptr() if key in self.state else None
+
+    def array(self, key: str | None) -> tuple[Any, ...]:
+        """The gpumemd_state_array of a master or a moment."""
+        if key is None:
+            return ()
+        scales = None
+        if self.keys.compact and key != self.keys.master:
+            key, scales = key + CODES, self.address(key + SCALES)
+        return self.address(key), _native.dtype_code(self.state[key].dtype), scales
 
 
 class Gradients(NamedTuple):
@@ -61,7 +90,7 @@ class Plan:
     It holds their addresses and no alias of their memory, so use it only while it `matches`.
     """
 
-    def __init__(self, members: list[Member], rule: int) -> None:
+    def __init__(self, members: list[Member], rule: int, ranks: Ranks | None = None) -> None:
         self.parameters = [member.parameter for member in members]
         self.index_of = {id(parameter): i for i, parameter in enumerate(self.parameters)}
         self.signatures = [member.signature() for member in members]
@@ -71,7 +100,7 @@ class Plan:
             weakref.ref(value, self.lost.append)
             for member in members
             for key, value in member.state.items()
-            if key in (*member.keys, "step")
+            if key in member.keys.names
         ]
         shards = [_shards.local(parameter).detach() for parameter in self.parameters]
         self.device = shards[0].device
@@ -83,9 +112,16 @@ class Plan:
         self._layouts = [torch.empty_strided(w.shape, w.stride(), device="meta") for w in weights]
         self._gradient_dtypes = [member.gradient_dtype for member in members]
         self.mesh = _shards.widest_mesh(self.parameters)
-        self.handle = self._create(members, weights, rule)
+        self.handle = self._create(members, weights, rule, ranks or Ranks())
+        scratch, products = ctypes.c_uint64(), ctypes.c_char_p()
+        library.gpumemd_optimizer_describe(self.handle, *map(ctypes.byref, (scratch, products)))
+        self._scratch_bytes = scratch.value
+        if products.value and ranks is not None:
+            count = math.prod(each.size for each in vars(self.handle)["ranks"] if each)
+            sharing = f", and {count} ranks share the matrices" if count > 1 else ""
+            _log.info(f"Muon on {self.device} multiplies with {products.value.decode()}{sharing}")
 
-    def _create(self, members: list[Member], weights: list[torch.Tensor], rule: int) -> Handle:
+    def _create(self, members: list[Member], weights: list[torch.Tensor], rule: int, ranks: Ranks) -> Handle:
         rows = [
             (
                 _native.dtype_code(weight.dtype),
@@ -93,12 +129,7 @@ class Plan:
                 weight.numel(),
                 weight.data_ptr(),
                 None,
-                (
-                    member.address(member.keys.master),
-                    _native.dtype_code("int16" if member.keys.master == "remainder" else "float32"),
-                ),
-                (member.address(member.keys.first_moment),),
-                (member.address(member.keys.second_moment),),
+                *map(member.array, (member.keys.master, *member.keys.moments[:2])),
                 *map(member.address, (member.keys.grad_norm, "step", "mask")),
                 "mask" in member.state,
                 member.keys.master_kind,
@@ -107,15 +138,21 @@ class Plan:
             )
             for member, weight in zip(members, weights, strict=True)
         ]
-        return Handle(
+        details = [(m.array(m.keys.largest_moment), *m.matrix, m.number) for m in members]
+        native = [None if group is None else native_communicator(group, self.device) for group in ranks]
+        handle = Handle(
             "optimizer",
-            library.gpumemd_optimizer_create,
+            library.gpumemd_optimizer_create_with,
             _native.device_name(self.device),
             rule,
             _native.struct_array(_abi.Parameter, rows),
+            _native.struct_array(_abi.ParameterDetails, details),
             len(rows),
+            ctypes.byref(_abi.MuonOptions(*[each and each._as_parameter_ for each in native])),
             _torch.current_stream(self.device),
         )
+        vars(handle)["ranks"] = native
+        return handle
 
     @functools.cached_property
     def skipped_steps(self) -> SkippedSteps:
@@ -180,13 +217,21 @@ class Plan:
     def step(
         self,
         options: Sequence[tuple[Any, ...]],
+        named: Sequence[tuple[int, bytes, float]],
         gradients: Gradients,
         max_grad_norm: float,
         scalars: Scalars,
     ) -> None:
         groups = _native.struct_array(_abi.GroupOptions, options)
+        # From PyTorch's cache, where it can reuse the room of the activations.
+        lends = self._scratch_bytes and self.device.type == "cuda"
+        scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self.device) if lends else None
         self._call(
-            library.gpumemd_optimizer_step, self._input(groups, gradients, max_grad_norm, scalars)
+            library.gpumemd_optimizer_step_with,
+            self._input(groups, gradients, max_grad_norm, scalars),
+            _native.struct_array(_abi.NamedOption, named) if named else None,
+            len(named),
+            None if scratch is None else scratch.data_ptr(),
         )
         if scalars.loss_scale is not None:
             for gradient in gradients.originals:

@@ -1,5 +1,6 @@
 """Keeps an optimizer's plans in step with its tensors."""
 
+import itertools
 import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar, Protocol
@@ -9,7 +10,7 @@ import torch
 from gpumemd import _shards, _torch, _torch_reader
 from gpumemd.errors import Error, InvalidArgumentError
 from gpumemd.optimizers import _plan, _state
-from gpumemd.optimizers._plan import Gradients, Member, Plan
+from gpumemd.optimizers._plan import Gradients, Matrix, Member, Plan, Ranks
 
 
 class Optimizer(Protocol):
@@ -18,6 +19,7 @@ class Optimizer(Protocol):
     _rule: ClassVar[int]
     master_weights: bool
     store_param_remainders: bool
+    compact: bool
 
     @property
     def param_groups(self) -> list[dict[str, Any]]: ...
@@ -31,8 +33,14 @@ class Optimizer(Protocol):
         self, parameter: torch.Tensor, group: dict[str, Any], state: Mapping[str, Any]
     ) -> _state.Keys: ...
 
+    def _matrix_of(self, parameter: torch.Tensor, group: dict[str, Any]) -> Matrix: ...
 
-def member_of(optimizer: Optimizer, parameter: torch.Tensor, group: int) -> Member:
+    def _ranks_for(self, members: list[Member]) -> Ranks: ...
+
+    def _ranks_key(self) -> object: ...
+
+
+def member_of(optimizer: Optimizer, parameter: torch.Tensor, group: int, number: int = 0) -> Member:
     """Checks the parameter, and completes its state."""
     what = f"{_plan.describe(parameter)} of group {group}"
     _plan.check_parameter(parameter, what)
@@ -41,8 +49,9 @@ def member_of(optimizer: Optimizer, parameter: torch.Tensor, group: int) -> Memb
         raise InvalidArgumentError(f"{what} has a {dtype} gradient; use {_torch.FLOAT_NAMES}")
     state = optimizer.state[parameter]
     keys = optimizer._keys_of(parameter, optimizer.param_groups[group], state)
+    matrix = optimizer._matrix_of(parameter, optimizer.param_groups[group])
     _state.conform(parameter, state, keys)
-    return Member(parameter, group, state, keys, dtype)
+    return Member(parameter, group, state, keys, dtype, matrix, number)
 
 
 def gradient_dtype(parameter: torch.Tensor) -> torch.dtype:
@@ -60,6 +69,7 @@ class Planner:
         # For each of those, the layout in which its gradient was last usable as it was.
         self._layouts = _torch_reader.zeros(0)
         self._warned = False
+        self._ranks_key: object = None  # As it was when the plans were made.
 
     def forget(self) -> None:
         self._plans, self._digest, self._watched = {}, None, []
@@ -72,8 +82,11 @@ class Planner:
             if addresses is not None:
                 return [(before[0], Gradients(addresses, []))]
         self._digest = None
+        if self._ranks_key != optimizer._ranks_key():
+            self._plans = {}
         plans = [self._plan_for(optimizer, members) for members in _members(optimizer)]
         self._plans = {plan.device: plan for plan in plans}
+        self._ranks_key = optimizer._ranks_key()
         work = [(plan, plan.gradients()) for plan in plans]
         if plans != before:
             self._watched = []
@@ -95,7 +108,7 @@ class Planner:
         if plan is not None and plan.matches(members):
             return plan
         self.warn_of_missing_masters(members)
-        return Plan(members, optimizer._rule)
+        return Plan(members, optimizer._rule, optimizer._ranks_for(members))
 
     def warn_of_missing_masters(self, members: list[Member]) -> None:
         narrow = (m for m in members if m.parameter.dtype != torch.float32 and not m.keys.master)
@@ -112,16 +125,18 @@ def _digest(optimizer: Optimizer) -> object:
     """Of which tensors it has, where they are, and which it needs; None if that is unknown."""
     groups = optimizer.param_groups
     held = _torch_reader.digest_addresses([*(g["params"] for g in groups), optimizer.state])
-    masters = optimizer.master_weights, optimizer.store_param_remainders
-    return (held, masters, [optimizer._keys(group) for group in groups]) if held else None
+    forms = optimizer.master_weights, optimizer.store_param_remainders, optimizer.compact
+    keys = [optimizer._keys(group) for group in groups]
+    return (held, forms, keys, optimizer._ranks_key()) if held else None
 
 
 def _members(optimizer: Optimizer) -> list[list[Member]]:
     """By device."""
     found: dict[torch.device, list[Member]] = {}
     seen = set()
-    for number, group in enumerate(optimizer.param_groups):
-        for parameter in group["params"]:
+    numbers = itertools.count()
+    for index, group in enumerate(optimizer.param_groups):
+        for parameter, number in zip(group["params"], numbers, strict=False):
             if not optimizer.state.get(parameter):
                 if parameter.grad is None:
                     continue
@@ -133,6 +148,6 @@ def _members(optimizer: Optimizer) -> list[list[Member]]:
             if id(parameter) in seen:
                 raise InvalidArgumentError("a parameter is listed twice; give each one once")
             seen.add(id(parameter))
-            member = member_of(optimizer, parameter, number)
+            member = member_of(optimizer, parameter, index, number)
             found.setdefault(_shards.local(parameter).device, []).append(member)
     return list(found.values())

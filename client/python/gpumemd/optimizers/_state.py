@@ -7,8 +7,14 @@ import torch
 
 from gpumemd import _abi, _shards, _torch
 from gpumemd.errors import InvalidArgumentError
+from gpumemd.optimizers import _compact
+from gpumemd.optimizers._compact import CODES, SCALES
 
 State = dict[str, torch.Tensor]
+
+
+MASTERS = {"master": torch.float32, "remainder": torch.int16, "short_remainder": torch.int8}
+_CODE_DTYPES = torch.int8, torch.uint8, torch.uint8  # By Keys.moments.
 
 
 class Keys(NamedTuple):
@@ -17,11 +23,25 @@ class Keys(NamedTuple):
     first_moment: str | None = None
     second_moment: str | None = None
     grad_norm: str | None = None
-    master: str | None = None  # "master" or "remainder".
+    master: str | None = None  # One of MASTERS.
+    largest_moment: str | None = None
+    compact: bool = False  # Each moment is two tensors, whose keys begin with its own.
+    initial_second_moment: float = 0
 
     @property
     def master_kind(self) -> int:
-        return _abi.MASTER_REMAINDER if self.master == "remainder" else _abi.MASTER_FOLLOWING
+        return _abi.MASTER_FOLLOWING if self.master in (None, "master") else _abi.MASTER_REMAINDER
+
+    @property
+    def moments(self) -> tuple[str | None, ...]:
+        return self.first_moment, self.second_moment, self.largest_moment
+
+    @property
+    def names(self) -> list[str]:
+        """Those of all its tensors."""
+        endings = (CODES, SCALES) if self.compact else ("",)
+        moments = [key + ending for key in self.moments if key for ending in endings]
+        return [*moments, *filter(None, (self.grad_norm, self.master)), "step"]
 
 
 def mask_bytes(parameter: torch.Tensor) -> int:
@@ -32,14 +52,20 @@ def conform(parameter: torch.Tensor, state: State, keys: Keys) -> None:
     """Fills in what `state` lacks, and converts what the kernels cannot use as it is."""
     device = _shards.local(parameter).device
     _conform_master(parameter, state, keys.master)
-    for key in (keys.first_moment, keys.second_moment):
+    for key, dtype in zip(keys.moments, _CODE_DTYPES, strict=True):
         if key is None:
             continue
-        if state.get(key) is not None:
-            state[key] = _like(parameter, state[key], key)
-        else:
-            state[key] = torch.zeros_like(parameter, dtype=torch.float32)
+        is_new = state.get(key) is None and key + CODES not in state
+        if is_new and key != keys.largest_moment:
             state.pop("step", None)  # A new moment has seen no step.
+        if keys.compact:
+            _conform_compact(parameter, state, key, dtype)
+        elif is_new:
+            initial = keys.initial_second_moment if key == keys.second_moment else 0
+            state[key] = torch.full_like(parameter, initial, dtype=torch.float32)
+        else:
+            _expand(state, key)
+            state[key] = _like(parameter, state[key], key)
     state["step"] = torch.as_tensor(state.get("step", 0)).to(device, torch.int64)
     if keys.grad_norm is not None:
         norm = state.get(keys.grad_norm, 0)
@@ -49,11 +75,62 @@ def conform(parameter: torch.Tensor, state: State, keys: Keys) -> None:
         state["mask"] = checked_mask(parameter, state["mask"].to(device, torch.uint8))
 
 
+def _conform_compact(parameter: torch.Tensor, state: State, key: str, dtype: torch.dtype) -> None:
+    # A moment that the script has set takes the place of the codes.
+    if state.get(key) is None and (codes := state.get(key + CODES)) is not None:
+        _compact.check(codes, state.get(key + SCALES), key)
+        placed = _like(parameter, codes, key + CODES, dtype)
+        if codes.dtype == dtype and _torch.same_layout(placed, codes):
+            scales = _shards.placed_like(state[key + SCALES], placed)
+            if (own := _shards.local(scales)).device != placed.device or not own.is_contiguous():
+                scales = scales.to(placed.device).contiguous()
+            state[key + CODES], state[key + SCALES] = placed, scales
+            return
+        _expand(state, key)
+    codes, scales = _compact.zeros(parameter, dtype)
+    if (values := state.get(key)) is not None:
+        _compact.encode(_like(parameter, values, key), codes, scales)
+    state.pop(key, None)
+    state[key + CODES], state[key + SCALES] = codes, scales
+
+
+def _expand(state: State, key: str) -> None:
+    """Replaces a compact moment with its values."""
+    if (codes := state.get(key + CODES)) is not None:
+        if state.get(key) is None:
+            _compact.check(codes, state.get(key + SCALES), key)
+            state[key] = _compact.decoded(codes, state[key + SCALES])
+        del state[key + CODES], state[key + SCALES]
+
+
+def _widen_remainder(state: State) -> None:
+    if "short_remainder" in state:
+        state["remainder"] = state.pop("short_remainder").to(torch.int16) * 256
+
+
+def expanded(state: Mapping[str, Any]) -> dict[str, Any]:
+    """With the same values, as an optimizer that is not compact keeps them."""
+    result = dict(state)
+    for key in [key for key in state if isinstance(key, str) and key.endswith(CODES)]:
+        _expand(result, key.removesuffix(CODES))
+    _widen_remainder(result)
+    return result
+
+
 def _conform_master(parameter: torch.Tensor, state: State, key: str | None) -> None:
     """A remainder is the low half of a master, whose high half, rounded, is the weight.
 
     The two forms round ties differently, so a change of form may move a weight by one step.
     """
+    if key != "short_remainder":
+        _widen_remainder(state)
+    elif key not in state and not state.keys() & MASTERS:
+        state[key] = torch.zeros_like(parameter, dtype=torch.int8)
+    elif key not in state:
+        _conform_master(parameter, state, "remainder")
+        state[key] = torch.empty_like(parameter, dtype=torch.int8)
+        low = _shards.local(state["remainder"]).clamp(max=127 * 256)
+        _shards.local(state[key]).copy_((low + 128) >> 8)
     weight = _shards.local(parameter).detach()
     if key == "remainder" and key not in state:
         state[key] = torch.zeros_like(parameter, dtype=torch.int16)
@@ -69,12 +146,11 @@ def _conform_master(parameter: torch.Tensor, state: State, key: str | None) -> N
             master = _shards.local(state[key])
             master.view(torch.int32).add_(low.where((weight != 0) | (low > 0), 0))
             weight.copy_(master)
-    for other in ("master", "remainder"):
+    for other in MASTERS:
         if other != key:
             state.pop(other, None)
     if key is not None:
-        dtype = torch.int16 if key == "remainder" else torch.float32
-        state[key] = _like(parameter, state[key], key, dtype)
+        state[key] = _like(parameter, state[key], key, MASTERS[key])
 
 
 def checked_mask(parameter: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
@@ -113,8 +189,15 @@ def _like(
     return converted
 
 
-def to_saved(state: Mapping[str, Any]) -> dict[str, Any]:
-    """With the count as torch.optim keeps it: a float on the CPU."""
+def to_saved(state: Mapping[str, Any], float32: bool = False) -> dict[str, Any]:
+    """With the count as torch.optim keeps it: a float on the CPU.
+
+    Codes that would be misread once they are resharded, or made contiguous, give their values.
+    """
+    state = expanded(state) if float32 else dict(state)
+    for key in [key for key in state if isinstance(key, str) and key.endswith(CODES)]:
+        if not _compact.has_whole_rows(state[key]):
+            _expand(state, key.removesuffix(CODES))
     steps = int(state.get("step", 0))
     dtype = torch.float32 if steps <= 2**24 else torch.float64
     return {**state, "step": torch.tensor(steps, dtype=dtype, device="cpu")}

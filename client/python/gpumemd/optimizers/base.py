@@ -11,8 +11,8 @@ from torch.nn.parameter import is_lazy
 
 from gpumemd import _abi, _shards, _torch
 from gpumemd.errors import Error, InvalidArgumentError
-from gpumemd.optimizers import _planner, _state
-from gpumemd.optimizers._plan import Gradients, Plan, Scalars
+from gpumemd.optimizers import _compact, _planner, _state
+from gpumemd.optimizers._plan import Gradients, Matrix, Member, Plan, Ranks, Scalars
 from gpumemd.optimizers._state import Keys
 
 Group = dict[str, Any]
@@ -23,6 +23,7 @@ _SHARED = (
     "master_weights",
     "store_param_remainders",
     "accumulate_in_fp32",
+    "compact",
     "_first_options",
 )
 
@@ -41,6 +42,20 @@ class Options(NamedTuple):
         """If `unscales`, the update also writes the unscaled gradients back."""
         flag = _abi.GROUP_FLAGS["unscale_gradients"]
         return self._replace(flags=self.flags | flag) if unscales else self
+
+
+def flags_of(group: Group, **switches: object) -> int:
+    """Those of the switches that are on, and of the group's `maximize`."""
+    switches["maximize"] = group.get("maximize")
+    return sum(_abi.GROUP_FLAGS[name] for name, on in switches.items() if on)
+
+
+def those_set(**options: Any) -> Group:
+    """For options that a group has only if they are set.
+
+    torch.distributed.checkpoint demands each of a group's keys of the checkpoint that it loads.
+    """
+    return {name: value for name, value in options.items() if value}
 
 
 class CheckingOptimizer(torch.optim.Optimizer):
@@ -66,14 +81,17 @@ class CheckingOptimizer(torch.optim.Optimizer):
 class FusedOptimizer(CheckingOptimizer):
     """The base of the fused optimizers. Each takes these options by keyword.
 
-    Parameters are float32, float16 or bfloat16, and state is float32. A step never waits for the
-    GPU, and gives the same bits on every run. It changes gradients only to undo a loss scale.
+    Parameters are float32, float16 or bfloat16, and state is float32 unless it is compact. A step
+    never waits for the GPU, and gives the same bits on every run. It changes gradients only to
+    undo a loss scale.
 
     Args:
         max_grad_norm: Clips the norm of all gradients, and skips the step if it is not finite.
         master_weights: Keeps float32 copies of 16-bit parameters. They follow outside writes.
         store_param_remainders: Keeps only the 16 bits of a master that a bfloat16 parameter lacks,
             which is smaller and faster. After an outside write they are stale, by under a rounding.
+        compact: Keeps moments in 8 bits, and gives a bfloat16 parameter a master of 8 more.
+        maximize: Climbs the gradient.
         accumulate_in_fp32: Has autograd keep 16-bit parameters' gradients in float32.
         capturable: Keeps learning rates on the device, so that a CUDA graph may hold the step.
         fused, foreach: PyTorch's; they change nothing.
@@ -82,6 +100,12 @@ class FusedOptimizer(CheckingOptimizer):
     _rule: ClassVar[int]
     # The attributes that shape the update, besides the groups' options.
     _settings: ClassVar[tuple[str, ...]] = ("max_grad_norm",)
+    # Those of its own that a copy needs, but a state dict or a resumed job does not.
+    _unsaved: ClassVar[tuple[str, ...]] = ()
+    # The groups' options that only some rules have.
+    _takes: ClassVar[tuple[str, ...]] = ()
+    _can_be_compact: ClassVar[bool] = True
+    compact = False
 
     def __init__(
         self,
@@ -92,6 +116,8 @@ class FusedOptimizer(CheckingOptimizer):
         max_grad_norm: float | None = None,
         master_weights: bool = False,
         store_param_remainders: bool = False,
+        compact: bool = False,
+        maximize: bool = False,
         accumulate_in_fp32: bool = False,
         capturable: bool = False,
         fused: bool | None = None,
@@ -99,6 +125,11 @@ class FusedOptimizer(CheckingOptimizer):
     ) -> None:
         if accumulate_in_fp32 and not hasattr(torch.Tensor, "grad_dtype"):
             raise Error("accumulate_in_fp32 needs Tensor.grad_dtype; use PyTorch 2.10 or later")
+        if compact and not self._can_be_compact:
+            raise InvalidArgumentError(
+                f"{type(self).__name__} has no compact state; use FusedAdam, FusedSGD or Muon"
+            )
+        self.compact = compact
         self.set_grad_none = set_grad_none
         self.max_grad_norm = checked_max_norm(max_grad_norm)
         self.master_weights = master_weights
@@ -108,6 +139,7 @@ class FusedOptimizer(CheckingOptimizer):
         # Each group's options as it was added, before any schedule changed them.
         self._first_options: list[Group] = []
         self._start()
+        defaults |= those_set(maximize=maximize)
         self._check_group(defaults)
         super().__init__(params, defaults)
 
@@ -123,19 +155,35 @@ class FusedOptimizer(CheckingOptimizer):
     def _options(self, group: Group) -> Options:
         raise NotImplementedError
 
+    def _named_options(self, group: Group) -> dict[bytes, float]:
+        """Those that Options has no field for, as gpumemd_named_option names them."""
+        return {}
+
     def _keys_of(self, parameter: torch.Tensor, group: Group, state: Mapping[str, Any]) -> Keys:
-        if self.store_param_remainders and parameter.dtype == torch.bfloat16:
-            return self._keys(group)._replace(master="remainder")
-        narrow = (
-            self.master_weights or self.store_param_remainders
-        ) and parameter.dtype != torch.float32
-        return self._keys(group)._replace(master="master" if narrow else None)
+        master = None
+        if parameter.dtype == torch.bfloat16 and (self.compact or self.store_param_remainders):
+            master = "short_remainder" if self.compact else "remainder"
+        elif parameter.dtype != torch.float32 and (self.master_weights or self.store_param_remainders):
+            master = "master"
+        compact = self.compact and _compact.fits(parameter)
+        return self._keys(group)._replace(master=master, compact=compact)
+
+    def _matrix_of(self, parameter: torch.Tensor, group: Group) -> Matrix:
+        return Matrix()
+
+    def _ranks_for(self, members: list[Member]) -> Ranks:
+        """The ranks that share the work on the members' matrices."""
+        return Ranks()
+
+    def _ranks_key(self) -> object:
+        """It changes when those ranks may have."""
+        return None
 
     def _check_group(self, group: Group) -> None:
-        check_group(type(self).__name__, group)
+        check_group(type(self).__name__, group, self._takes)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in (*_SHARED, *self._settings)}
+        own = {name: getattr(self, name) for name in (*_SHARED, *self._settings, *self._unsaved)}
         return {**super().__getstate__(), **own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -146,7 +194,7 @@ class FusedOptimizer(CheckingOptimizer):
                 if isinstance(loaded := state["state"].get(parameter), _state.Loaded):
                     state["state"][parameter] = own = loaded.copy()
                     # Masters change their form at the next step, when the weights are loaded too.
-                    form = next((key for key in ("master", "remainder") if key in own), None)
+                    form = next((key for key in _state.MASTERS if key in own), None)
                     keys = self._keys_of(parameter, group, own)._replace(master=form)
                     _state.conform(parameter, own, keys)
         # Only set_masks makes a parameter dense again.
@@ -212,7 +260,12 @@ class FusedOptimizer(CheckingOptimizer):
             (0, *other, rate.data_ptr()) if isinstance(rate, torch.Tensor) else (rate, *other, None)
             for rate, other in zip(rates, others, strict=True)
         ]
-        plan.step(options, gradients, max_norm, scalars)
+        named = [
+            (number, *option)
+            for number, group in enumerate(self.param_groups)
+            for option in self._named_options(group).items()
+        ]
+        plan.step(options, named, gradients, max_norm, scalars)
         if _torch.is_capturing(plan.device):
             self._captured += plan, scalars, rates, [dict(s) for s in self.state.values()]
         increment_version(plan.parameters)
@@ -261,10 +314,29 @@ class FusedOptimizer(CheckingOptimizer):
             member.state.setdefault("mask", mask)
             members.setdefault(mask.device, []).append(member)
         for listed in members.values():
-            plan = Plan(listed, self._rule)
+            # To a mask, each shard is a whole matrix.
+            plan = Plan([m._replace(matrix=_shard_as_matrix(m)) for m in listed], self._rule)
             for parameter in plan.parameters:
                 plan.set_mask(parameter, checked[parameter])
             increment_version(plan.parameters)
+
+    def edit_state(
+        self, parameter: torch.Tensor, edit: Callable[[str, torch.Tensor], object]
+    ) -> None:
+        """Calls `edit(key, tensor)` to change each of a parameter's state arrays in place.
+
+        Compact state is given as its values, and rounded again afterwards.
+        """
+        state = self.state.get(parameter, {})
+        values = _state.expanded(state)
+        for key, value in values.items():
+            if key in ("step", "mask") or getattr(value, "shape", None) != parameter.shape:
+                continue
+            edit(key, value)
+            if key + _compact.CODES in state:
+                _compact.encode(value, state[key + _compact.CODES], state[key + _compact.SCALES])
+            elif key == "remainder" and "short_remainder" in state:
+                _shards.local(state["short_remainder"]).copy_(_shards.local(value) >> 8)
 
     def _make_state(self) -> None:
         for number, group in enumerate(self.param_groups):
@@ -297,12 +369,15 @@ class FusedOptimizer(CheckingOptimizer):
                 parameter.grad_dtype = torch.float32
                 parameter.grad = None if gradient is None else gradient.float()
 
-    def state_dict(self) -> dict[str, Any]:
-        """In the form of torch.optim's, with every bit of the state."""
+    def state_dict(self, *, float32: bool = False) -> dict[str, Any]:
+        """In the form of torch.optim's, with every bit of the state.
+
+        With `float32`, compact moments are given as their values, which torch.optim can load.
+        """
 
         def convert(_: object, saved: dict[str, Any]) -> None:
             states = saved["state"].items()
-            saved["state"] = {index: _state.to_saved(state) for index, state in states if state}
+            saved["state"] = {index: _state.to_saved(state, float32) for index, state in states if state}
 
         with self.register_state_dict_post_hook(convert, prepend=True):
             return super().state_dict()
@@ -333,16 +408,21 @@ class FusedOptimizer(CheckingOptimizer):
         """Moves what a counterpart keeps in a saved group to its parameters' states."""
 
 
+def _shard_as_matrix(member: Member) -> Matrix:
+    shard = _shards.local(member.parameter)
+    return Matrix(len(shard), shard[0].numel()) if member.matrix.rows else Matrix()
+
+
 def checked_max_norm(max_grad_norm: float | None) -> float | None:
     if max_grad_norm is not None and not max_grad_norm >= 0:
         raise InvalidArgumentError(f"max_grad_norm is {max_grad_norm}; it must be 0 or more")
     return max_grad_norm
 
 
-def check_group(optimizer: str, group: Group) -> None:
-    """Refuses the options that no rule has, and values out of range."""
-    for option in ("amsgrad", "maximize", "lr_decay"):
-        if group.get(option):
+def check_group(optimizer: str, group: Group, takes: tuple[str, ...] = ()) -> None:
+    """Refuses the options of other rules, and values out of range."""
+    for option in ("amsgrad", "lr_decay"):
+        if group.get(option) and option not in takes:
             raise InvalidArgumentError(
                 f"{optimizer} has no {option}; use an optimizer of torch.optim for it"
             )
@@ -350,7 +430,7 @@ def check_group(optimizer: str, group: Group) -> None:
         raise InvalidArgumentError(
             f"{optimizer}'s third argument is bias_correction, as in Apex; pass betas by name"
         )
-    names = ("lr", "eps", "weight_decay", "momentum", "dampening")
+    names = ("lr", "eps", "weight_decay", "momentum", "dampening", "lr_decay", "initial_accumulator_value")
     limits = {name: (group[name], math.inf) for name in names if name in group}
     if "betas" in group:
         beta1, beta2 = group["betas"]

@@ -26,7 +26,7 @@ from gpumemd.optimizers._zero.shards import (
     warn_of_separate_weights,
 )
 from gpumemd.optimizers._zero.step import Scaling, zero_dropped
-from gpumemd.optimizers.base import CheckingOptimizer, check_group, checked_max_norm
+from gpumemd.optimizers.base import CheckingOptimizer, check_group, checked_max_norm, those_set
 from gpumemd.optimizers.rules import take_decay_kind, with_decay_kind
 from gpumemd.pool import Pool
 
@@ -77,8 +77,14 @@ class DistributedFusedAdam(CheckingOptimizer):
         capturable: bool = False,
         *,
         max_grad_norm: float | None = None,
+        compact: bool = False,
+        maximize: bool = False,
     ) -> None:
-        self._usual = _placement(dtype, grad_sync_dtype or dtype, param_sync_dtype or dtype)
+        if compact and dtype != torch.float32:
+            raise InvalidArgumentError("compact state has a dtype of its own; leave dtype out")
+        state_dtype = torch.int8 if compact else dtype
+        self._usual = _placement(state_dtype, grad_sync_dtype or dtype, param_sync_dtype or dtype)
+        self.compact = compact
         if not 0 < bucket_cap_mb < 2**40 or not 0 < pipeline_size < 2**31:
             raise InvalidArgumentError("make bucket_cap_mb and pipeline_size numbers above 0")
         if store_param_remainders and (store_params or dtype != torch.float32):
@@ -128,6 +134,7 @@ class DistributedFusedAdam(CheckingOptimizer):
             "betas": betas,
             "eps": eps,
             "weight_decay": weight_decay,
+            **those_set(maximize=maximize),
         }
         check_group(_NAME, {**defaults, "amsgrad": amsgrad})
         super().__init__(params, defaults)
@@ -811,6 +818,6 @@ def _same_order(a: Members, b: Members) -> bool:
 
 def _placement(*dtypes: Any) -> Placement:
     for name, dtype in zip(Placement._fields, dtypes, strict=False):
-        if dtype not in _torch.FLOATS:
+        if dtype not in _torch.FLOATS and (name, dtype) != ("dtype", torch.int8):
             raise InvalidArgumentError(f"{name} is {dtype}; use float32, float16 or bfloat16")
     return Placement(*dtypes)

@@ -1,4 +1,4 @@
-"""The five optimizers, with Apex's options. docs/optimizers.md gives their formulas."""
+"""The optimizers with Apex's options, and AdamW. docs/optimizers.md gives their formulas."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
@@ -9,21 +9,24 @@ from torch.nn.parameter import is_lazy
 
 from gpumemd import _abi, _shards
 from gpumemd.errors import InvalidArgumentError
+from gpumemd.optimizers._compact import CODES
 from gpumemd.optimizers._state import Keys, to_saved
-from gpumemd.optimizers.base import FusedOptimizer, Group, Options
+from gpumemd.optimizers.base import FusedOptimizer, Group, Options, flags_of, those_set
 
 _MOMENTS = Keys("exp_avg", "exp_avg_sq")
+_AMSGRAD = _MOMENTS._replace(largest_moment="max_exp_avg_sq")
 
 
-def _flags(**switches: object) -> int:
-    return sum(_abi.GROUP_FLAGS[name] for name, on in switches.items() if on)
+def adam_keys(group: Group) -> Keys:
+    return _AMSGRAD if group.get("amsgrad") else _MOMENTS
 
 
 def moment_options(group: Group, **switches: object) -> Options:
     numbers = *group["betas"], group["eps"], group["weight_decay"]
     beta1, beta2, epsilon, decay = map(float, numbers)
-    flags = _flags(
-        bias_correction=group["bias_correction"],
+    flags = flags_of(
+        group,
+        bias_correction=group.get("bias_correction", True),
         gradient_averaging=group.get("grad_averaging"),
         **switches,
     )
@@ -52,6 +55,7 @@ class FusedAdam(FusedOptimizer):
 
     _rule = _abi.RULE_ADAM
     _settings = ("adam_w_mode", "max_grad_norm")
+    _takes = ("amsgrad",)
 
     def __init__(
         self,
@@ -68,7 +72,6 @@ class FusedAdam(FusedOptimizer):
         master_weights: bool = False,
         **shared: Any,
     ) -> None:
-        self._check_group({"amsgrad": amsgrad})
         self.adam_w_mode = adam_w_mode
         defaults = {
             "lr": lr,
@@ -76,12 +79,13 @@ class FusedAdam(FusedOptimizer):
             "betas": betas,
             "eps": eps,
             "weight_decay": weight_decay,
+            **those_set(amsgrad=amsgrad),
         }
         shared |= {"capturable": capturable, "master_weights": master_weights}
         super().__init__(params, defaults, set_grad_none, **shared)
 
     def _keys(self, group: Group) -> Keys:
-        return _MOMENTS
+        return adam_keys(group)
 
     def _options(self, group: Group) -> Options:
         return moment_options(group, decoupled_decay=self.adam_w_mode)
@@ -91,8 +95,43 @@ class FusedAdam(FusedOptimizer):
     ) -> None:
         take_decay_kind(self, group)
 
-    def state_dict(self) -> dict[str, Any]:
-        return with_decay_kind(self, super().state_dict())
+    def state_dict(self, *, float32: bool = False) -> dict[str, Any]:
+        return with_decay_kind(self, super().state_dict(float32=float32))
+
+
+class AdamW(FusedAdam):
+    """FusedAdam with the arguments, defaults and groups of torch.optim.AdamW."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float | torch.Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **shared: Any,
+    ) -> None:
+        if differentiable:
+            raise InvalidArgumentError(
+                "autograd cannot follow a fused step; use torch.optim.AdamW for differentiable=True"
+            )
+        self.adam_w_mode = True
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+        }
+        FusedOptimizer.__init__(self, params, defaults, True, capturable=capturable, **shared)
 
 
 class FusedSGD(FusedOptimizer):
@@ -134,7 +173,7 @@ class FusedSGD(FusedOptimizer):
 
     def _keys_of(self, parameter: torch.Tensor, group: Group, state: Mapping[str, Any]) -> Keys:
         keys = super()._keys_of(parameter, group, state)
-        kept = state.get("momentum_buffer") is not None
+        kept = state.get("momentum_buffer") is not None or "momentum_buffer" + CODES in state
         return keys._replace(first_moment="momentum_buffer") if kept else keys
 
     def _options(self, group: Group) -> Options:
@@ -142,7 +181,7 @@ class FusedSGD(FusedOptimizer):
             beta1=float(group["momentum"]),
             weight_decay=float(group["weight_decay"]),
             dampening=float(group["dampening"]),
-            flags=_flags(decoupled_decay=self.wd_after_momentum, nesterov=group["nesterov"]),
+            flags=flags_of(group, decoupled_decay=self.wd_after_momentum, nesterov=group["nesterov"]),
         )
 
 
@@ -154,6 +193,7 @@ class FusedLAMB(FusedOptimizer):
 
     _rule = _abi.RULE_LAMB
     _settings = ("adam_w_mode", "use_nvlamb", "max_grad_norm")
+    _can_be_compact = False
 
     def __init__(
         self,
@@ -282,6 +322,8 @@ class FusedAdagrad(FusedOptimizer):
 
     _rule = _abi.RULE_ADAGRAD
     _settings = ("adagrad_w_mode", "max_grad_norm")
+    _takes = ("lr_decay",)
+    _can_be_compact = False
 
     def __init__(
         self,
@@ -291,27 +333,36 @@ class FusedAdagrad(FusedOptimizer):
         weight_decay: float = 0.0,
         set_grad_none: bool = True,
         adagrad_w_mode: bool = False,
+        *,
+        lr_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
         **shared: Any,
     ) -> None:
         self.adagrad_w_mode = adagrad_w_mode
         defaults = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
+        defaults |= those_set(lr_decay=lr_decay, initial_accumulator_value=initial_accumulator_value)
         super().__init__(params, defaults, set_grad_none, **shared)
 
     def _keys(self, group: Group) -> Keys:
-        return Keys(second_moment="sum")
+        initial = float(group.get("initial_accumulator_value", 0))
+        return Keys(second_moment="sum", initial_second_moment=initial)
+
+    def _named_options(self, group: Group) -> dict[bytes, float]:
+        return {b"learning_rate_decay": group["lr_decay"]} if group.get("lr_decay") else {}
 
     def _options(self, group: Group) -> Options:
         return Options(
             epsilon=float(group["eps"]),
             weight_decay=float(group["weight_decay"]),
-            flags=_flags(decoupled_decay=self.adagrad_w_mode),
+            flags=flags_of(group, decoupled_decay=self.adagrad_w_mode),
         )
 
     def _translate_group(
         self, group: Group, parameters: list[torch.Tensor], states: dict[Any, dict[str, Any]]
     ) -> None:
         for option in _PYTORCHS_ADAGRAD:
-            group.pop(option, None)
+            if not group.get(option) and option not in self.defaults:
+                group.pop(option, None)
         # The zeros of a frozen parameter would only take up memory.
         for index, parameter in zip(group["params"], parameters, strict=False):
             state = states.get(index, {})
@@ -319,7 +370,7 @@ class FusedAdagrad(FusedOptimizer):
             if idle and not state["step"] and not _shards.local(state["sum"]).any():
                 del states[index]
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, *, float32: bool = False) -> dict[str, Any]:
         """With what torch.optim.Adagrad needs: its options, and a sum for all that it trains."""
         saved = super().state_dict()
         saved["param_groups"] = list(map(_SavedAdagradGroup, saved["param_groups"]))
@@ -327,6 +378,7 @@ class FusedAdagrad(FusedOptimizer):
             for index, parameter in zip(group["params"], own["params"], strict=True):
                 trained = parameter.requires_grad and not is_lazy(parameter)  # type: ignore[no-untyped-call, unused-ignore]
                 if trained and index not in saved["state"]:
-                    zeros = torch.zeros_like(parameter, dtype=torch.float32)
-                    saved["state"][index] = to_saved({"sum": zeros})
+                    initial = self._keys(own).initial_second_moment
+                    sums = torch.full_like(parameter, initial, dtype=torch.float32)
+                    saved["state"][index] = to_saved({"sum": sums})
         return saved

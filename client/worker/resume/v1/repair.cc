@@ -97,6 +97,8 @@ void ApplyRule(Rule rule, const Decision& d, float gradient, float& w, float& m,
                    m * d.moment_share /
                        mad(std::sqrt(v), d.inverse_root_bias2, d.epsilon));
       break;
+    case Rule::kMuon:  // Format 1 has none.
+      break;
   }
   w = mad(-d.step_size, update, rule == Rule::kLamb ? w : w * d.weight_factor);
 }

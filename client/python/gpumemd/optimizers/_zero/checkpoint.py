@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from gpumemd.errors import InvalidArgumentError
+from gpumemd.optimizers._state import expanded
 
 ARRAYS = ("exp_avg", "exp_avg_sq", "master")
 _KEY = "gpumemd_sharding"
@@ -47,7 +48,7 @@ def saved_states(
         step = theirs.get("step", saved["state"].get("step", 0))
         for number, parameter in zip(theirs["params"], ours["params"], strict=True):
             if state := saved["state"].get(number):
-                states[parameter] = _checked(parameter, {"step": step, **state}, number)
+                states[parameter] = _checked(parameter, {"step": step, **expanded(state)}, number)
     return states
 
 

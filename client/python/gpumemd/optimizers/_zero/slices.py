@@ -13,7 +13,7 @@ from gpumemd.optimizers._zero import abi
 from gpumemd.optimizers._zero.checkpoint import ARRAYS
 
 PARKED_KEYS = (*ARRAYS, "step")
-_DTYPES = (*_torch.FLOATS, torch.int16, torch.uint8, torch.int64)
+_DTYPES = (*_torch.FLOATS, torch.int16, torch.int8, torch.uint8, torch.int64)
 
 
 def native_rows(function: Any, *arguments: Any) -> list[abi.Slice]:

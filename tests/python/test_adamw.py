@@ -1,0 +1,87 @@
+"""AdamW, and the options that come from torch.optim, against PyTorch in float64."""
+
+import copy
+import inspect
+
+import pytest
+import torch
+from torch import nn
+
+import gpumemd
+from gpumemd.optimizers import (
+    AdamW,
+    DistributedFusedAdam,
+    FusedAdagrad,
+    FusedAdam,
+    FusedSGD,
+    LossScaler,
+)
+
+CASES = {
+    "defaults": (AdamW, torch.optim.AdamW, {}),
+    "amsgrad": (AdamW, torch.optim.AdamW, {"amsgrad": True, "betas": (0.8, 0.7)}),
+    "maximize": (AdamW, torch.optim.AdamW, {"maximize": True, "weight_decay": 0.5}),
+    "fused amsgrad": (FusedAdam, torch.optim.AdamW, {"amsgrad": True, "weight_decay": 0.1}),
+    "sgd": (FusedSGD, torch.optim.SGD, {"maximize": True, "momentum": 0.9, "weight_decay": 0.5}),
+    "zero": (DistributedFusedAdam, torch.optim.AdamW, {"maximize": True, "weight_decay": 0.5}),
+    "adagrad": (
+        FusedAdagrad,
+        torch.optim.Adagrad,
+        {"lr_decay": 0.1, "initial_accumulator_value": 3.0, "maximize": True, "weight_decay": 0.5},
+    ),
+}
+
+
+def advance(weights, optimizer, steps):
+    for step in steps:
+        generator = torch.Generator().manual_seed(step)
+        for weight in weights:
+            gradient = torch.randn(weight.shape, generator=generator) / (1 + step % 7)
+            weight.grad = gradient.to(weight)
+        optimizer.step()
+
+
+def ones(**where):
+    return [nn.Parameter(torch.ones(size, **where)) for size in (5, 4200)]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_has_pytorchs_numbers_and_trades_its_state_with_it(device, case):
+    ours, theirs, options = CASES[case]
+    exact, weights = ones(dtype=torch.float64), ones(device=device)
+    advance(exact, theirs(exact, **options), range(60))
+    optimizer = ours(weights, **options)
+    advance(weights, optimizer, range(20))
+    for first, make in ((20, theirs), (40, ours)):
+        saved, optimizer = copy.deepcopy(optimizer.state_dict()), make(weights, **options)
+        optimizer.load_state_dict(saved)
+        advance(weights, optimizer, range(first, first + 20))
+    torch.testing.assert_close([w.cpu().double() for w in weights], exact, rtol=0, atol=3e-6)
+
+
+def test_only_the_groups_that_ask_for_amsgrad_get_it(device):
+    outcomes = []
+    for make in (AdamW, torch.optim.AdamW):
+        weights = ones(device=device)
+        groups = [{"params": weights[:1], "amsgrad": True}, {"params": weights[1:]}]
+        optimizer = make(groups, betas=(0.8, 0.7))
+        advance(weights, optimizer, range(20))
+        outcomes.append([weights, [dict.fromkeys(optimizer.state[w], 0) for w in weights]])
+    torch.testing.assert_close(*outcomes)
+
+
+def test_adamw_has_pytorchs_arguments():
+    ours, theirs = (inspect.signature(each).parameters for each in (AdamW, torch.optim.AdamW))
+    expected = [(name, each.kind, each.default) for name, each in theirs.items()]
+    assert [(name, each.kind, each.default) for name, each in ours.items()][:-1] == expected
+    with pytest.raises(gpumemd.InvalidArgumentError, match="differentiable"):
+        AdamW(ones(), differentiable=True)
+
+
+def test_a_gradient_that_two_parameters_share_is_not_unscaled_twice(device):
+    weights = [nn.Parameter(torch.ones(8, device=device)) for _ in range(2)]
+    optimizer, scaler = AdamW(weights), LossScaler(init_scale=4.0)
+    weights[0].grad = weights[1].grad = scaler.scale(torch.ones(8, device=device))
+    with pytest.raises(gpumemd.InvalidArgumentError, match="give one of them a copy"):
+        scaler.step(optimizer)
+    assert weights[0].grad.tolist() == [4] * 8
