@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 bundle=build/gpu-bundle
-limit_mib=55
+limit_mib=40
 rm -rf "$bundle"
 mkdir -p "$bundle"/{bin,lib}
 
@@ -27,9 +27,9 @@ git ls-files --cached --others --exclude-standard -z -- \
   '*.py' pyproject.toml README.md 'docs/*' 'tests/compatibility/releases/*' ':!scripts' | xargs -0 cp --parents -t "$bundle"
 cp scripts/bundle_run.sh "$bundle/run"
 
-size_mib=$(du -sm --apparent-size "$bundle" | cut -f1)
+size_mib=$(($(tar -c "$bundle" | gzip -1 | wc -c) >> 20))
 if ((size_mib >= limit_mib)); then
-  echo "$bundle has $size_mib MiB, and must stay under $limit_mib" >&2
+  echo "$bundle packs to $size_mib MiB, and must stay under $limit_mib" >&2
   exit 1
 fi
-echo "$bundle has $size_mib MiB. Copy it to the GPU machine, and there run: ./run test"
+echo "$bundle packs to $size_mib MiB. Copy it to the GPU machine, and there run: ./run test"

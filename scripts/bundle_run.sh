@@ -16,7 +16,7 @@ case $command in
   python) exec python3 "$@" ;;
   sanitize)
     # By default the tests of kernels, which start no daemon.
-    suites=(FusedOptimizer StoredForm DistributedFusedAdam Pack Sparsity SyncBatchNorm)
+    suites=(FusedOptimizer StoredForm Muon DistributedFusedAdam Pack Sparsity SyncBatchNorm)
     filter=$(printf 'On/%sTest.*/Gpu:' "${suites[@]}")
     for tool in memcheck racecheck; do
       compute-sanitizer --tool "$tool" --error-exitcode 1 --target-processes application-only \

@@ -94,7 +94,7 @@ struct Access {
     } else {
       LoadAs<uint16_t>(column.data, loaded);
     }
-    if ((column.compact || column.scales != nullptr) && count > 0) {
+    if (column.scales != nullptr && count > 0) {
       loaded.scale =
           __ldcg(column.scales + (column.compact ? start / kCompactGroup
                                                  : start / kScaleBlock));

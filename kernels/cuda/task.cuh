@@ -88,6 +88,10 @@ __device__ __forceinline__ Columns ColumnsOf(const Step& step,
     __builtin_assume(columns.first_moment.data != nullptr ||
                      !Pass::kHasFirstMoment);
     __builtin_assume(columns.second_moment.data != nullptr);
+    if (kIsCompact) {
+      __builtin_assume(columns.first_moment.scales != nullptr);
+      __builtin_assume(columns.second_moment.scales != nullptr);
+    }
   }
   return columns;
 }

@@ -20,6 +20,7 @@ __device__ __forceinline__ bool IsWhole(const Task& task, uint32_t size) {
 struct QuadTeam {
   static constexpr uint32_t kThreads = kTileElements / 4;
   // One block alone leaves memory idle while it waits at its barrier.
+  template <typename Pass>
   static constexpr uint32_t kBlocksPerSm = 2;
   static constexpr bool kPrefetches = false;
 
@@ -47,7 +48,9 @@ struct QuadTeam {
 // that many to keep enough loads under way.
 struct WideTeam {
   static constexpr uint32_t kThreads = kTileElements / 16;
-  static constexpr uint32_t kBlocksPerSm = 4;
+  // Two compact moments need more registers than four blocks would leave.
+  template <typename Pass>
+  static constexpr uint32_t kBlocksPerSm = Pass::kHasSecondMoment ? 3 : 4;
   // They compute for so long that memory would otherwise idle.
   static constexpr bool kPrefetches = true;
 

@@ -24,7 +24,7 @@ __device__ __forceinline__ float2 WarpSum(float2 sums) {
 // scout, finds the next tile.
 template <typename Pass, typename Team>
 __global__ void __launch_bounds__(Team::kThreads + kWarpThreads,
-                                  Team::kBlocksPerSm)
+                                  Team::template kBlocksPerSm<Pass>)
     UpdateKernel(const __grid_constant__ Step step) {
   constexpr uint32_t kWarps = Team::kThreads / kWarpThreads;
   // The scout fills the next while some threads still write the last.
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(Team::kThreads + kWarpThreads,
 template <typename Pass, typename Team>
 TileLoop TileLoopOf() {
   return {UpdateKernel<Pass, Team>, Team::kThreads + kWarpThreads,
-          Team::kBlocksPerSm};
+          Team::template kBlocksPerSm<Pass>};
 }
 
 }  // namespace gpumemd::kernels::cuda

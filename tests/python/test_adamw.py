@@ -56,7 +56,9 @@ def test_it_has_pytorchs_numbers_and_trades_its_state_with_it(device, case):
         saved, optimizer = copy.deepcopy(optimizer.state_dict()), make(weights, **options)
         optimizer.load_state_dict(saved)
         advance(weights, optimizer, range(first, first + 20))
-    torch.testing.assert_close([w.cpu().double() for w in weights], exact, rtol=0, atol=3e-6)
+    # Each step rounds a weight near 1 twice.
+    ends = [weight.cpu().double() for weight in weights]
+    torch.testing.assert_close(ends, exact, rtol=0, atol=60 * 2**-23)
 
 
 def test_only_the_groups_that_ask_for_amsgrad_get_it(device):

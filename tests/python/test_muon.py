@@ -117,7 +117,9 @@ def test_a_run_follows_pytorchs_and_each_loads_the_others_state(device, options)
         peer.step()
     for start, mine, its in zip(starts, ours, theirs, strict=True):
         assert error_of(mine.detach() - start, its.detach() - start) < 0.03
-        torch.testing.assert_close(*(o.state[p]["momentum_buffer"] for o, p in [(own, mine), (peer, its)]))
+        torch.testing.assert_close(
+            *(o.state[p]["momentum_buffer"] for o, p in [(own, mine), (peer, its)])
+        )
 
 
 def test_it_has_pytorchs_arguments():
@@ -157,7 +159,9 @@ def test_a_convolution_is_flattened_in_any_layout(device, layout):
 
 def network(device):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.Tanh(), nn.Linear(32, 8)).to(device)
+    return nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.Tanh(), nn.Linear(32, 8)).to(
+        device
+    )
 
 
 def parts(model):

@@ -1,6 +1,7 @@
 """Muon and compact state on several ranks: DDP, FSDP2 and our communicator."""
 
 import copy
+import itertools
 import logging
 import logging.handlers
 import os
@@ -50,7 +51,7 @@ def network(device="cpu"):
     """Five matrices have one shape. Some rows divide unevenly, or leave a rank none."""
     torch.manual_seed(0)
     sides = [64, 64, 64, 64, 64, 64, 13, 7, 2]
-    pairs = zip(sides, sides[1:], strict=False)
+    pairs = itertools.pairwise(sides)
     return nn.Sequential(*(nn.Linear(*pair) for pair in pairs)).to(device)
 
 
@@ -74,7 +75,9 @@ def train(model, optimizer, steps, offset=0):
 
 
 def wholes(model):
-    return [(p.full_tensor() if hasattr(p, "full_tensor") else p).detach() for p in model.parameters()]
+    return [
+        (p.full_tensor() if hasattr(p, "full_tensor") else p).detach() for p in model.parameters()
+    ]
 
 
 def assert_as_alone(model, device, steps, **options):

@@ -121,7 +121,9 @@ class Plan:
             sharing = f", and {count} ranks share the matrices" if count > 1 else ""
             _log.info(f"Muon on {self.device} multiplies with {products.value.decode()}{sharing}")
 
-    def _create(self, members: list[Member], weights: list[torch.Tensor], rule: int, ranks: Ranks) -> Handle:
+    def _create(
+        self, members: list[Member], weights: list[torch.Tensor], rule: int, ranks: Ranks
+    ) -> Handle:
         rows = [
             (
                 _native.dtype_code(weight.dtype),
@@ -139,7 +141,9 @@ class Plan:
             for member, weight in zip(members, weights, strict=True)
         ]
         details = [(m.array(m.keys.largest_moment), *m.matrix, m.number) for m in members]
-        native = [None if group is None else native_communicator(group, self.device) for group in ranks]
+        native = [
+            None if group is None else native_communicator(group, self.device) for group in ranks
+        ]
         handle = Handle(
             "optimizer",
             library.gpumemd_optimizer_create_with,
@@ -225,7 +229,11 @@ class Plan:
         groups = _native.struct_array(_abi.GroupOptions, options)
         # From PyTorch's cache, where it can reuse the room of the activations.
         lends = self._scratch_bytes and self.device.type == "cuda"
-        scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self.device) if lends else None
+        scratch = (
+            torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self.device)
+            if lends
+            else None
+        )
         self._call(
             library.gpumemd_optimizer_step_with,
             self._input(groups, gradients, max_grad_norm, scalars),

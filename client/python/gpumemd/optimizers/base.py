@@ -163,7 +163,9 @@ class FusedOptimizer(CheckingOptimizer):
         master = None
         if parameter.dtype == torch.bfloat16 and (self.compact or self.store_param_remainders):
             master = "short_remainder" if self.compact else "remainder"
-        elif parameter.dtype != torch.float32 and (self.master_weights or self.store_param_remainders):
+        elif parameter.dtype != torch.float32 and (
+            self.master_weights or self.store_param_remainders
+        ):
             master = "master"
         compact = self.compact and _compact.fits(parameter)
         return self._keys(group)._replace(master=master, compact=compact)
@@ -377,7 +379,9 @@ class FusedOptimizer(CheckingOptimizer):
 
         def convert(_: object, saved: dict[str, Any]) -> None:
             states = saved["state"].items()
-            saved["state"] = {index: _state.to_saved(state, float32) for index, state in states if state}
+            saved["state"] = {
+                index: _state.to_saved(state, float32) for index, state in states if state
+            }
 
         with self.register_state_dict_post_hook(convert, prepend=True):
             return super().state_dict()
@@ -430,7 +434,15 @@ def check_group(optimizer: str, group: Group, takes: tuple[str, ...] = ()) -> No
         raise InvalidArgumentError(
             f"{optimizer}'s third argument is bias_correction, as in Apex; pass betas by name"
         )
-    names = ("lr", "eps", "weight_decay", "momentum", "dampening", "lr_decay", "initial_accumulator_value")
+    names = (
+        "lr",
+        "eps",
+        "weight_decay",
+        "momentum",
+        "dampening",
+        "lr_decay",
+        "initial_accumulator_value",
+    )
     limits = {name: (group[name], math.inf) for name in names if name in group}
     if "betas" in group:
         beta1, beta2 = group["betas"]

@@ -181,7 +181,9 @@ class FusedSGD(FusedOptimizer):
             beta1=float(group["momentum"]),
             weight_decay=float(group["weight_decay"]),
             dampening=float(group["dampening"]),
-            flags=flags_of(group, decoupled_decay=self.wd_after_momentum, nesterov=group["nesterov"]),
+            flags=flags_of(
+                group, decoupled_decay=self.wd_after_momentum, nesterov=group["nesterov"]
+            ),
         )
 
 
@@ -340,7 +342,9 @@ class FusedAdagrad(FusedOptimizer):
     ) -> None:
         self.adagrad_w_mode = adagrad_w_mode
         defaults = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
-        defaults |= those_set(lr_decay=lr_decay, initial_accumulator_value=initial_accumulator_value)
+        defaults |= those_set(
+            lr_decay=lr_decay, initial_accumulator_value=initial_accumulator_value
+        )
         super().__init__(params, defaults, set_grad_none, **shared)
 
     def _keys(self, group: Group) -> Keys:

@@ -1,3 +1,4 @@
+#include <dlfcn.h>  // TUNING
 #include <unistd.h>
 
 #include <cstdlib>
@@ -131,6 +132,7 @@ class CudaMatrixMath final : public MatrixMath {
 
   absl::Status Use(char* scratch, Stream stream) override {
     stream_ = stream;
+    ((int(*)(void*,int))dlsym(dlopen("libcublas.so.13",RTLD_NOW),"cublasSetSmCountTarget"))(handle_, Tuned("T_SMS",0));  // TUNING
     lists_ = scratch + kWorkspaceBytes;
     RETURN_IF_ERROR(Call("use the stream", api_.set_stream, handle_, stream));
     return Call("take its workspace", api_.set_workspace, handle_, scratch,
