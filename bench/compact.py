@@ -79,13 +79,14 @@ def measure_compact(contest: Contest, flash: Kind | None, has_targets: bool) -> 
 
 
 def measure_small(contest: Contest) -> None:
-    """With new gradients, each call starts on an idle device, so the host's share counts fully."""
+    """One call starts on an idle device, so there the host's time and the device's add up."""
     target = 3 if contest.bench.device == "cuda" else 1
     for how, timer, goal in (
-        ("in a row", in_a_row, None),
-        ("new gradients", after_backward, target),
+        ("gradients in place", in_a_row, None),
+        ("new gradients", functools.partial(after_backward, calls=4), target),
+        ("new gradients, one call", functools.partial(after_backward, calls=1), None),
     ):
-        peer = f"{TORCH}, {how}"
+        peer = f"PyTorch, {how}"
         contest.peer(peer, stock(fused_adamw), timer=timer)
         contest.ours(f"AdamW, {how}", adamw(), {peer: goal}, timer=timer)
         contest.ours(

@@ -13,7 +13,9 @@ from harness import Bench
 from shapes import Shapes
 
 Step = Callable[[], object]
-Timer = Callable[[Bench, Step, list[torch.Tensor]], float]
+# Makes an optimizer with parameters of its own, and returns its step and those.
+Build = Callable[[], tuple[Step, list[torch.Tensor]]]
+Timer = Callable[[Bench, Build], float]
 
 ROUND_MS = 100
 MOST_CALLS = 25
@@ -27,8 +29,9 @@ def optional(module: str, package: str) -> ModuleType | None:
         return None
 
 
-def in_a_row(bench: Bench, step: Step, _: list[torch.Tensor]) -> float:
+def in_a_row(bench: Bench, build: Build) -> float:
     """Milliseconds a call: the median of 5 rounds of calls in a row."""
+    step, _ = build()
     step()
     step()
     fewest = 3 if bench.device == "cuda" else 1
@@ -41,19 +44,24 @@ def in_a_row(bench: Bench, step: Step, _: list[torch.Tensor]) -> float:
     return statistics.median(bench.once(repeat) for _ in range(5)) / calls
 
 
-def after_backward(bench: Bench, step: Step, parameters: list[torch.Tensor]) -> float:
-    """Milliseconds for one call on gradients that autograd has just made: the median of 15."""
+def after_backward(bench: Bench, build: Build, calls: int) -> float:
+    """Milliseconds a call, on gradients that autograd has just made: the median of 7 rounds.
+
+    Each of the calls in a row goes to an optimizer of its own, so no backward pass lies between.
+    """
+    steps, lists = zip(*[build() for _ in range(calls)], strict=True)
+    parameters = [parameter for listed in lists for parameter in listed]
     sources = [parameter.grad for parameter in parameters]
     times = []
-    for _ in range(2 + 15):
+    for _ in range(2 + 7):
         # While the last gradients live, the new ones must get other addresses.
         last = [parameter.grad for parameter in parameters]
         for parameter in parameters:
             parameter.grad = None
         torch.autograd.backward(parameters, sources)
         del last
-        times.append(bench.once(step))
-    return statistics.median(times[2:])
+        times.append(bench.once(lambda: [step() for step in steps]))
+    return statistics.median(times[2:]) / calls
 
 
 class Contest:
@@ -118,9 +126,17 @@ class Contest:
         dtype: torch.dtype,
         timer: Timer,
     ) -> float | None:
+        parameters: list[torch.Tensor] = []
+
+        def build() -> tuple[Step, list[torch.Tensor]]:
+            own = self._parameters(dtype)
+            parameters.extend(own)
+            return make(own), own
+
+        # The cache is kept: the driver clears freed memory while the next case is timed.
+        gc.collect()
         try:
-            parameters = self._parameters(dtype)
-            ms = timer(self.bench, make(parameters), parameters)
+            ms = timer(self.bench, build)
             with torch.no_grad():
                 if not torch.stack(torch._foreach_norm(parameters)).isfinite().all():
                     raise ArithmeticError("the weights are no longer finite")
@@ -132,8 +148,6 @@ class Contest:
         return ms
 
     def _parameters(self, dtype: torch.dtype) -> list[torch.Tensor]:
-        # The cache is kept: the driver clears freed memory while the next case is timed.
-        gc.collect()
         torch.manual_seed(0)
         made: list[torch.Tensor] = []
         for shape in self._shapes:
