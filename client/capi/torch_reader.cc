@@ -1,49 +1,71 @@
 // Reads PyTorch's tensors for the Python package, which would spend longer on
 // thousands of small ones than the GPU does. It is no part of the C ABI, and is
 // compiled against neither Python nor PyTorch: the package hands it functions
-// of their stable ABIs, and calls it with the GIL held.
+// of Python's stable ABI and PyTorch's table of DLPack functions, and calls it
+// with the GIL held. Every object is opaque here.
 
+#include <dlpack/dlpack.h>
+
+#include <bit>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
-#include <initializer_list>
+#include <memory_resource>
 #include <new>
 #include <vector>
 
+#include "platform/step_heap.h"
+
 namespace {
 
-using Object = const char*;
+using gpumemd::StepHeap;
+using Object = const void*;
+using Objects = std::pmr::vector<Object>;
 
-template <typename T>
-using Getter = int32_t (*)(const void* tensor, T* result);
-
-Object WordAt(Object address) {
-  Object word = nullptr;
-  std::memcpy(static_cast<void*>(&word), address, sizeof(word));
-  return word;
-}
+// DLPack 1.3's DLPackExchangeAPI; Debian 12 has the header of 0.6, whose
+// DLTensor is the same. A minor version only appends to the table.
+struct ExchangeApi {
+  uint32_t major_version;
+  uint32_t minor_version;
+  const ExchangeApi* previous;  // Of an older major version, or null.
+  const void* managed_tensor_allocator;
+  const void* managed_tensor_from_py_object_no_sync;
+  const void* managed_tensor_to_py_object_no_sync;
+  // Optional. The view's shape and strides point into the tensor.
+  int (*dltensor_from_py_object_no_sync)(Object, DLTensor* view);
+};
 
 // As _torch_reader.py fills it in.
 struct Reader {
+  Object (*type_of)(Object);
   Object (*get_attribute)(Object, Object name);
-  void (*release)(Object);
+  Object (*call)(Object function, ...);  // The arguments end with null.
+  void (*release)(Object);               // It takes null.
+  void (*clear_error)();
   ptrdiff_t (*list_size)(Object);
   Object (*list_item)(Object, ptrdiff_t);
   int (*dict_next)(Object, ptrdiff_t*, Object* key, Object* value);
   Object (*dict_item)(Object, Object key);
-  Getter<void*> data;
-  Getter<int64_t> rank;
-  Getter<int64_t*> sizes, strides;
-  Getter<int32_t> layout, dtype, device_type, device_index;
-  Object grad_name, none, yes, no, list_type, dict_type, defaultdict_type,
-      tensor_type, parameter_type;
-  uint64_t type_offset, tensor_offset;
-  int64_t strided;
+  const ExchangeApi* exchange;
+  Object grad_name, is_sparse_name, is_neg, is_conj, none, yes, no, list_type,
+      dict_type, defaultdict_type, tensor_type, parameter_type;
   uint64_t empty_address;
 
-  Object TypeOf(Object object) const { return WordAt(object + type_offset); }
-  bool IsTensor(Object type) const {
-    return type == tensor_type || type == parameter_type;
+  // The object keeps its type alive.
+  Object TypeOf(Object object) const {
+    const Object type = type_of(object);
+    release(type);
+    return type;
+  }
+
+  bool IsDict(Object object) const {
+    const Object type = TypeOf(object);
+    return type == dict_type || type == defaultdict_type;
+  }
+
+  bool IsFalse(Object predicate, Object object) const {
+    const Object answer = call(predicate, object, nullptr);
+    release(answer);
+    return answer == no;
   }
 };
 
@@ -61,227 +83,218 @@ class Digest {
   uint64_t state_ = 1;
 };
 
-// Reading a tensor is a chain of cache misses: the Python object, its
-// TensorImpl, then its storage or autograd's data. This starts each link for an
-// object further on than `at`. Where things lie in an object is a guess, which
-// if wrong only costs time. It must be inlined: GCC drops a call that has no
-// effect but to prefetch.
-[[gnu::always_inline]] inline void PrefetchAhead(
-    const Reader& reader, const std::vector<Object>& objects, size_t at) {
-  constexpr size_t kLead = 6;
-  constexpr size_t kLine = 64;
-  constexpr size_t kDictKeys = 32;
-  constexpr size_t kDictValues = 40;
-  constexpr size_t kListItems = 24;
-  constexpr size_t kStorage = 16;
-  constexpr size_t kAutogradData = 24;
-  if (at + 3 * kLead >= objects.size()) return;
-  __builtin_prefetch(objects[at + 3 * kLead]);
-  __builtin_prefetch(objects[at + 3 * kLead] + kDictKeys);
-
-  const Object next = objects[at + 2 * kLead];
-  const Object type = reader.TypeOf(next);
-  if (reader.IsTensor(type) || type == reader.dict_type) {
-    const Object body = WordAt(
-        next + (type == reader.dict_type ? kDictKeys : reader.tensor_offset));
-    for (size_t line = 0; line < 4; ++line) {
-      __builtin_prefetch(body + line * kLine);
-    }
-  }
-  if (type == reader.dict_type) __builtin_prefetch(WordAt(next + kDictValues));
-  if (type == reader.list_type) __builtin_prefetch(WordAt(next + kListItems));
-
-  const Object near = objects[at + kLead];
-  if (!reader.IsTensor(reader.TypeOf(near))) return;
-  if (const Object body = WordAt(near + reader.tensor_offset)) {
-    for (const size_t member : {kStorage, kAutogradData}) {
-      __builtin_prefetch(WordAt(body + member));
-      __builtin_prefetch(WordAt(body + member) + kLine);
-    }
-  }
+// Returns objects[at], and has the processor fetch a later one meanwhile.
+Object Visit(const Objects& objects, size_t at) {
+  constexpr size_t kLead = 8;
+  if (at + kLead < objects.size()) __builtin_prefetch(objects[at + kLead]);
+  return objects[at];
 }
 
-void AppendItems(const Reader& reader, Object list, std::vector<Object>& to) {
+void AppendItems(const Reader& reader, Object list, Objects& to) {
   for (ptrdiff_t i = 0, size = reader.list_size(list); i < size; ++i) {
     to.push_back(reader.list_item(list, i));
   }
 }
 
-// Appends what a list or a dict holds to `held`.
-bool AddAddress(const Reader& reader, Object object, std::vector<Object>& held,
-                Digest& digest) {
+// What DLPack tells of a tensor.
+struct Layout {
+  uint64_t digest = 0;  // Of dtype, device, shape and strides; 0 if unreadable.
+  uint64_t address = 0;
+  bool has_neighbours = false;  // Whether a dimension steps by one element.
+};
+
+// A tensor is unreadable if its memory may not be its values: a subclass, a
+// conjugate view, or one with elements and no memory, such as PyTorch's lazy
+// zeros. DLPack itself refuses sparse, quantized, nested and meta tensors. It
+// takes those that require grad, and gives every stride as PyTorch has it.
+Layout ReadLayout(const Reader& reader, Object object) {
   const Object type = reader.TypeOf(object);
-  if (reader.IsTensor(type)) {
-    void* data = nullptr;
-    if (reader.data(object + reader.tensor_offset, &data) != 0) return false;
-    digest.Add(object);
-    digest.Add(data);
-    return true;
+  if (type != reader.tensor_type && type != reader.parameter_type) return {};
+  DLTensor view;
+  if (reader.exchange->dltensor_from_py_object_no_sync(object, &view) != 0) {
+    reader.clear_error();
+    return {};
   }
-  if (type == reader.list_type) {
-    AppendItems(reader, object, held);
-  } else if (type == reader.dict_type || type == reader.defaultdict_type) {
-    Object key = nullptr;
-    Object value = nullptr;
-    for (ptrdiff_t at = 0; reader.dict_next(object, &at, &key, &value) != 0;) {
-      digest.Add(key);
-      held.push_back(value);
-    }
-  } else {
-    return false;
-  }
-  digest.Add(type);
-  digest.Add(held.size());
-  return true;
-}
-
-// Level by level, so that the objects to come are known.
-uint64_t DigestAddresses(const Reader& reader, Object nested) {
-  constexpr int kLevels = 5;
-  Digest digest;
-  std::vector<Object> objects = {nested};
-  std::vector<Object> held;
-  for (int level = 0; level < kLevels; ++level) {
-    for (size_t i = 0; i < objects.size(); ++i) {
-      PrefetchAhead(reader, objects, i);
-      if (!AddAddress(reader, objects[i], held, digest)) return 0;
-    }
-    objects.swap(held);
-    held.clear();
-  }
-  return digest.Finish(objects.empty());
-}
-
-// Sizes or strides.
-bool AddExtents(const Reader& reader, Getter<int64_t*> get, Object object,
-                Digest& digest, bool* has_zero = nullptr) {
-  const void* tensor = object + reader.tensor_offset;
-  int64_t rank = 0;
-  int64_t* extents = nullptr;
-  if (reader.rank(tensor, &rank) != 0 || get(tensor, &extents) != 0) {
-    return false;
-  }
-  digest.Add(rank);
-  for (int64_t i = 0; i < rank; ++i) {
-    digest.Add(extents[i]);
-    if (has_zero != nullptr && extents[i] == 0) *has_zero = true;
-  }
-  return true;
-}
-
-bool AddLayout(const Reader& reader, Object object, uint64_t& address,
-               Digest& digest) {
-  if (!reader.IsTensor(reader.TypeOf(object))) return false;
-  const void* tensor = object + reader.tensor_offset;
-  int32_t number = 0;
-  if (reader.layout(tensor, &number) != 0 || number != reader.strided) {
-    return false;
-  }
-  for (const auto get :
-       {&Reader::dtype, &Reader::device_type, &Reader::device_index}) {
-    if ((reader.*get)(tensor, &number) != 0) return false;
-    digest.Add(static_cast<uint32_t>(number));
-  }
+  Layout layout;
   bool empty = false;
-  void* data = nullptr;
-  if (!AddExtents(reader, reader.sizes, object, digest, &empty) ||
-      !AddExtents(reader, reader.strides, object, digest) ||
-      reader.data(tensor, &data) != 0) {
-    return false;
+  Digest digest;
+  digest.Add(std::bit_cast<uint64_t>(view.device));
+  digest.Add(std::bit_cast<uint32_t>(view.dtype));
+  for (int i = 0; i < view.ndim; ++i) {
+    empty |= view.shape[i] == 0;
+    layout.has_neighbours |= view.shape[i] > 1 && view.strides[i] == 1;
+    digest.Add(view.shape[i]);
+    digest.Add(view.strides[i]);
   }
-  address = empty ? reader.empty_address : reinterpret_cast<uintptr_t>(data);
-  return address != 0;
+  if (!empty && view.data == nullptr) return {};
+  if (view.dtype.code == kDLComplex &&
+      !reader.IsFalse(reader.is_conj, object)) {
+    return {};
+  }
+  layout.digest = digest.Finish(true);
+  layout.address =
+      empty ? reader.empty_address
+            : reinterpret_cast<uintptr_t>(view.data) + view.byte_offset;
+  return layout;
+}
+
+// Also refuses a negative view, whose memory has the opposite sign. DLPack does
+// not tell, and asking would double the time. But such a view is made from the
+// imaginary parts of complex numbers, so no two of its elements are neighbours.
+Layout ReadPositiveLayout(const Reader& reader, Object object) {
+  const Layout layout = ReadLayout(reader, object);
+  const bool is_plain = layout.digest == 0 || layout.has_neighbours ||
+                        reader.IsFalse(reader.is_neg, object);
+  return is_plain ? layout : Layout{};
 }
 
 uint64_t DigestLayouts(const Reader& reader, Object list, uint64_t* addresses) {
-  std::vector<Object> tensors;
+  Objects tensors(StepHeap());
   AppendItems(reader, list, tensors);
   Digest digest;
   for (size_t i = 0; i < tensors.size(); ++i) {
-    PrefetchAhead(reader, tensors, i);
-    if (!AddLayout(reader, tensors[i], addresses[i], digest)) return 0;
+    const Layout layout = ReadPositiveLayout(reader, Visit(tensors, i));
+    if (layout.digest == 0) return 0;
+    digest.Add(layout.digest);
+    addresses[i] = layout.address;
   }
   return digest.Finish(true);
 }
 
+// Adds which objects a dict holds, and appends its values to `values`.
+void AddDict(const Reader& reader, Object dict, Objects& values,
+             Digest& digest) {
+  Object key = nullptr;
+  Object value = nullptr;
+  for (ptrdiff_t at = 0; reader.dict_next(dict, &at, &key, &value) != 0;) {
+    digest.Add(key);
+    digest.Add(value);
+    values.push_back(value);
+  }
+  digest.Add(values.size());
+}
+
+// Likewise for a list.
+void AddList(const Reader& reader, Object list, Objects& values,
+             Digest& digest) {
+  const size_t first = values.size();
+  AppendItems(reader, list, values);
+  for (size_t i = first; i < values.size(); ++i) digest.Add(values[i]);
+  digest.Add(values.size());
+}
+
 // Adds which objects these lists and dicts hold, and returns the values.
-std::vector<Object> AddContents(const Reader& reader, Object list,
-                                Digest& digest) {
-  std::vector<Object> containers;
-  std::vector<Object> values;
+Objects AddContents(const Reader& reader, Object list, Digest& digest) {
+  Objects containers(StepHeap());
+  Objects values(StepHeap());
   AppendItems(reader, list, containers);
   for (size_t i = 0; i < containers.size(); ++i) {
-    PrefetchAhead(reader, containers, i);
-    if (reader.TypeOf(containers[i]) == reader.list_type) {
-      AppendItems(reader, containers[i], values);
-    } else {
-      Object key = nullptr;
-      Object value = nullptr;
-      for (ptrdiff_t at = 0;
-           reader.dict_next(containers[i], &at, &key, &value) != 0;) {
-        digest.Add(key);
-        values.push_back(value);
-      }
-    }
-    digest.Add(values.size());
+    const Object container = Visit(containers, i);
+    const bool is_list = reader.TypeOf(container) == reader.list_type;
+    (is_list ? AddList : AddDict)(reader, container, values, digest);
   }
-  for (const Object value : values) digest.Add(value);
   return values;
+}
+
+bool AddTensors(const Reader& reader, const Objects& tensors, Digest& digest) {
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const Layout layout = ReadLayout(reader, Visit(tensors, i));
+    if (layout.digest == 0) return false;
+    digest.Add(layout.digest);
+    digest.Add(layout.address);
+  }
+  return true;
 }
 
 uint64_t DigestContents(const Reader& reader, Object containers, Object holders,
                         Object more) {
   Digest digest;
   AddContents(reader, containers, digest);
-  std::vector<Object> tensors = AddContents(reader, holders, digest);
+  Objects tensors = AddContents(reader, holders, digest);
   AppendItems(reader, more, tensors);
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    PrefetchAhead(reader, tensors, i);
-    uint64_t address = 0;
-    if (!AddLayout(reader, tensors[i], address, digest)) return 0;
-    digest.Add(address);
+  return digest.Finish(AddTensors(reader, tensors, digest));
+}
+
+uint64_t DigestState(const Reader& reader, Object lists, Object state) {
+  Digest digest;
+  Objects groups(StepHeap());
+  Objects parameters(StepHeap());
+  AppendItems(reader, lists, groups);
+  for (const Object group : groups) {
+    if (reader.TypeOf(group) != reader.list_type) return 0;
+    AddList(reader, group, parameters, digest);
   }
-  return digest.Finish(true);
+  if (!reader.IsDict(state)) return 0;
+  Objects dicts(StepHeap());
+  Objects tensors(StepHeap());
+  AddDict(reader, state, dicts, digest);
+  for (size_t i = 0; i < dicts.size(); ++i) {
+    if (!reader.IsDict(Visit(dicts, i))) return 0;
+    AddDict(reader, dicts[i], tensors, digest);
+  }
+  return digest.Finish(AddTensors(reader, tensors, digest));
 }
 
 uint64_t ReadFlags(const Reader& reader, Object list, Object name,
                    uint8_t* flags) {
-  std::vector<Object> owners;
+  Objects owners(StepHeap());
   AppendItems(reader, list, owners);
   for (size_t i = 0; i < owners.size(); ++i) {
-    PrefetchAhead(reader, owners, i);
-    const bool is_dict = reader.TypeOf(owners[i]) == reader.dict_type;
-    const Object flag = is_dict ? reader.dict_item(owners[i], name)
-                                : reader.get_attribute(owners[i], name);
+    const Object owner = Visit(owners, i);
+    const bool is_dict = reader.TypeOf(owner) == reader.dict_type;
+    const Object flag = is_dict ? reader.dict_item(owner, name)
+                                : reader.get_attribute(owner, name);
     flags[i] = flag == reader.yes ? 1 : 0;
     const bool is_bool = flag == reader.yes || flag == reader.no;
-    if (!is_dict) reader.release(flag);  // It takes null.
+    if (!is_dict) reader.release(flag);
     if (!is_bool) return 0;
   }
   return 1;
 }
 
-uint64_t ReadGradients(const Reader& reader, Object list, uint64_t* known,
-                       uint64_t* addresses, bool learn) {
-  std::vector<Object> parameters;
-  AppendItems(reader, list, parameters);
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    PrefetchAhead(reader, parameters, i);
-    const Object parameter = parameters[i];
-    if (!reader.IsTensor(reader.TypeOf(parameter))) return 0;
-    const Object gradient = reader.get_attribute(parameter, reader.grad_name);
+uint64_t FindGradients(const Reader& reader, Object list, uint8_t* flags) {
+  for (ptrdiff_t i = 0, size = reader.list_size(list); i < size; ++i) {
+    const Object gradient =
+        reader.get_attribute(reader.list_item(list, i), reader.grad_name);
     if (gradient == nullptr) return 0;  // With Python's exception set.
-    Digest digest;
-    const uint64_t found =
-        digest.Finish(gradient != reader.none &&
-                      AddLayout(reader, gradient, addresses[i], digest) &&
-                      AddExtents(reader, reader.strides, parameter, digest));
+    if (gradient == reader.none) {
+      reader.release(gradient);
+      continue;
+    }
+    const Object sparse = reader.get_attribute(gradient, reader.is_sparse_name);
     reader.release(gradient);
-    if (gradient == reader.none) continue;
+    reader.release(sparse);
+    if (sparse == nullptr) return 0;
+    flags[i] = sparse == reader.no ? 1 : 0;
+  }
+  return 1;
+}
+
+uint64_t ReadParameters(const Reader& reader, Object list, uint64_t* known,
+                        uint64_t* addresses, bool learn) {
+  Objects parameters(StepHeap());
+  AppendItems(reader, list, parameters);
+  Digest all;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const Object parameter = Visit(parameters, i);
+    const Layout weight = ReadLayout(reader, parameter);
+    if (weight.digest == 0) return 0;
+    all.Add(weight.digest);
+    all.Add(weight.address);
+    const Object object = reader.get_attribute(parameter, reader.grad_name);
+    if (object == nullptr) return 0;  // With Python's exception set.
+    const Layout gradient = ReadPositiveLayout(reader, object);
+    reader.release(object);
+    addresses[i] = gradient.address;
+    if (object == reader.none) continue;
+    Digest pair;
+    pair.Add(weight.digest);
+    pair.Add(gradient.digest);
+    const uint64_t found = pair.Finish(gradient.digest != 0);
     if (learn) known[i] = found;
     if (found == 0 || found != known[i]) return 0;
   }
-  return 1;
+  return all.Finish(true);
 }
 
 // Out of memory, it vouches for nothing.
@@ -298,40 +311,47 @@ uint64_t Vouch(Read read, const void* reader, Arguments... arguments) {
 
 extern "C" {
 
-// A digest of which tensors these lists and dicts hold, and of their addresses.
-uint64_t gpumemd_private_digest_addresses(const void* reader, Object nested) {
-  return Vouch(DigestAddresses, reader, nested);
+// Of a DLPackExchangeAPI and its older versions, the one that a Reader can
+// use, or null.
+const void* gpumemd_private_usable_exchange(const void* newest) {
+  const auto* api = static_cast<const ExchangeApi*>(newest);
+  while (api != nullptr && api->major_version != 1) api = api->previous;
+  return api != nullptr && api->dltensor_from_py_object_no_sync != nullptr
+             ? api
+             : nullptr;
 }
 
-// A digest of the dtypes, devices, shapes and strides of a list of tensors.
-// Fills in their addresses.
+// _torch_reader.py gives the contracts of the rest.
+
 uint64_t gpumemd_private_digest_layouts(const void* reader, Object list,
                                         uint64_t* addresses) {
   return Vouch(DigestLayouts, reader, list, addresses);
 }
 
-// A digest of which objects the lists and dicts in `containers` and `holders`
-// hold, and of the layouts and addresses of the tensors in `holders` and in the
-// list `more`, which must hold nothing else.
+uint64_t gpumemd_private_digest_state(const void* reader, Object lists,
+                                      Object state) {
+  return Vouch(DigestState, reader, lists, state);
+}
+
 uint64_t gpumemd_private_digest_contents(const void* reader, Object containers,
                                          Object holders, Object more) {
   return Vouch(DigestContents, reader, containers, holders, more);
 }
 
-// Fills in that item of each dict in a list, or that attribute of each other
-// object. Returns 1 if all are bools.
 uint64_t gpumemd_private_read_flags(const void* reader, Object list,
                                     Object name, uint8_t* flags) {
   return Vouch(ReadFlags, reader, list, name, flags);
 }
 
-// Fills in the addresses of the gradients that a list of parameters has.
-// Returns 1 if each, with its parameter's strides, has the digest in `known`;
-// with `learn`, it is put there first.
-uint64_t gpumemd_private_read_gradients(const void* reader, Object list,
-                                        uint64_t* known, uint64_t* addresses,
-                                        int learn) {
-  return Vouch(ReadGradients, reader, list, known, addresses, learn != 0);
+uint64_t gpumemd_private_find_gradients(const void* reader, Object list,
+                                        uint8_t* flags) {
+  return Vouch(FindGradients, reader, list, flags);
+}
+
+uint64_t gpumemd_private_read_parameters(const void* reader, Object list,
+                                         uint64_t* known, uint64_t* addresses,
+                                         int learn) {
+  return Vouch(ReadParameters, reader, list, known, addresses, learn != 0);
 }
 
 }  // extern "C"

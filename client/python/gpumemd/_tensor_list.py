@@ -66,7 +66,7 @@ class TensorList:
                     f"tensor {index} has shape {list(tensor.shape)} on {tensor.device}; it needs "
                     f"{list(model.shape)} on {self.device}"
                 )
-            if _torch.is_dense(model) and _torch.same_layout(tensor, model):
+            if _torch.is_dense(model) and _torch.same_layout(tensor, model) and not tensor.is_neg():
                 self.dense.append(tensor)
                 continue
             self.dense.append(torch.empty_like(model, dtype=tensor.dtype).copy_(tensor.detach()))

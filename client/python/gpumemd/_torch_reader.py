@@ -1,14 +1,15 @@
 """Notices changes to thousands of tensors in a native call or two.
 
 A digest of 0 vouches for nothing, and the caller then checks each tensor in Python. That is the
-answer for tensor subclasses, and always where this PyTorch cannot be read.
+answer for a tensor whose memory may not be its values, such as a subclass or a sparse one, and
+always before PyTorch 2.10. The library uses only Python's stable ABI and DLPack's exchange API.
 """
 
 import collections
 import ctypes
 import functools
 from array import array
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,24 +17,31 @@ import torch
 from gpumemd import _log
 from gpumemd._native import library
 
+# Of Python's stable ABI, in the order of the Reader in torch_reader.cc.
 _PYTHON = (
-    *("PyObject_GetAttr", "Py_DecRef", "PyList_Size", "PyList_GetItem"),
-    *("PyDict_Next", "PyDict_GetItem"),
+    *("PyObject_Type", "PyObject_GetAttr", "PyObject_CallFunctionObjArgs", "Py_DecRef"),
+    *("PyErr_Clear", "PyList_Size", "PyList_GetItem", "PyDict_Next", "PyDict_GetItem"),
 )
-_GETTERS = ("data_ptr", "dim", "sizes", "strides", "layout", "dtype", "device_type", "device_index")
 _WORD = 8
-_GRAD = "grad"
+_OBJECTS = (
+    *("grad", "is_sparse", torch.Tensor.is_neg, torch.Tensor.is_conj, None, True, False),
+    *(list, dict, collections.defaultdict, torch.Tensor, torch.nn.Parameter),
+)
 _P = ctypes.c_void_p
 
 # An empty tensor may have no address, yet is there. Nothing is read through this one.
 EMPTY_ADDRESS = 16
 
 # These keep the GIL.
-_digest_addresses = ctypes.PYFUNCTYPE(ctypes.c_uint64, _P, ctypes.py_object)(
-    ("gpumemd_private_digest_addresses", library)
+_capsule_pointer = ctypes.PYFUNCTYPE(_P, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+_usable_exchange = ctypes.PYFUNCTYPE(_P, _P)(("gpumemd_private_usable_exchange", library))
 _digest_layouts = ctypes.PYFUNCTYPE(ctypes.c_uint64, _P, ctypes.py_object, _P)(
     ("gpumemd_private_digest_layouts", library)
+)
+_digest_state = ctypes.PYFUNCTYPE(ctypes.c_uint64, _P, *[ctypes.py_object] * 2)(
+    ("gpumemd_private_digest_state", library)
 )
 _digest_contents = ctypes.PYFUNCTYPE(ctypes.c_uint64, _P, *[ctypes.py_object] * 3)(
     ("gpumemd_private_digest_contents", library)
@@ -41,47 +49,36 @@ _digest_contents = ctypes.PYFUNCTYPE(ctypes.c_uint64, _P, *[ctypes.py_object] * 
 _read_flags = ctypes.PYFUNCTYPE(ctypes.c_uint64, _P, ctypes.py_object, ctypes.py_object, _P)(
     ("gpumemd_private_read_flags", library)
 )
-_read_gradients = ctypes.PYFUNCTYPE(ctypes.c_uint64, _P, ctypes.py_object, _P, _P, ctypes.c_int)(
-    ("gpumemd_private_read_gradients", library)
+_find_gradients = ctypes.PYFUNCTYPE(ctypes.c_uint64, _P, ctypes.py_object, _P)(
+    ("gpumemd_private_find_gradients", library)
+)
+_read_parameters = ctypes.PYFUNCTYPE(ctypes.c_uint64, _P, ctypes.py_object, _P, _P, ctypes.c_int)(
+    ("gpumemd_private_read_parameters", library)
 )
 
 
-def _offset_of(owner: object, word: int, candidates: range) -> int:
-    for offset in candidates:
-        if ctypes.c_uint64.from_address(id(owner) + offset).value == word:
-            return offset
-    raise LookupError("an object is not laid out as expected")
+def _exchange_api() -> int:
+    """The address of PyTorch's table of DLPack functions."""
+    capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    if capsule is None:
+        raise ValueError("PyTorch has DLPack's exchange API from 2.10 on")
+    if not (usable := _usable_exchange(_capsule_pointer(capsule, b"dlpack_exchange_api"))):
+        raise ValueError("this PyTorch lacks the tensor views of DLPack 1")
+    return int(usable)
 
 
 @functools.cache
 def _reader() -> Any:
     """The Reader of torch_reader.cc, or None."""
-    probe = torch.empty(0, device="cpu")
-    header = object.__basicsize__
     try:
-        stable = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
         functions = [getattr(ctypes.pythonapi, name) for name in _PYTHON]
-        functions += [getattr(stable, f"aoti_torch_get_{name}") for name in _GETTERS]
-        types = (list, dict, collections.defaultdict, torch.Tensor, torch.nn.Parameter)
-        words: list[Any] = [
-            *(ctypes.cast(function, ctypes.c_void_p).value for function in functions),
-            *map(id, (_GRAD, None, True, False, *types)),
-            _offset_of(probe, id(torch.Tensor), range(0, header, _WORD)),
-            # The at::Tensor in a Python tensor is the stable ABI's handle.
-            _offset_of(probe, probe._cdata, range(header, header + 2 * _WORD, _WORD)),
-            stable.aoti_torch_layout_strided(),
-            EMPTY_ADDRESS,
-        ]
-    except (OSError, AttributeError, LookupError) as error:
+        exchange = _exchange_api()
+    except (AttributeError, ValueError) as error:
         _log.info(f"checking tensors in Python, which is slower for many small ones: {error}")
         return None
+    words: list[Any] = [*(ctypes.cast(function, _P).value for function in functions), exchange]
+    words += *map(id, _OBJECTS), EMPTY_ADDRESS
     return (ctypes.c_uint64 * len(words))(*words)
-
-
-def digest_addresses(nested: list[Any]) -> int:
-    """Of which tensors these lists and dicts hold, and where their data is."""
-    reader = _reader()
-    return 0 if reader is None else int(_digest_addresses(reader, nested))
 
 
 def zeros(count: int) -> "array[int]":
@@ -89,11 +86,17 @@ def zeros(count: int) -> "array[int]":
 
 
 def digest_layouts(tensors: list[Any]) -> tuple[int, "array[int]"]:
-    """Of all but the values and addresses of some tensors; and their addresses."""
+    """Returns a digest of the tensors' dtypes, devices, shapes and strides, and their addresses."""
     reader, addresses = _reader(), zeros(len(tensors))
     if reader is None:
         return 0, addresses
     return _digest_layouts(reader, tensors, addresses.buffer_info()[0]), addresses
+
+
+def digest_state(groups: list[Any], state: object) -> int:
+    """Digests which parameters an optimizer's lists hold, and all of its state but the values."""
+    reader = _reader()
+    return 0 if reader is None else int(_digest_state(reader, groups, state))
 
 
 def digest_contents(containers: list[Any], holders: list[Any], more: list[Any]) -> int:
@@ -112,10 +115,33 @@ def read_flags(owners: list[Any], name: str) -> bytes | None:
     return flags.tobytes() if is_read else None
 
 
+def have_dense_gradients(parameters: Iterable[torch.Tensor]) -> bytes:
+    """For each, 1 if it has a gradient that is not sparse, or else 0."""
+    reader, listed = _reader(), list(parameters)
+    flags = array("B", bytes(len(listed)))
+    if reader and _find_gradients(reader, listed, flags.buffer_info()[0]):
+        return flags.tobytes()
+    return bytes([(g := p.grad) is not None and not g.is_sparse for p in listed])
+
+
+def read_parameters(
+    parameters: list[Any], known: "array[int]", gradients: "array[int]", learn: bool = False
+) -> int:
+    """Digests their layouts and addresses, and fills in their gradients' addresses, 0 for None.
+
+    Returns 0 unless each gradient and its parameter are laid out as when `known` learnt them.
+    """
+    if (reader := _reader()) is None:
+        return 0
+    arrays = known.buffer_info()[0], gradients.buffer_info()[0]
+    # A mode, such as torch.set_default_device's, would run Python for each `.grad`.
+    with torch._C.DisableTorchFunction():
+        return int(_read_parameters(reader, parameters, *arrays, learn))
+
+
 def read_gradients(
     parameters: list[Any], known: "array[int]", learn: bool = False
 ) -> "array[int] | None":
-    """Their gradients' addresses, 0 for None, if each is laid out as when `known` learnt it."""
-    reader, addresses = _reader(), zeros(len(parameters))
-    arrays = known.buffer_info()[0], addresses.buffer_info()[0]
-    return addresses if reader and _read_gradients(reader, parameters, *arrays, learn) else None
+    """The addresses of their gradients, if `read_parameters` vouches for them."""
+    addresses = zeros(len(parameters))
+    return addresses if read_parameters(parameters, known, addresses, learn) else None
