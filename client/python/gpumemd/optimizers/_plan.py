@@ -140,7 +140,8 @@ class Plan:
                     f"{describe(parameter)} on {self.device} has a {list(gradient.shape)} "
                     f"gradient on {gradient.device}; call zero_grad() after you change a parameter"
                 )
-            if not _torch.same_layout(gradient, weight) or gradient._is_zerotensor():
+            implicit = gradient._is_zerotensor() or gradient.is_neg()
+            if implicit or not _torch.same_layout(gradient, weight):
                 gradient = torch.empty_like(weight, dtype=gradient.dtype, device=self.device).copy_(
                     gradient.detach()
                 )

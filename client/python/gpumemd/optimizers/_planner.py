@@ -57,8 +57,10 @@ class Planner:
         # While this holds, the one plan fits the optimizer's tensors.
         self._digest: object = None
         self._watched: list[torch.Tensor] = []
+        self._weights = 0  # The digest of their layouts and addresses.
         # For each of those, the layout in which its gradient was last usable as it was.
         self._layouts = _torch_reader.zeros(0)
+        self._addresses = _torch_reader.zeros(0)  # Of their gradients. Each step fills it anew.
         self._warned = False
 
     def forget(self) -> None:
@@ -68,9 +70,9 @@ class Planner:
         """A plan for each device that has something to step, with its gradients."""
         before = list(self._plans.values())
         if self._digest and self._digest == _digest(optimizer) and not before[0].lost:
-            addresses = _torch_reader.read_gradients(self._watched, self._layouts)
-            if addresses is not None:
-                return [(before[0], Gradients(addresses, []))]
+            weights = _torch_reader.read_parameters(self._watched, self._layouts, self._addresses)
+            if weights == self._weights:
+                return [(before[0], Gradients(self._addresses, []))]
         self._digest = None
         plans = [self._plan_for(optimizer, members) for members in _members(optimizer)]
         self._plans = {plan.device: plan for plan in plans}
@@ -86,9 +88,9 @@ class Planner:
         watched = plan.parameters + [p for p in listed if id(p) not in plan.index_of]
         if len(watched) != len(self._watched):
             self._layouts = _torch_reader.zeros(len(watched))
-        self._watched = watched
-        _torch_reader.read_gradients(watched, self._layouts, learn=True)
-        self._digest = _digest(optimizer)
+        self._watched, self._addresses = watched, _torch_reader.zeros(len(watched))
+        self._weights = _torch_reader.read_parameters(watched, self._layouts, self._addresses, True)
+        self._digest = _digest(optimizer) if self._weights else None
 
     def _plan_for(self, optimizer: Optimizer, members: list[Member]) -> Plan:
         plan = self._plans.get(_shards.local(members[0].parameter).device)
@@ -109,9 +111,9 @@ class Planner:
 
 
 def _digest(optimizer: Optimizer) -> object:
-    """Of which tensors it has, where they are, and which it needs; None if that is unknown."""
+    """Of which tensors it has, where its state is, and which it needs; None if that is unknown."""
     groups = optimizer.param_groups
-    held = _torch_reader.digest_addresses([*(g["params"] for g in groups), optimizer.state])
+    held = _torch_reader.digest_state([group["params"] for group in groups], optimizer.state)
     masters = optimizer.master_weights, optimizer.store_param_remainders
     return (held, masters, [optimizer._keys(group) for group in groups]) if held else None
 

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from gpumemd import _abi, _shards, _torch
 from gpumemd.errors import Error, InvalidArgumentError
-from gpumemd.optimizers import _planner, _state
+from gpumemd.optimizers import _hooks, _planner, _state
 from gpumemd.optimizers._plan import Gradients, Plan, Scalars
 from gpumemd.optimizers._state import Keys
 
@@ -48,6 +48,7 @@ class CheckingOptimizer(torch.optim.Optimizer):
 
     _step_supports_amp_scaling = True
     _step_checks_overflow = True
+    profile_hook_step = staticmethod(_hooks.hooked_when_observed)
 
     @property
     def last_grad_norm(self) -> torch.Tensor:
