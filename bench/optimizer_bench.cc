@@ -63,15 +63,18 @@ class Model {
   absl::StatusOr<void*> Noise(uint64_t bytes) {
     ASSIGN_OR_RETURN(void* data, Zeros(bytes));
     for (uint64_t at = 0; at < bytes; at += noise_.size()) {
-      RETURN_IF_ERROR(backend_.Write(static_cast<char*>(data) + at,
-                                     std::string_view(noise_).substr(0, bytes - at), nullptr));
+      RETURN_IF_ERROR(backend_.Write(
+          static_cast<char*>(data) + at,
+          std::string_view(noise_).substr(0, bytes - at), nullptr));
     }
     return data;
   }
 
   absl::StatusOr<StateArray> Compact(uint64_t size, DType dtype) {
     ASSIGN_OR_RETURN(void* codes, Zeros(size));
-    ASSIGN_OR_RETURN(void* scales, Zeros((size / StateArray::kCompactGroup + 1) * sizeof(float)));
+    ASSIGN_OR_RETURN(
+        void* scales,
+        Zeros((size / StateArray::kCompactGroup + 1) * sizeof(float)));
     return StateArray{codes, dtype, static_cast<float*>(scales)};
   }
 
@@ -90,7 +93,8 @@ absl::Status Time(bool muon, const char* device_name) {
     ASSIGN_OR_RETURN(parameters.emplace_back(), model.Make(rows, columns));
   }
   ASSIGN_OR_RETURN(FusedOptimizer optimizer,
-                   FusedOptimizer::Create(device, muon ? Rule::kMuon : Rule::kAdam, parameters));
+                   FusedOptimizer::Create(
+                       device, muon ? Rule::kMuon : Rule::kAdam, parameters));
   const GroupOptions group = {.weight_decay = 0.01, .nesterov = true};
   const int calls = device.is_host() ? 1 : (muon ? 3 : 20);
   // The median of five rounds, after one that warms up.
@@ -101,7 +105,8 @@ absl::Status Time(bool muon, const char* device_name) {
       RETURN_IF_ERROR(optimizer.Step({.groups = {&group, 1}}));
     }
     RETURN_IF_ERROR(backend->Synchronize(nullptr));
-    if (round > 0) times.push_back(absl::ToDoubleMilliseconds(absl::Now() - start) / calls);
+    if (round > 0)
+      times.push_back(absl::ToDoubleMilliseconds(absl::Now() - start) / calls);
   }
   std::ranges::sort(times);
   std::cout << times[times.size() / 2] << "\n";
@@ -116,7 +121,8 @@ int main(int argc, char** argv) try {
   const absl::Status status =
       rule == "adamw" || rule == "muon"
           ? gpumemd::Time(rule == "muon", argv[2])
-          : absl::InvalidArgumentError("usage: optimizer_bench adamw|muon DEVICE");
+          : absl::InvalidArgumentError(
+                "usage: optimizer_bench adamw|muon DEVICE");
   if (!status.ok()) std::cerr << status << "\n";
   return status.ok() ? 0 : 1;
 } catch (const std::exception& error) {

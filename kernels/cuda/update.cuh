@@ -22,9 +22,8 @@ __device__ __forceinline__ float2 WarpSum(float2 sums) {
 
 // A persistent grid. A block's team does one tile at a time. One more warp, the
 // scout, finds the next tile.
-template <typename Pass, typename Team>
-__global__ void __launch_bounds__(Team::kThreads + kWarpThreads,
-                                  Team::template kBlocksPerSm<Pass>)
+template <typename Pass, typename Team, uint32_t kBlocksPerSm>
+__global__ void __launch_bounds__(Team::kThreads + kWarpThreads, kBlocksPerSm)
     UpdateKernel(const __grid_constant__ Step step) {
   constexpr uint32_t kWarps = Team::kThreads / kWarpThreads;
   // The scout fills the next while some threads still write the last.
@@ -72,8 +71,9 @@ __global__ void __launch_bounds__(Team::kThreads + kWarpThreads,
 
 template <typename Pass, typename Team>
 TileLoop TileLoopOf() {
-  return {UpdateKernel<Pass, Team>, Team::kThreads + kWarpThreads,
-          Team::template kBlocksPerSm<Pass>};
+  constexpr uint32_t kBlocksPerSm = Team::template kBlocksPerSm<Pass>;
+  return {UpdateKernel<Pass, Team, kBlocksPerSm>, Team::kThreads + kWarpThreads,
+          kBlocksPerSm};
 }
 
 }  // namespace gpumemd::kernels::cuda

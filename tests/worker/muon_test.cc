@@ -101,8 +101,8 @@ TEST_P(MuonTest, StoresCompactMomentsThatTheHostCanDecode) {
   const GroupOptions group = {.beta1 = 0, .beta2 = 0};
   Must(Must(FusedOptimizer::Create(device(), Rule::kAdam, {&parameter, 1}))
            .Step({.groups = {&group, 1}}));
-  for (const auto& [array, power] : {std::pair(parameter.first_moment, 1),
-                                     {parameter.second_moment, 2}}) {
+  for (const auto& [array, power] :
+       {std::pair(parameter.first_moment, 1), {parameter.second_moment, 2}}) {
     auto codes = Read<uint8_t>(array.data, kSize);
     auto scales = Read<float>(array.scales, kScales);
     std::vector<float> values(kSize);
@@ -126,7 +126,8 @@ TEST(MuonScheduleTest, KeepsToItsLimitAndListsEachMatrixOnce) {
   for (int trial = 0; trial < 200; ++trial) {
     std::vector<Parameter> parameters(below(60));
     for (Parameter& parameter : parameters) {
-      parameter.matrix = {below(3) * 20, 1 + below(2) * 70, false, below(2) == 1};
+      parameter.matrix = {below(3) * 20, 1 + below(2) * 70, false,
+                          below(2) == 1};
     }
     constexpr uint64_t kLimit = 40000;  // More than any one of them needs.
     const muon::Schedule schedule =

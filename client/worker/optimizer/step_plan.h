@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <memory_resource>
 #include <optional>
 #include <span>
 #include <vector>
@@ -15,14 +16,16 @@
 #include "gpumemd/communicator.h"
 #include "gpumemd/fused_optimizer.h"
 #include "kernels/step.h"
+#include "platform/step_heap.h"
 
 namespace gpumemd {
 
 // A StepInput, checked and copied.
 struct CheckedStep {
   std::vector<kernels::Group> groups;
-  std::vector<GroupOptions> options;          // Those of `groups`, as given.
-  std::vector<kernels::TensorInput> tensors;  // In the tables' order.
+  std::vector<GroupOptions> options;  // Those of `groups`, as given.
+  // In the tables' order.
+  std::pmr::vector<kernels::TensorInput> tensors{StepHeap()};
   std::vector<Communicator> mesh;
   StepInput scalars;  // Its spans are empty.
 };

@@ -7,7 +7,6 @@ it, so a probe looks at the values, on the device and without waiting.
 """
 
 import itertools
-import operator
 import types
 import weakref
 from collections import deque
@@ -17,12 +16,10 @@ from typing import Any
 import torch
 from torch.utils.hooks import unserializable_hook
 
-from gpumemd import _module_zeroing, _shards, _torch
+from gpumemd import _module_zeroing, _shards, _torch, _torch_reader
 from gpumemd._resume import cuda_graphs, optimizers
 from gpumemd._resume.overrides import Override
 from gpumemd.errors import Error
-
-_gradient_of = operator.attrgetter("grad")
 
 
 class _Probe:
@@ -297,7 +294,7 @@ def presence(parameters: Iterable[torch.Tensor]) -> bytes:
 
     An optimizer steps on a gradient that was zeroed in place, and passes over a missing one.
     """
-    return bytes([g is not None and not g.is_sparse for g in map(_gradient_of, parameters)])
+    return _torch_reader.have_dense_gradients(parameters)
 
 
 def restore(parameter: torch.Tensor, present: bool) -> None:

@@ -1,7 +1,5 @@
-#include <dlfcn.h>  // TUNING
 #include <unistd.h>
 
-#include <cstdlib>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -76,25 +74,24 @@ constexpr uint64_t kListBytes =
     uint64_t{MatrixMath::kMaxBatch} * Normalization::kParts * sizeof(double);
 constexpr uint64_t kMostBlocks = kListBytes / (3 * sizeof(void*));
 
-uint32_t Tuned(const char* name, uint32_t usual) {  // TUNING
-  const char* text = getenv(name);
-  return text ? atoi(text) : usual;
-}
-
 // The side of the blocks in which a symmetric product is made, so that those
-// above the diagonal can be left out. 0 if that would not pay.
+// above the diagonal can be left out. 0 if that would not pay for the
+// mirroring. The limits were measured on an H100.
 uint32_t BlockSide(const Product& product) {
-  const uint32_t side = product.result.rows;
-  const uint64_t work = uint64_t{side} * side * product.left.columns();
-  if (side < Tuned("T_SIDE", 768) ||
-      product.left.columns() < Tuned("T_DEPTH", 1024) ||
-      work * product.result.count < uint64_t{1} << 33) {
+  const uint64_t side = product.result.rows;
+  const uint64_t depth = product.left.columns();
+  const uint64_t count = product.result.count;
+  if (side < 768 || depth < 1024 || side * side * depth * count < 1ULL << 33) {
     return 0;
   }
-  for (uint32_t block = Tuned("T_BLOCK", 256); block <= side / 2; block += 64) {
-    const uint64_t across = side / block;
-    const uint64_t blocks = across * (across + 1) / 2 * product.result.count;
-    if (side % block == 0 && blocks <= kMostBlocks) return block;
+  const auto blocks = [&](uint64_t block) {
+    return side / block * (side / block + 1) / 2 * count;
+  };
+  // Large blocks share more of their loads, but a few of them fill the SMs
+  // unevenly.
+  for (uint32_t block = blocks(256) < 160 ? 128 : 256; block <= side / 2;
+       block += 64) {
+    if (side % block == 0 && blocks(block) <= kMostBlocks) return block;
   }
   return 0;
 }
@@ -132,7 +129,6 @@ class CudaMatrixMath final : public MatrixMath {
 
   absl::Status Use(char* scratch, Stream stream) override {
     stream_ = stream;
-    ((int(*)(void*,int))dlsym(dlopen("libcublas.so.13",RTLD_NOW),"cublasSetSmCountTarget"))(handle_, Tuned("T_SMS",0));  // TUNING
     lists_ = scratch + kWorkspaceBytes;
     RETURN_IF_ERROR(Call("use the stream", api_.set_stream, handle_, stream));
     return Call("take its workspace", api_.set_workspace, handle_, scratch,
