@@ -11,7 +11,8 @@ import threading
 import time
 
 import pytest
-from node_harness import FAKE_UUIDS, MIB, PATIENCE, RefusedError, eventually, kill_and_wait
+from admin_harness import run
+from node_harness import FAKE_UUIDS, MIB, PATIENCE, eventually, kill_and_wait
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
 LIVES = ("start", "SIGKILL after a commit", "SIGKILL inside a step")
@@ -247,8 +248,9 @@ def test_without_a_daemon_it_fails_and_says_how_to_start_one(tmp_path, start):
     ],
 )
 def test_refuses_bad_arguments(host_node, arguments, message):
-    with pytest.raises(RefusedError, match=message):
-        host_node.ctl("selftest", *arguments.split())
+    done = run(host_node, "gpumemctl", "selftest", *arguments.split())
+    assert done.returncode == 2
+    assert message in done.stderr
 
 
 def test_tries_eight_fake_gpus_and_each_pair_that_are_peers(eight_gpu_node, start):
