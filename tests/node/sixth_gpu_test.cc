@@ -1,6 +1,9 @@
 // Resume and snapshots on a GPU other than the first. test_eight_gpus.py runs
 // this on the fake driver and runtime, and checks where it makes contexts.
 #include <algorithm>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
 #include <string>
 #include <vector>
 
@@ -13,6 +16,8 @@
 
 namespace gpumemd {
 namespace {
+
+using testing::HasSubstr;
 
 constexpr int64_t kBytes = 300'007;
 
@@ -112,6 +117,60 @@ TEST_F(SixthGpuTest, JobMovesToTheThirdGpu) {
   }
   device_ = Device::Gpu(2);
   ExpectResumesFrom(RunSource::kLive);
+}
+
+// Ends a job after step 3 with its snapshot at step 1, and restarts the daemon
+// without the job's GPU.
+class LostGpuTest : public SixthGpuTest {
+ protected:
+  void LoseGpu() {
+    {
+      ASSERT_OK_AND_ASSIGN(gpumemd::Run run, Resume(options_));
+      ASSERT_OK(run.Begin("after 0"));
+      for (uint64_t step = 1; step <= 3; ++step) {
+        ASSERT_OK(run.BeforeUpdate());
+        Fill(run.tensor(0), step);
+        ASSERT_OK(run.Commit(absl::StrCat("after ", step)));
+        if (step > 1) continue;
+        snapshot::Writer writer;
+        ASSERT_OK(writer.Start(run, file_));
+        ASSERT_OK(writer.Wait());
+      }
+    }
+    daemon_.Kill();
+    std::ofstream(fault_).close();
+    ASSERT_OK(daemon_.Start());
+    device_ = Device::Gpu(2);
+  }
+
+  void TearDown() override { std::filesystem::remove(fault_); }
+
+  // The fake driver's file for the GPU that is this program's cuda:5.
+  const std::string fault_ =
+      absl::StrCat(std::getenv("GPUMEMD_DEVICE_DIR"), "/faulty-1");
+  const std::string file_ = daemon_.directory() + "/job.safetensors";
+  const RunOptions options_ = {.fallbacks = {file_},
+                               .first_fallback_is_own = true,
+                               .host_copies = false};
+};
+
+TEST_F(LostGpuTest, JobWithoutHostCopiesSaysWhatItsSnapshotLacks) {
+  ASSERT_NO_FATAL_FAILURE(LoseGpu());
+  ASSERT_OK_AND_ASSIGN(const gpumemd::Run run, Resume(options_));
+  EXPECT_THAT(daemon_.log(), HasSubstr("POOL_REPLACED"));
+  EXPECT_EQ(run.recovery().source, RunSource::kSnapshot);
+  EXPECT_EQ(run.recovery().state, "after 1");
+  EXPECT_EQ(run.recovery().steps_lost, 2);
+  EXPECT_THAT(run.recovery().lost, HasSubstr("its live pool is gone"));
+  ExpectHolds(run.tensor(0), 1);
+}
+
+TEST_F(LostGpuTest, JobWithoutHostCopiesOrItsSnapshotDoesNotStartAnew) {
+  ASSERT_NO_FATAL_FAILURE(LoseGpu());
+  std::filesystem::remove(file_);
+  const absl::Status status = Resume(options_).status();
+  EXPECT_EQ(status.code(), absl::StatusCode::kDataLoss);
+  EXPECT_THAT(status.message(), HasSubstr("there is no snapshot at"));
 }
 
 }  // namespace

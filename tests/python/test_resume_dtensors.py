@@ -194,6 +194,21 @@ def test_tensor_parallelism_has_the_same_bits(crew, tmp_path):
     crew.run(check_tensor_parallel, tmp_path)
 
 
+def check_local_experts(state, folder):
+    def script(_device):
+        model = nn.Sequential(nn.Linear(9, 7), nn.Linear(7, 7), nn.Linear(7, 1))
+        for layer in (model[0], model[2]):
+            fully_shard(layer, mesh=state["line"])
+        model[1].weight.detach().add_(dist.get_rank())  # Its bias starts the same on all ranks.
+        return script_of(model, "AdamW")
+
+    loops.check(script, "cpu", folder)
+
+
+def test_plain_weights_that_differ_by_rank_come_back_beside_shards(crew, tmp_path):
+    crew.run(check_local_experts, tmp_path)
+
+
 def check_abort(_):
     events, library = [], gpumemd._native.library
     with pytest.MonkeyPatch.context() as patch:
