@@ -103,10 +103,11 @@ def test_buckets_are_sent_while_backward_still_runs():
                 [part.progress() for a in comm._rounds._taking_part for part in a.parts]
             )
         )
-        model.loss(0, 0).backward()
+        for _ in range(2):  # The first pass shows whether backward makes collectives.
+            model.loss(0, 0).backward()
         with optimizer.no_sync():
             model.loss(comm.rank, 0).backward()
-        assert seen == [[(3, 4)], []]
+        assert seen == [[], [(3, 4)], []]
         return model.layers[3].weight.grad
 
     assert not torch.equal(*in_threads(2, body))

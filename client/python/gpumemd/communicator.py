@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import torch
 
 from gpumemd import _native, _torch
-from gpumemd._collectives import abi, averaging, process_group, torch_groups
+from gpumemd._collectives import abi, averaging, interleaving, process_group, torch_groups
 from gpumemd._collectives.buckets import Settings
-from gpumemd._collectives.group import Group
+from gpumemd._collectives.group import Group, members_of
 from gpumemd._collectives.native import NativeCommunicator, resolve_device
 from gpumemd._collectives.rendezvous import join, whole_number
 from gpumemd._native import library
@@ -137,6 +137,7 @@ class Communicator(Group):
     def barrier(self) -> None:
         """Returns once every rank has come here and finished the work on its current stream."""
         device = self._gpu or _CPU
+        self._before_call()
         call = abi.Collective(abi.BARRIER, stream=_torch.current_stream(device))
         library.gpumemd_communicator_run(self._on(device), ctypes.byref(call))
 
@@ -167,6 +168,7 @@ class Communicator(Group):
         library.gpumemd_communicator_status(self._host)
         if averaging.changes_nothing(self) and not zero_fill:
             return
+        self._before_call()
         owner = model if isinstance(model, torch.nn.Module) else self
         averager = self._averagers.setdefault(owner, averaging.Averager())
         averager.plan(self, averaging.with_gradients(named))
@@ -204,6 +206,10 @@ class Communicator(Group):
             self._gpu = device
         return bound
 
+    def _before_call(self, pairwise: bool = False) -> None:
+        if self.size > 1 and interleaving.is_watching():
+            interleaving.before_collective(members_of(self), pairwise)
+
     def _peer(self, rank: int) -> int:
         if not 0 <= whole_number(rank, "the peer") < self.size:
             raise InvalidArgumentError(
@@ -230,6 +236,7 @@ class Communicator(Group):
     def _run(
         self, kind: int, send: torch.Tensor, receive: torch.Tensor, count: int, **details: int
     ) -> None:
+        self._before_call(pairwise=kind == abi.SEND_RECEIVE)
         native = self._on(resolve_device(send.device))
         dtype = send.dtype
         if dtype.is_complex:

@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
-from gpumemd import _torch
-from gpumemd._collectives import batch_norms
+from gpumemd import _tensor_hooks, _torch
+from gpumemd._collectives import batch_norms, interleaving
 from gpumemd._collectives.buckets import Buckets, gradient_dtype
+from gpumemd._collectives.group import members_of
 from gpumemd.errors import Error, InvalidArgumentError
 
 Named = list[tuple[str, torch.Tensor]]
@@ -148,17 +149,23 @@ class Rounds:
     """A communicator's averaging during backward.
 
     Each round takes in all its BackwardSyncs in one order, so that ranks may differ in which of
-    them got gradients. Only the largest overlaps with backward, and the rest follow it.
+    them got gradients. Only the largest overlaps with backward, and the rest follow it. The first
+    round overlaps with nothing, since backward may turn out to make collectives of its own.
     """
 
     def __init__(self) -> None:
         self._members: list[weakref.ref[BackwardSync]] = []
         self._taking_part: list[Averager] = []
         self._overlapping: Averager | None = None
+        self._started: list[BackwardSync] | None = None  # In this backward pass.
+        self._watch: interleaving.Watch | None = None
+        self._is_first = True
         # Autograd's hold on the round's last step. It is dead if that backward pass failed.
         self._pending: Callable[[], object] | None = None
 
-    def enrol(self, member: "BackwardSync") -> None:
+    def enrol(self, member: "BackwardSync", comm: Any) -> None:
+        if self._watch is None and comm.size > 1:
+            self._watch = interleaving.Watch(comm._host, members_of(comm), self._complete_early)
         if self._living():
             gc.collect()  # Or one that only a cycle holds might leave each rank at another time.
         self._members = [weakref.ref(each) for each in (*self._living(), member)]
@@ -167,16 +174,40 @@ class Rounds:
         return [member for reference in self._members if (member := reference())]
 
     def on_gradient(self, member: "BackwardSync", parameter: torch.Tensor) -> None:
-        if self._pending is None or self._pending() is None:
-            if any(each.is_beside_batch_norms(parameter.device) for each in self._living()):
-                self._overlapping = None
-                self._after_backward(functools.partial(self.run_now, member))
-            else:
-                self._after_backward(functools.partial(self._finish, self._start(member)))
+        if self._enter_backward(member) and self._may_start_early(parameter.device):
+            self._started = self._start(member)
         if self._overlapping is member.averager and (
             place := member.averager.places.get(id(parameter))
         ):
             place[0].ready(place[1])
+
+    def _enter_backward(self, member: "BackwardSync") -> bool:
+        """Has this backward pass end with a round. Returns False if it does so already."""
+        if self._pending is not None and self._pending() is not None:
+            return False
+        self._started = self._overlapping = None
+        self._after_backward(functools.partial(self._complete, member))
+        return True
+
+    def _may_start_early(self, device: torch.device) -> bool:
+        if self._watch is not None and (self._is_first or self._watch.buckets_wait):
+            return False
+        living = self._living()
+        return any(each.overlap for each in living) and not any(
+            each.is_beside_batch_norms(device) for each in living
+        )
+
+    def _complete_early(self) -> None:
+        """A second round at the end of backward averages what has been added meanwhile."""
+        enabled = [each for each in self._living() if each.enabled]
+        if enabled and not self._is_first and any(each.overlap for each in self._living()):
+            self._enter_backward(enabled[0])
+            pending = self._pending
+            self._complete(enabled[0])
+            self._pending = pending
+
+    def _complete(self, member: "BackwardSync") -> None:
+        self._finish(self._start(member) if self._started is None else self._started)
 
     def run_now(self, member: "BackwardSync") -> None:
         self._finish(self._start(member))
@@ -185,8 +216,9 @@ class Rounds:
         for averager in self._taking_part:  # Of a round that was never finished.
             for part in averager.parts:
                 part.cancel()
-        self._taking_part, self._pending = [], None
-        sizes = {each: each.plan() for each in self._living() if each.enabled or each is asking}
+        self._taking_part = []
+        with interleaving.own_calls():
+            sizes = {each: each.plan() for each in self._living() if each.enabled or each is asking}
         members = sorted(filter(sizes.get, sizes), key=sizes.__getitem__, reverse=True)
         self._taking_part = [member.averager for member in members]
         self._overlapping = members[0].averager if members and members[0].overlap else None
@@ -214,7 +246,8 @@ class Rounds:
     def _finish(self, members: list["BackwardSync"]) -> None:
         for member in members:
             member.finish()
-        self._taking_part, self._overlapping, self._pending = [], None, None
+        self._taking_part, self._is_first = [], False
+        self._overlapping = self._started = self._pending = None
 
 
 class BackwardSync:
@@ -233,7 +266,7 @@ class BackwardSync:
         self._only_accumulated = False  # Whether the last backward pass ran inside no_sync.
         self._has_batch_norms: bool | None = None
         self.ran_backward = False
-        comm._rounds.enrol(self)
+        comm._rounds.enrol(self, comm)
         weakref.finalize(self, _remove_hooks, self._hooks).atexit = False
 
     def adopt_parameters(self) -> Named:
@@ -258,9 +291,8 @@ class BackwardSync:
             if method := on_gradient():
                 method(parameter)
 
-        trained = tensor.requires_grad
-        handle = tensor.requires_grad_().register_post_accumulate_grad_hook(hook)
-        self._hooks[id(tensor)] = tensor.requires_grad_(trained), handle
+        with _tensor_hooks.hookable(tensor):
+            self._hooks[id(tensor)] = tensor, tensor.register_post_accumulate_grad_hook(hook)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:

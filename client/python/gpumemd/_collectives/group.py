@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gpumemd import _native
-from gpumemd._collectives import process_group
+from gpumemd._collectives import interleaving, process_group
 from gpumemd._collectives.native import NativeCommunicator, resolve_device
 from gpumemd._native import library
 
@@ -35,6 +35,14 @@ def native_communicator(group: Any, device: Any) -> NativeCommunicator:
     if group is None:
         group = process_group.default_group()
     return _alone(device) if group is None else process_group.shared(group).on(device)
+
+
+def members_of(group: Any) -> interleaving.Members:
+    """Of what `native_communicator` takes."""
+    if isinstance(group, Group):
+        lender = process_group.lender_of(group._host)
+        return group._host if lender is None else interleaving.ranks_of(lender)
+    return interleaving.ranks_of(process_group.default_group() if group is None else group)
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from gpumemd import _native
-from gpumemd._collectives import abi, torch_groups
+from gpumemd._collectives import abi, interleaving, torch_groups
 from gpumemd._collectives.native import NativeCommunicator
 from gpumemd._collectives.raw_memory import view_bytes
 from gpumemd._native import library
@@ -96,7 +96,7 @@ class _Lent:
                 stream = torch.cuda.ExternalStream(call.stream, device)  # type: ignore[no-untyped-call, unused-ignore]
             scope = torch.cuda.stream(stream)
         carrier = self.carrier(device)
-        with scope, torch.no_grad():
+        with scope, torch.no_grad(), interleaving.own_calls():
             if call.kind == abi.BARRIER:
                 token = torch.zeros(1, device=carrier)
                 dist.all_reduce(token, group=self.group())
