@@ -243,7 +243,7 @@ def test_nested_backward_passes_make_one_round(monkeypatch):
             for layer in layers:
                 x = checkpoint(layer, x, use_reentrant=True)
             x.sum().backward()
-            assert all(p.grad is None for p in optimizer.parameters())
+            assert not any(map(cases.has_values, optimizer.parameters()))
 
     in_threads(2, body)
     assert len(rounds) == 2 * 2

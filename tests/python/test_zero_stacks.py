@@ -79,9 +79,9 @@ def pytorchs_clipping_is_refused(comm, device):
     assert other[0].grad.tolist() == [0.25] * 4
 
 
-def a_spike_that_is_dropped_by_hand_is_refused(comm, device):
+def test_a_lone_rank_refuses_new_gradients_after_a_clip(device):
     model = ones(device, 4)
-    optimizer = DistributedFusedAdam(model.parameters(), lr=0.1, process_group=comm)
+    optimizer = DistributedFusedAdam(model.parameters(), lr=0.1)
 
     def norm_after_backward(factor):
         (factor * model[0]).sum().backward()
@@ -95,10 +95,6 @@ def a_spike_that_is_dropped_by_hand_is_refused(comm, device):
     assert norm_after_backward(1) == 2
     optimizer.step()
     assert model[0].tolist() == pytest.approx([0.9] * 4)
-
-
-def test_a_lone_rank_refuses_new_gradients_after_a_clip(device):
-    a_spike_that_is_dropped_by_hand_is_refused(None, device)
 
 
 def test_zero_grad_is_heard_beside_another_librarys_wrapper():
@@ -205,7 +201,6 @@ def test_pytorchs_batch_norms_and_their_subclasses_are_found_too():
 
 CASES = [
     pytorchs_clipping_is_refused,
-    a_spike_that_is_dropped_by_hand_is_refused,
     a_modules_zero_grad_discards_reduced_gradients,
     two_sharded_optimizers_may_be_reached_in_any_order,
     averaging_waits_for_batch_norms,

@@ -44,6 +44,11 @@ def gradient(p, *seeds):
     return (torch.randint(-8, 9, p.shape, generator=generator(p.numel(), *seeds)) / 8).to(p)
 
 
+def has_values(p):
+    """Whether its `grad` takes memory."""
+    return p.grad is not None and p.grad.data_ptr() != 0
+
+
 def backward(ps, rank, step, scale=lambda loss: loss):
     scale(sum((p * gradient(p, rank, step)).sum().float() for p in ps)).backward()
 
@@ -125,7 +130,7 @@ def a_model_trains_as_with_pytorch_on_the_whole_batch(comm, device):
         nn.functional.mse_loss(ours(x[comm.rank]), y[comm.rank]).backward()
         nn.functional.mse_loss(theirs(x.flatten(0, 1)), y.flatten(0, 1)).backward()
         if comm.size > 1:
-            assert all(p.grad is None for p in ours.parameters())
+            assert not any(map(has_values, ours.parameters()))
         norm = nn.utils.clip_grad_norm_(theirs.parameters(), 0.1)
         assert_close(optimizers[0].clip_grad_norm(0.1), norm)
         assert optimizers[0].grad_norm().item() == pytest.approx(0.1, rel=1e-4)
@@ -147,11 +152,11 @@ def gradients_accumulate_in_every_way(comm, device):
             else:
                 with sharded.no_sync(greedy_grad_copy=greedy):
                     backward(ours, comm.rank, 10 + step)
-                assert (ours[0].grad is None) == (greedy and (step > 0 or comm.size > 1))
+                assert (not has_values(ours[0])) == (greedy and (step > 0 or comm.size > 1))
             backward(ours[1:], comm.rank, step)
             if step:
                 sharded.grad_sync()
-                assert contiguous or comm.size == 1 or all(p.grad is None for p in ours)
+                assert contiguous or comm.size == 1 or not any(map(has_values, ours))
             sharded.step()
             whole.zero_grad()
             for rank in range(comm.size):
@@ -447,9 +452,8 @@ def mistakes_raise_on_every_rank(comm, device):
     optimizer = summing(comm, ps)
     optimizer.init_params()
     backward(ps, 0, 0, scaler.scale)
-    scaler.unscale_(optimizer)
     with pytest.raises(gpumemd.Error, match="unscale_grads"):
-        optimizer.step(grad_scaler=scaler)
+        scaler.unscale_(optimizer)
 
 
 def batch_norms_share_the_group_with_a_head_that_one_rank_skips(comm, device):

@@ -21,6 +21,7 @@ from gpumemd import _module_zeroing, _shards, _torch
 from gpumemd._resume import cuda_graphs, optimizers
 from gpumemd._resume.overrides import Override
 from gpumemd.errors import Error
+from gpumemd.optimizers._zero.stand_ins import ShardedGradient
 
 _gradient_of = operator.attrgetter("grad")
 
@@ -297,7 +298,8 @@ def presence(parameters: Iterable[torch.Tensor]) -> bytes:
 
     An optimizer steps on a gradient that was zeroed in place, and passes over a missing one.
     """
-    return bytes([g is not None and not g.is_sparse for g in map(_gradient_of, parameters)])
+    absent = type(None), ShardedGradient
+    return bytes([type(g) not in absent and not g.is_sparse for g in map(_gradient_of, parameters)])
 
 
 def restore(parameter: torch.Tensor, present: bool) -> None:

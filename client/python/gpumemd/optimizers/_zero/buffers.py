@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from gpumemd._collectives import interleaving
 from gpumemd.optimizers._zero import abi
 from gpumemd.pool import open_pool
 from gpumemd.registration import register_mem_pool
@@ -40,8 +41,9 @@ class Buffers:
 
     def register(self, groups: Sequence[Any]) -> None:
         if self.pool is not None:
-            for group in groups:
-                register_mem_pool(self.pool, group)
+            with interleaving.own_calls():
+                for group in groups:
+                    register_mem_pool(self.pool, group)
 
     def view(self, name: str, address: int, like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """With a storage of its own, so that saving it does not save the whole buffer."""

@@ -19,8 +19,10 @@ from gpumemd.errors import Error
 _owners: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call, unused-ignore]
 
 
-def claim(parameters: Iterable[torch.Tensor], optimizer: Any) -> None:
+def claim(parameters: list[torch.Tensor], optimizer: Any) -> None:
     _wrap_pytorch()
+    for earlier in _owners_of(parameters):
+        earlier._stand_ins.withdraw()
     _owners.update(dict.fromkeys(parameters, weakref.ref(optimizer)))
 
 
@@ -46,7 +48,8 @@ def require_true_gradients(parameters: Iterable[torch.Tensor]) -> None:
 
 def _before_module_zeroes(module: torch.nn.Module, _set_to_none: bool) -> None:
     for owner, owned in _owners_of(module.parameters()).items():
-        owner._discard_gradients(owned)
+        with owner._stand_ins.withdrawn():
+            owner._discard_gradients(owned)
 
 
 @functools.cache

@@ -7,26 +7,39 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gpumemd import _tensor_hooks
+
 _watchers: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call, unused-ignore]
 
 
-def watch(parameter: torch.Tensor, method: Callable[[torch.Tensor], None] | None) -> None:
-    """Replaces the parameter's watcher, since an earlier optimizer would take its gradients."""
-    if parameter in _watchers:
-        _watchers.pop(parameter).remove()
-    if method is None:
-        return
-    reference = weakref.WeakMethod(method)
+def watch(
+    parameter: torch.Tensor,
+    before: Callable[[], None],
+    after: Callable[[torch.Tensor], None] | None,
+) -> None:
+    """Calls two methods around each addition to `grad`; with no `after`, neither.
 
-    def hook(tensor: torch.Tensor) -> None:
-        if (alive := reference()) is not None:
+    It replaces the parameter's watcher, since an earlier optimizer would take its gradients.
+    """
+    for handle in _watchers.pop(parameter, ()):
+        handle.remove()
+    if after is None:
+        return
+    first, second = weakref.WeakMethod(before), weakref.WeakMethod(after)
+
+    def before_sum(_gradient: torch.Tensor) -> None:
+        if (alive := first()) is not None:
+            alive()
+
+    def after_sum(tensor: torch.Tensor) -> None:
+        if (alive := second()) is not None:
             alive(tensor)
 
-    # PyTorch hooks only a tensor that requires a gradient, and keeps the hook if it is frozen.
-    required = parameter.requires_grad
-    handle = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call, unused-ignore]
-    parameter.requires_grad_(required)
-    _watchers[parameter] = handle
+    with _tensor_hooks.hookable(parameter) as hooked:
+        _watchers[parameter] = (
+            hooked.register_hook(_tensor_hooks.left_out_of_pickles(before_sum)),
+            hooked.register_post_accumulate_grad_hook(after_sum),
+        )
 
 
 def after_backward(callback: Callable[[], None]) -> None:

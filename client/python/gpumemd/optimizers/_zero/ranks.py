@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from gpumemd import _native, _torch
-from gpumemd._collectives import abi, batch_norms
-from gpumemd._collectives.group import native_communicator
+from gpumemd._collectives import abi, batch_norms, interleaving
+from gpumemd._collectives.group import members_of, native_communicator
 from gpumemd._native import library
 from gpumemd.errors import InvalidArgumentError
 
@@ -29,6 +29,8 @@ class Grid:
                 f"{self.shards.size} of distributed_process_group times the {self.replica_count} "
                 "of redundant_process_group; make the groups a grid"
             )
+        self._members = members_of(everyone)
+        self._watch: interleaving.Watch | None = None
         self._has_batch_norms: bool | None = None
         # The sharded optimizers that use this communicator, oldest first.
         self._enrolled = vars(self.everyone).setdefault("sharded", weakref.WeakKeyDictionary())
@@ -37,6 +39,10 @@ class Grid:
         """Call it whenever the optimizer has new parameters."""
         self._has_batch_norms = None
         self._enrolled.setdefault(optimizer)
+        if self._watch is None:
+            self._watch = interleaving.Watch(
+                self.everyone, self._members, optimizer._complete_round_early
+            )
 
     def optimizers(self) -> list[Any]:
         """Those that share the group, in the order in which every rank ends their rounds."""
@@ -44,6 +50,11 @@ class Grid:
 
     def may_overlap(self, optimizer: Any, parameters: Iterable[torch.Tensor]) -> bool:
         """Whether its buckets may be sent during backward, where no other collective can be."""
+        waits = self._watch is not None and self._watch.buckets_wait
+        return not waits and self.any_may_overlap(optimizer, parameters)
+
+    def any_may_overlap(self, optimizer: Any, parameters: Iterable[torch.Tensor]) -> bool:
+        """The same for any rank. The answer is the same on all."""
         if self._has_batch_norms is None:
             self._has_batch_norms = batch_norms.are_among(parameters)
         groups = (self.everyone, self.shards, self.replicas)
