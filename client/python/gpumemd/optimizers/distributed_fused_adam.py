@@ -25,6 +25,7 @@ from gpumemd.optimizers._zero.shards import (
     plan_slices,
     warn_of_separate_weights,
 )
+from gpumemd.optimizers._zero.stand_ins import StandIns
 from gpumemd.optimizers._zero.step import Scaling, zero_dropped
 from gpumemd.optimizers.base import CheckingOptimizer, check_group, checked_max_norm
 from gpumemd.optimizers.rules import take_decay_kind, with_decay_kind
@@ -37,7 +38,7 @@ _Parameters = torch.Tensor | Iterable[torch.Tensor]
 class DistributedFusedAdam(CheckingOptimizer):
     """FusedAdam, where each rank keeps and updates a shard. It takes the place of DDP.
 
-    Backward reduce-scatters the gradients, and leaves `grad` None; so clip and unscale with this
+    Backward reduce-scatters the gradients, so `grad` has no values; clip and unscale with this
     class's methods. All ranks must make the same calls. A group is a torch process group or a
     gpumemd Communicator. docs/zero.md describes the options, which are Apex's.
     """
@@ -118,7 +119,8 @@ class DistributedFusedAdam(CheckingOptimizer):
         self._masks: dict[torch.Tensor, torch.Tensor] = {}
         self._closes_bucket = False
         self._took_gradients = False
-        self._discarded: set[torch.Tensor] = set()  # By Module.zero_grad, of those that it took.
+        self._discarded: set[torch.Tensor] = set()  # By the script, of those that it took.
+        self._stand_ins = StandIns(self)
         self._in_backward = False
         self._owes_round = False  # After no_sync, whichever ranks made gradients in it.
         self._lent_views = False
@@ -287,7 +289,8 @@ class DistributedFusedAdam(CheckingOptimizer):
 
     def grad_sync(self) -> None:
         """Reduces the gradients that backward has not."""
-        self._collect(always=bool(self._options.contiguous_gradients))
+        with self._stand_ins.withdrawn():
+            self._collect(always=bool(self._options.contiguous_gradients))
 
     def param_sync(self) -> None:
         """Makes the current stream wait for all the parameters that are being gathered."""
@@ -321,7 +324,8 @@ class DistributedFusedAdam(CheckingOptimizer):
 
         That step looks for overflow, so the flag returned here is 0.
         """
-        self._scaling.unscale(self, args[0] if args else inv_scale, grad_scaler)
+        with self._stand_ins.withdrawn():
+            self._scaling.unscale(self, args[0] if args else inv_scale, grad_scaler)
         return {self.device: torch.zeros(1, dtype=torch.float32, device=self.device)}
 
     def step(self, closure: Callable[[], Any] | None = None, *, grad_scaler: Any = None) -> Any:
@@ -329,6 +333,7 @@ class DistributedFusedAdam(CheckingOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._stand_ins.withdraw()
         if grad_scaler is not None and grad_scaler.is_enabled():
             self._scaling.take_over(self, grad_scaler, self._took_gradients)
         shards, _held = self._collect()
@@ -336,6 +341,7 @@ class DistributedFusedAdam(CheckingOptimizer):
         if (scale := self._scaling.loss_scale) is not None:
             shards.unscale_lent(self._scaling.report, scale)
         self._scaling.reset()
+        self._stand_ins.forget()
         self._took_gradients = False
         return loss
 
@@ -596,10 +602,11 @@ class DistributedFusedAdam(CheckingOptimizer):
     def _forget_gradients(self) -> None:
         self._took_gradients = self._in_backward = self._owes_round = False
         self._discarded.clear()
+        self._stand_ins.forget()
         self._scaling.reset()
 
     def _discard_gradients(self, parameters: list[torch.Tensor]) -> None:
-        """For Module.zero_grad. Reduced gradients go once all their modules have been zeroed."""
+        """For Module.zero_grad and `grad = None`. Reduced gradients go once all are discarded."""
         if not (self._took_gradients or self._scaling.is_pending):
             return
         self._discarded.update(p for p in parameters if p.requires_grad)
@@ -611,9 +618,9 @@ class DistributedFusedAdam(CheckingOptimizer):
     def _require_none_discarded(self) -> None:
         if self._discarded and self._took_gradients:
             raise Error(
-                "a module's zero_grad() covered only some of the gradients that this optimizer has "
-                "reduced, and it can discard only all of them; call the optimizer's zero_grad(), "
-                "or give that module an optimizer of its own"
+                "a module's zero_grad(), or an assignment to `grad`, covered only some of the "
+                "gradients that this optimizer has reduced, and it can discard only all of them; "
+                "call the optimizer's zero_grad(), or give those parameters their own optimizer"
             )
         self._discarded.clear()
 
@@ -629,8 +636,9 @@ class DistributedFusedAdam(CheckingOptimizer):
         if norm_type != 2:
             raise InvalidArgumentError(f"norm_type is {norm_type}; sharded gradients have only 2")
         only = None if parameters is None else self._own(parameters)
-        shards, _held = self._collect()
-        return shards.squared_norm(self._scaling.for_norm(), only)
+        with self._stand_ins.withdrawn():
+            shards, _held = self._collect()
+            return shards.squared_norm(self._scaling.for_norm(), only)
 
     def _own(self, parameters: _Parameters) -> list[torch.Tensor]:
         given = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
@@ -661,7 +669,8 @@ class DistributedFusedAdam(CheckingOptimizer):
         """Hooks those that are not frozen: by default, those that require a gradient."""
         for p in parameters:
             trained = p.requires_grad if frozen is None else p not in frozen
-            hooks.watch(p, self._on_gradient if trained and not self._lends() else None)
+            watcher = self._on_gradient if trained and not self._lends() else None
+            hooks.watch(p, self._stand_ins.before_gradient, watcher)
             if not trained:
                 self._frozen.append(p)
         self._listed = None
@@ -675,13 +684,13 @@ class DistributedFusedAdam(CheckingOptimizer):
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
         shards = self._shards
+        self._stand_ins.note_gradient(parameter)
         self._require_none_discarded()
         self._scaling.require_unclipped()
         self._scaling.squared_norm = None
         reduces = self.overlap_grad_sync and self.process_group_size > 1
-        if reduces and not self._in_backward:
-            self._in_backward = True
-            hooks.after_backward(self._end_rounds)
+        if reduces:
+            self._enter_backward()
         if shards is None:
             self._arrivals.setdefault(parameter)
             self._listed = None
@@ -695,6 +704,20 @@ class DistributedFusedAdam(CheckingOptimizer):
             self._took_gradients = True
         elif self._options.contiguous_gradients:
             shards.accumulate_gradients([])  # Its `grad` may be a view of the buffer.
+
+    def _enter_backward(self) -> None:
+        if not self._in_backward:
+            self._in_backward = True
+            hooks.after_backward(self._end_rounds)
+
+    def _complete_round_early(self) -> None:
+        """Before a collective of the script's. The gradients that follow get a second round."""
+        shards, grid = self._shards, self._ranks()
+        if shards and self.overlap_grad_sync and grid.any_may_overlap(self, shards.parameters):
+            self._stand_ins.before_gradient()
+            self._enter_backward()
+            shards.reduce_gradients([])
+            shards.finish_gradients()
 
     def _end_rounds(self) -> None:
         """Ranks may have reached the group's optimizers in different orders."""
