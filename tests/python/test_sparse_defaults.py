@@ -118,7 +118,6 @@ def test_a_whole_pruned_model_loads_with_only_its_own_classes_allowed():
     torch.save(model, file := io.BytesIO())
     with torch.serialization.safe_globals([type(module) for module in model.modules()]):
         model = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    ASP.init_model_for_pruning(model)
     train(model, torch.optim.AdamW(model.parameters()))
     assert keeps_its_masks(model)
 

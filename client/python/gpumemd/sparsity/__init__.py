@@ -1,5 +1,6 @@
 """2:4 sparsity, from a trained model to faster inference."""
 
+from gpumemd.sparsity import _guards
 from gpumemd.sparsity._asp import ASP
 from gpumemd.sparsity._compressed import Compressed, compress
 from gpumemd.sparsity._export import load_compressed, save_compressed
@@ -22,3 +23,5 @@ __all__ = [
     "save_compressed",
     "search_channel_order",
 ]
+
+_guards.guard_all_modules()

@@ -10,7 +10,8 @@ from torch import nn
 
 from gpumemd import _log
 from gpumemd.errors import Error, InvalidArgumentError
-from gpumemd.sparsity import _analysis, _calls, _census, _layers, _masks, _optimizers
+from gpumemd.optimizers._zero.stand_ins import ShardedGradient
+from gpumemd.sparsity import _analysis, _calls, _census, _guards, _layers, _masks, _optimizers
 from gpumemd.sparsity._layers import Layer
 from gpumemd.sparsity._permute import Permutation
 from gpumemd.sparsity._report import LayerReport, Report
@@ -115,6 +116,11 @@ class _Pruning:
         self, model: nn.Module, settings: SearchSettings, inputs: Any, group: Any
     ) -> Report:
         _finish_steps(model)
+        if any(isinstance(p.grad, ShardedGradient) for p in model.parameters()):
+            raise Error(
+                "a DistributedFusedAdam holds gradients of the model as it is now; prune after the "
+                "optimizer's step() or zero_grad()"
+            )
         for layer in self.layers:
             _calls.require_weight(layer.weight, repr(layer.name))
             if not layer.weight.isfinite().all():
@@ -222,7 +228,8 @@ class ASP:
         ).choose()
         for layer in layers:
             layer.add_buffers(allow_recompute_mask)
-        _optimizers.watch_all_optimizers()
+            for module, _ in layer.places():
+                _guards.guard(module)
         _layers.exempt_from_broadcast(model)
         if not layers and verbosity >= 1:
             _log.warning(f"no layer of this model can be pruned\n{report}")
@@ -235,7 +242,7 @@ class ASP:
     def init_optimizer_for_pruning(cls, optimizer: torch.optim.Optimizer) -> None:
         """Applies the masks to its state now, and checks that it trains an initialised model.
 
-        Any optimizer keeps the masks from its first step on, with or without this call.
+        Any optimizer keeps the masks without this call too, but backward then masks the gradients.
         """
         if not hasattr(optimizer, "register_step_pre_hook"):
             raise TypeError(f"{type(optimizer).__name__} is no torch.optim.Optimizer")
@@ -247,6 +254,7 @@ class ASP:
             )
         if _optimizers.runs_hooks(optimizer):
             _optimizers.masking_of(optimizer).synchronize(optimizer)
+            _optimizers.note_given(optimizer)
 
     @classmethod
     def compute_sparse_masks(

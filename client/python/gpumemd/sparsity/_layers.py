@@ -66,7 +66,10 @@ generation = 0
 
 
 class _Enrolment:
-    """An attribute of each module that has masks, by which a deep copy of it is known too."""
+    """An attribute of each module that has masks, by which a deep copy of it is known too.
+
+    A parametrized module is copied without a call of `__setstate__`.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         global generation  # noqa: PLW0603
@@ -81,6 +84,11 @@ class _Enrolment:
     def __reduce__(self) -> Any:
         # A pickled model needs no gpumemd, and nothing that torch.load refuses by default.
         return OrderedDict, ()
+
+
+def enrol(module: nn.Module) -> None:
+    """For a module that has masks, and may have new weights."""
+    vars(module)["_gpumemd_masks"] = _Enrolment(module)
 
 
 def masked_modules() -> list[nn.Module]:
@@ -127,7 +135,6 @@ class Layer:
         mask = torch.ones_like(self.weight, dtype=torch.bool)
         stash = torch.zeros_like(self.weight, device="cpu") if recompute else None
         for module, key in self.places():
-            vars(module)["_gpumemd_masks"] = _Enrolment(module)
             # A copy of a pruned model has its buffers already.
             if mask_key(key) not in module._buffers:
                 module.register_buffer(mask_key(key), mask)

@@ -17,6 +17,7 @@ from gpumemd.sparsity import _layers, _masks
 _maskings: "weakref.WeakKeyDictionary[Any, weakref.ref[Masking]]" = weakref.WeakKeyDictionary()
 # For the others, the result of _extent when they were last found to train no masked weight.
 _unmasked: "weakref.WeakKeyDictionary[Any, tuple[int, int]]" = weakref.WeakKeyDictionary()
+_given: "weakref.WeakSet[Any]" = weakref.WeakSet()  # To init_optimizer_for_pruning.
 
 
 def trained_by(optimizer: Any) -> set[torch.Tensor]:
@@ -38,6 +39,29 @@ def masking_of(optimizer: Any) -> "Masking":
         masking = Masking(optimizer)
         _maskings[optimizer] = weakref.ref(masking)
     return masking
+
+
+def note_given(optimizer: Any) -> None:
+    _given.add(optimizer)
+
+
+def given_weights() -> set[int]:
+    """During backward, the ids of the weights whose optimizers the script has given to ASP.
+
+    An optimizer may lose its weights, as DeepSpeed replaces them by copies.
+    """
+    return _given_weights(torch._C._current_graph_task_id())
+
+
+@functools.lru_cache(1)
+def _given_weights(_backward: int) -> set[int]:
+    return {id(weight) for optimizer in _given for weight in trained_by(optimizer)}
+
+
+def steps_on(weight: torch.Tensor) -> int:
+    """How many steps the living optimizers that keep its mask have taken."""
+    maskings = filter(None, (reference() for reference in _maskings.values()))
+    return sum(masking.steps for masking in maskings if masking.covers(weight))
 
 
 def masked_optimizers(model: nn.Module) -> list[Any]:
@@ -166,10 +190,14 @@ class Masking:
         # These keep the modules for as long as the optimizer may step their weights.
         self._places: dict[torch.Tensor, tuple[nn.Module, str]] = {}
         self._seen: dict[torch.Tensor, tuple[Any, ...]] = {}
+        self.steps = 0
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_load_state_dict_post_hook(self._after_load)
         if not self._fused:
             optimizer.register_step_post_hook(self._after_step)
+
+    def covers(self, weight: torch.Tensor) -> bool:
+        return weight in self._places
 
     def _mask_of(self, weight: torch.Tensor) -> torch.Tensor:
         module, name = self._places[weight]
@@ -234,6 +262,7 @@ class Masking:
         self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         self.synchronize(optimizer)
+        self.steps += 1
         if self._fused:
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
