@@ -111,6 +111,18 @@ def test_calls_on_the_same_torch_group(crew, device, tmp_path, kind, first, all_
     crew.run(in_a_group, 2, tmp_path / "store", device, *case)
 
 
+def compiled(comm, device):
+    def all_reduce(x):
+        dist.barrier()  # It breaks the graph.
+        return through_torch(x)
+
+    trains_as_one_process(comm, device, "averaged", 2, torch.compile(all_reduce, backend="eager"))
+
+
+def test_calls_from_compiled_code(crew, device, tmp_path):
+    crew.run(in_a_group, 2, tmp_path / "store", device, compiled)
+
+
 def beside_another_group(comm, device, kind):
     other = dist.new_group()
 

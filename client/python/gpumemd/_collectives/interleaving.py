@@ -30,6 +30,7 @@ _PAIRWISE = ("send", "recv_", "recv_any_source_")
 # In the order of their making, which all ranks share.
 _watches: list["weakref.ref[Watch]"] = []
 _thread = threading.local()
+_intercepting = threading.Lock()  # PyTorch refuses a second registration.
 
 
 class Watch:
@@ -46,7 +47,8 @@ class Watch:
         self.buckets_wait = False
         self._wait_on_all_ranks = False
         if group.size > 1:
-            _intercept_pytorch()
+            with _intercepting:
+                _intercept_pytorch()
             _watches.append(weakref.ref(self, _watches.remove))
 
     def _is_concerned(self, other: Members) -> bool:
@@ -140,6 +142,7 @@ def _intercept_pytorch() -> object:
 def _kernel(operator: Any, place: int, pairwise: bool) -> Callable[..., Any]:
     keys = torch._C.DispatchKey
 
+    @_torch.not_compiled
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         if is_watching() and not keyset.has(keys.Meta):
             before_collective(ranks_of(dist.ProcessGroup.unbox(args[place])), pairwise)

@@ -28,6 +28,7 @@ class _Guard:
         self.place = weakref.ref(module), key
         self._passes = self._steps = 0
 
+    @_torch.not_compiled
     def __call__(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
         module, key = self.place[0](), self.place[1]
         if module is None or gradient is None:

@@ -42,7 +42,7 @@ class ShardedGradient(torch.Tensor):
             return args[0]
         raise Error(
             "a DistributedFusedAdam has divided this gradient among the ranks, so `grad` cannot be "
-            f"read or changed (here by {func}); use the optimizer's clip_grad_norm, grad_norm or "
+            f"read or changed (here by {func}); use its clip_grad_norm, grad_norm or "
             "unscale_grads, or change the gradient in a hook from Tensor.register_hook"
         )
 
