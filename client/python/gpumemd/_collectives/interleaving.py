@@ -127,7 +127,7 @@ def _intercept_pytorch() -> object:
 
     The result must be kept, since it owns the registrations.
     """
-    kernels = torch.library.Library("c10d", "IMPL")
+    kernels: Any = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call, unused-ignore]
     for qualified in torch._C._dispatch_get_all_op_names():
         space, _, name = qualified.partition("::")
         if space == "c10d" and "." not in name:
