@@ -38,7 +38,7 @@ def by_hand(model, loss, _optimizer):
     for _ in range(5):
         model.zero_grad()
         loss().backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01) > 0.01
         for p, momentum in zip(model.parameters(), momenta, strict=True):
             p.data -= 0.1 * momentum.mul_(0.9).add_(p.grad + 0.01 * p.data)
 
@@ -66,7 +66,7 @@ def through_an_optimizer(model, loss, optimizer):
     for _ in range(5):
         optimizer.zero_grad()
         loss().backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01) > 0.01
         optimizer.step()
 
 

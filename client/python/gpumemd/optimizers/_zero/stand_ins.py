@@ -46,7 +46,7 @@ class ShardedGradient(torch.Tensor):
             "unscale_grads, or change the gradient in a hook from Tensor.register_hook"
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override, unused-ignore]
         return f"ShardedGradient(shape={list(self.shape)}, dtype={self.dtype})"
 
 
