@@ -115,13 +115,14 @@ def read_flags(owners: list[Any], name: str) -> bytes | None:
     return flags.tobytes() if is_read else None
 
 
-def have_dense_gradients(parameters: Iterable[torch.Tensor]) -> bytes:
-    """For each, 1 if it has a gradient that is not sparse, or else 0."""
+def have_dense_gradients(parameters: Iterable[torch.Tensor], *absent: type) -> bytes:
+    """For each, 1 if it has a gradient that is neither sparse nor of an `absent` subclass, or else 0."""
     reader, listed = _reader(), list(parameters)
     flags = array("B", bytes(len(listed)))
     if reader and _find_gradients(reader, listed, flags.buffer_info()[0]):
         return flags.tobytes()
-    return bytes([(g := p.grad) is not None and not g.is_sparse for p in listed])
+    absent += (type(None),)
+    return bytes([type(g := p.grad) not in absent and not g.is_sparse for p in listed])
 
 
 def read_parameters(

@@ -190,7 +190,8 @@ class Buckets:
                 "take higher derivatives with torch.autograd.grad"
             )
         laid_out = gradient.stride() == self._strides[index] or _torch.same_layout(gradient, layout)
-        if gradient.dtype != layout.dtype or gradient.is_conj() or not laid_out:
+        implicit = gradient.is_conj() or gradient.is_neg()
+        if gradient.dtype != layout.dtype or implicit or not laid_out:
             gradient = parameter.grad = self._new_gradient(index).copy_(gradient)
         return gradient
 

@@ -20,6 +20,7 @@ from gpumemd import _module_zeroing, _shards, _torch, _torch_reader
 from gpumemd._resume import cuda_graphs, optimizers
 from gpumemd._resume.overrides import Override
 from gpumemd.errors import Error
+from gpumemd.optimizers._zero.stand_ins import ShardedGradient
 
 
 class _Probe:
@@ -294,7 +295,7 @@ def presence(parameters: Iterable[torch.Tensor]) -> bytes:
 
     An optimizer steps on a gradient that was zeroed in place, and passes over a missing one.
     """
-    return _torch_reader.have_dense_gradients(parameters)
+    return _torch_reader.have_dense_gradients(parameters, ShardedGradient)
 
 
 def restore(parameter: torch.Tensor, present: bool) -> None:
