@@ -79,6 +79,20 @@ def train_both(mesh, device, kind):
             assert torch.equal(value, second.state[p][key]), key
 
 
+def local_experts_have_no_common_norm(mesh, device):
+    model = fully_shard(torch.nn.Linear(4, 4, device=device), mesh=mesh)
+    expert = torch.zeros(5000, device=device, requires_grad=True)
+    x = torch.randn(5000, generator=torch.Generator().manual_seed(dist.get_rank())).to(device)
+    (model(x[:4]).sum() + expert @ x).backward()
+    listed = [*model.parameters(), expert]
+    clipping = FusedAdam(listed, max_grad_norm=1)
+    for call in (clipping.step, FusedNovoGrad(listed).step, lambda: clip_grad_norm_(listed, 1)):
+        with pytest.raises(ValueError, match=r"\[5000\].*differs between ranks.*from_local"):
+            call()
+    FusedSGD(listed, lr=1).step()
+    torch.testing.assert_close(expert, -x)
+
+
 def rank_main(pipe, device, rank, shape, store):
     # NCCL takes ranks on one GPU only for ranks of different hosts.
     os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
@@ -89,6 +103,7 @@ def rank_main(pipe, device, rank, shape, store):
     mesh = init_device_mesh(device, shape, mesh_dim_names=("replicas", "shards")[-len(shape) :])
     for kind in KINDS:
         train_both(mesh, device, kind)
+    local_experts_have_no_common_norm(mesh, device)
     pipe.send("agreed")
     dist.destroy_process_group()
 

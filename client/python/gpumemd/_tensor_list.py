@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from gpumemd import _abi, _native, _shards, _torch, _torch_reader
+from gpumemd import _abi, _native, _replicas, _shards, _torch, _torch_reader
 from gpumemd._native import Handle, library
 from gpumemd.errors import InvalidArgumentError
 
@@ -140,6 +140,7 @@ def reduce(
     squares = measure == _abi.SUM_OF_SQUARES
     if mesh is not None:
         if squares:
+            _replicas.require_alike([t for t in tensors if not _shards.is_sharded(t)], mesh)
             replicas = [_shards.replicas(tensor, mesh) for tensor in tensors]
             each /= torch.tensor(replicas).to(home, non_blocking=True)
         _shards.all_reduce(each, mesh, largest=not squares)

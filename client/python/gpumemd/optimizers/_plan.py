@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpumemd import _abi, _log, _native, _shards, _torch, _torch_reader
+from gpumemd import _abi, _log, _native, _replicas, _shards, _torch, _torch_reader
 from gpumemd._collectives.group import native_communicator
 from gpumemd._native import Handle, library
 from gpumemd.errors import InvalidArgumentError
@@ -112,6 +112,9 @@ class Plan:
         self._layouts = [torch.empty_strided(w.shape, w.stride(), device="meta") for w in weights]
         self._gradient_dtypes = [member.gradient_dtype for member in members]
         self.mesh = _shards.widest_mesh(self.parameters)
+        beside = () if self.mesh is None else self.parameters
+        self._plain = [p for p in beside if not _shards.is_sharded(p)]
+        self._has_norms = rule in (_abi.RULE_LAMB, _abi.RULE_NOVOGRAD)
         self.handle = self._create(members, weights, rule, ranks or Ranks())
         scratch, products = ctypes.c_uint64(), ctypes.c_char_p()
         library.gpumemd_optimizer_describe(self.handle, *map(ctypes.byref, (scratch, products)))
@@ -227,6 +230,8 @@ class Plan:
         max_grad_norm: float,
         scalars: Scalars,
     ) -> None:
+        if self._has_norms or 0 < max_grad_norm < math.inf:
+            _replicas.require_alike(self._plain, self.mesh, gradients=True)
         groups = _native.struct_array(_abi.GroupOptions, options)
         # From PyTorch's cache, where it can reuse the room of the activations.
         lends = self._scratch_bytes and self.device.type == "cuda"
