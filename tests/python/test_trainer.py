@@ -476,3 +476,14 @@ def test_a_loaded_checkpoint_replaces_the_job_only_with_go_back(daemon):
     assert train(6, early)[0] == 5
     assert train(3, early, go_back=True)[0] == 2
     assert train(4)[0] == 3
+
+
+def test_a_scheduler_that_would_undo_the_scaling_is_refused():
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+    trainer = gpumemd.Trainer({"base_batch_size": 4, "device": "cpu"})
+    with pytest.raises(gpumemd.Error, match="make it afterwards"):
+        trainer.prepare(model, optimizer, batch_size=8)
+    trainer.prepare(model, optimizer, batch_size=4)
+    assert optimizer.param_groups[0]["lr"] == 1

@@ -195,14 +195,18 @@ class Trainer:
         if any(model is each for each in self._models) or self._rate_factors.keys() & listed:
             raise InvalidArgumentError("the model or an optimizer is prepared already")
         factor = self._rate_factor(batch_size) if listed else 1.0
+        groups = (group for optimizer in listed for group in optimizer.param_groups)
+        if factor != 1 and any("initial_lr" in g and "lr_factor" not in g for g in groups):
+            raise Error(
+                "a scheduler was made before prepare(), so it would keep the unscaled learning "
+                'rate; make it afterwards, or set lr_scaling to "none"'
+            )
         moved = any(parameter.device != self.device for parameter in model.parameters())
         model.to(self.device)
         model = self._replicas.add(model, listed)
         for optimizer in listed:
             if moved and optimizer.state:
                 optimizer.load_state_dict(optimizer.state_dict())  # Which moves the state.
-            if factor != 1 and "initial_lr" in optimizer.param_groups[0]:
-                _log.warning("a scheduler made before prepare() keeps the unscaled learning rate")
             _scale_rates(optimizer, factor)
             self._rate_factors[optimizer] = factor
         if self.config.seed is not None and not self._models and self.rank > 0:
