@@ -40,13 +40,14 @@ add_library(gpumemd_node STATIC
   devices/agent.cc devices/agent_process.cc devices/fault_watch.cc
   devices/gpu_backend.cc devices/gpu_survey.cc devices/host_backend.cc
   devices/nvml.cc
-  ledger/contents.cc ledger/leases.cc ledger/ledger.cc ledger/moved_users.cc
-  ledger/orphans.cc ledger/pools.cc ledger/quota.cc ledger/salvage.cc
-  ledger/sleep.cc
+  ledger/cache.cc ledger/contents.cc ledger/leases.cc ledger/ledger.cc
+  ledger/moved_users.cc ledger/orphans.cc ledger/pools.cc ledger/quota.cc
+  ledger/salvage.cc ledger/sleep.cc
   node/admin_api.cc node/admin_api_pools.cc node/clients.cc node/doctor.cc
   node/doctor_gpus.cc node/doctor_host.cc node/fault_marker.cc
   node/gpu_finder.cc
-  node/event_log.cc node/janitor.cc node/job_progress.cc node/leftovers.cc
+  node/event_log.cc node/eviction.cc node/janitor.cc node/job_progress.cc
+  node/leftovers.cc
   node/logout.cc node/memory_api.cc node/memory_api_requests.cc node/node.cc
   node/paging.cc node/sleeper.cc node/stranded.cc node/vault.cc
   store/journal.cc store/keeper.cc store/keeper_link.cc store/keeper_store.cc

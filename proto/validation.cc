@@ -58,6 +58,10 @@ std::span<const DataTypeInfo> DataTypes() {
       {"uint16", 2},
       {"uint32", 4},
       {"uint64", 8},
+      {"float8_e4m3fnuz", 1},
+      {"float8_e5m2fnuz", 1},
+      {"float8_e8m0fnu", 1},
+      {"float4_e2m1fn_x2", 1},
   });
   return kTypes;
 }

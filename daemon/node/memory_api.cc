@@ -11,6 +11,7 @@
 #include "daemon/ledger/pools.h"
 #include "daemon/ledger/quota.h"
 #include "daemon/ledger/sleep.h"
+#include "daemon/node/eviction.h"
 #include "daemon/node/paging.h"
 #include "daemon/node/stranded.h"
 #include "platform/errors.h"
@@ -61,6 +62,7 @@ absl::Status MemoryApi::Handle(Context& context,
     const ProcessEntry* caller = ledger.FindProcess(context.process);
     if (caller == nullptr) return absl::UnavailableError("the caller has left");
     RETURN_IF_ERROR(FollowUser(*caller->record, request));
+    RETURN_IF_ERROR(DropSuspectCache(node_, context.tenant, request.pool_id()));
     ASSIGN_OR_RETURN(Opening opening, PlanOpen(ledger, node_.policy(), *caller,
                                                request, absl::Now()));
     RETURN_IF_ERROR(
@@ -269,6 +271,11 @@ absl::Status MemoryApi::Handle(Context& context,
   absl::StatusOr<Id> id = TrySegment(context, request, deposit);
   if (absl::IsResourceExhausted(id.status()) &&
       (AwaitDying(context.lock, device) || node_.vault().FreeAbandoned())) {
+    id = TrySegment(context, request, deposit);
+  }
+  while (!id.ok() &&
+         EvictCache(node_, sleeper_, id.status(),
+                    {context.tenant, device, request.size_bytes()})) {
     id = TrySegment(context, request, deposit);
   }
   if (!id.ok() || request.validate_only()) return id.status();

@@ -9,6 +9,7 @@
 #include "daemon/ledger/pools.h"
 #include "daemon/ledger/quota.h"
 #include "daemon/ledger/sleep.h"
+#include "daemon/node/eviction.h"
 #include "platform/errors.h"
 #include "platform/status_macros.h"
 #include "platform/text.h"
@@ -136,8 +137,15 @@ absl::StatusOr<v1::Transfer> Sleeper::Move(Node::Lock& lock, Id pool_id,
   HeldMap copies;
   if (!location.empty() &&
       location != LocationIn(*pool, pool->resource().state())) {
-    ASSIGN_OR_RETURN(copies, CopyTo(lock, *pool, location, transfer));
-    pool = node_.ledger().FindPool(pool_id);
+    const Need need = {pool->tenant(), location, pool->bytes};
+    absl::StatusOr<HeldMap> copied;
+    do {
+      transfer.Clear();
+      copied = CopyTo(lock, *pool, location, transfer);
+      pool = node_.ledger().FindPool(pool_id);
+    } while (pool != nullptr && !copied.ok() &&
+             EvictCache(node_, *this, copied.status(), need));
+    ASSIGN_OR_RETURN(copies, std::move(copied));
     if (pool == nullptr) return PoolGone();
   }
 

@@ -80,6 +80,7 @@ PoolOptions OptionsOf(const Command& command) {
     const std::string value = command.Option(label);
     if (!value.empty()) options.labels[label] = value;
   }
+  if (command.Has("cache")) options.labels["gpumemd/cache"] = "";
   return options;
 }
 

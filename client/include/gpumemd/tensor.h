@@ -32,6 +32,10 @@ enum class DType : int32_t {
   kUInt16 = 15,
   kUInt32 = 16,
   kUInt64 = 17,
+  kFloat8E4M3FNUZ = 18,
+  kFloat8E5M2FNUZ = 19,
+  kFloat8E8M0FNU = 20,
+  kFloat4E2M1FNX2 = 21,  // An element is one byte, which holds two values.
 };
 
 // Bytes per element; 0 for a value that is no DType.

@@ -1,0 +1,50 @@
+#include "daemon/node/eviction.h"
+
+#include "absl/strings/str_format.h"
+#include "daemon/ledger/names.h"
+#include "daemon/ledger/pools.h"
+#include "platform/errors.h"
+#include "platform/status_macros.h"
+#include "platform/text.h"
+
+namespace gpumemd {
+namespace {
+
+absl::Status Evict(Node& node, const PoolEntry* pool, const std::string& why) {
+  const std::string name = pool->name();
+  RETURN_IF_ERROR(node.Commit(PlanDeletePools(node.ledger(), {&pool, 1})));
+  node.events().Add(LogLevel::kInfo, "POOL_EVICTED", name, why);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+bool EvictCache(Node& node, const Sleeper& sleeper, const absl::Status& failure,
+                const Need& need) {
+  // A limit on a count is no lack of memory.
+  if (!absl::IsResourceExhausted(failure) ||
+      DetailOf(failure).reason.ends_with("_LIMIT_REACHED")) {
+    return false;
+  }
+  const PoolEntry* pool =
+      ChooseCacheToEvict(node.ledger(), node.policy(), need,
+                         [&](Id id) { return sleeper.IsMoving(id); });
+  return pool != nullptr &&
+         Evict(node, pool,
+               absl::StrFormat("it is an idle cache, and tenant %s needs %s",
+                               need.tenant, FormatBytes(need.bytes)))
+             .ok();
+}
+
+absl::Status DropSuspectCache(Node& node, const std::string& tenant,
+                              const std::string& pool_id) {
+  const PoolEntry* pool =
+      node.ledger().FindPoolByName(PoolName(tenant, pool_id));
+  if (pool == nullptr || !IsCache(*pool) ||
+      pool->resource().suspect().empty()) {
+    return absl::OkStatus();
+  }
+  return Evict(node, pool, "it is a cache, and suspect");
+}
+
+}  // namespace gpumemd
