@@ -32,7 +32,7 @@ HOMES = {
     ],
     "state": [f"{WORKER}/state", f"{PUBLIC}/state_table.h"],
     "checkpoint": [f"{WORKER}/checkpoint", f"{PUBLIC}/snapshot_info.h"],
-    "resume": [f"{WORKER}/resume", f"{PUBLIC}/run.h", f"{PUBLIC}/snapshot.h"],
+    "resume": [f"{WORKER}/resume", f"{PUBLIC}/run.h", f"{PUBLIC}/snapshot.h", f"{PUBLIC}/load.h"],
     "C headers": [f"{PUBLIC}/c"],
     "C headers of resume": [f"{PUBLIC}/c/run.h", f"{PUBLIC}/c/snapshot.h"],
     "C ABI": ["client/capi", f"{PUBLIC}/gpumemd.h"],

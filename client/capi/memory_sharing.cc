@@ -26,6 +26,19 @@ int gpumemd_pool_read_only(gpumemd_pool* pool, int32_t* read_only) {
   });
 }
 
+int gpumemd_pool_label(gpumemd_pool* pool, const char* key,
+                       const char** value) {
+  return Guard([&] {
+    REQUIRE(pool);
+    REQUIRE(key);
+    REQUIRE(value);
+    const auto& labels = pool->pool.labels();
+    const auto found = labels.find(key);
+    *value = found != labels.end() ? found->second.c_str() : nullptr;
+    return absl::OkStatus();
+  });
+}
+
 int gpumemd_pool_publish(gpumemd_pool* pool) {
   return Guard([&] {
     REQUIRE(pool);

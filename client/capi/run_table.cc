@@ -42,7 +42,9 @@ absl::StatusOr<StateTensor> ToStateTensor(const gpumemd_state_tensor& given) {
                         .storage_offset = given.storage_offset,
                         .storage_bytes = given.storage_bytes,
                         .whole = OrEmpty(given.whole),
-                        .scales = OrEmpty(given.scales)};
+                        .scales = OrEmpty(given.scales),
+                        .shared_pool = OrEmpty(given.shared_pool),
+                        .shared_name = OrEmpty(given.shared_name)};
   uint32_t unknown = given.flags & ~GPUMEMD_STATE_SLICE;
   for (const auto& [flag, member] : kStateFlags) {
     tensor.*member = (given.flags & flag) != 0;
@@ -76,7 +78,9 @@ gpumemd_state_tensor FromStateTensor(const StateTensor& tensor) {
       .storage_offset = tensor.storage_offset,
       .storage_bytes = tensor.storage_bytes,
       .whole = tensor.whole.c_str(),
-      .scales = tensor.scales.c_str()};
+      .scales = tensor.scales.c_str(),
+      .shared_pool = tensor.shared_pool.c_str(),
+      .shared_name = tensor.shared_name.c_str()};
   for (const auto& [flag, member] : kStateFlags) {
     if (tensor.*member) result.flags |= flag;
   }

@@ -5,6 +5,7 @@
 #include "absl/time/clock.h"
 #include "client/capi/boundary.h"
 #include "client/capi/run.h"
+#include "gpumemd/load.h"
 
 namespace snapshot = gpumemd::snapshot;
 
@@ -91,6 +92,29 @@ int gpumemd_copy_weights(gpumemd_client* client, const char* job,
     ASSIGN_OR_RETURN(
         *step, snapshot::CopyWeights(client->client, job, destinations, place,
                                      reading, AsStream(options->stream)));
+    return absl::OkStatus();
+  });
+}
+
+int gpumemd_pool_load(gpumemd_client* client, const char* name,
+                      const char* path, const char* device,
+                      gpumemd_load_callback progress, void* context,
+                      gpumemd_pool** pool) {
+  return Guard([&]() -> absl::Status {
+    REQUIRE(client);
+    REQUIRE(name);
+    REQUIRE(path);
+    REQUIRE(pool);
+    std::optional<gpumemd::Device> place;
+    if (device != nullptr) {
+      ASSIGN_OR_RETURN(place, gpumemd::Device::Parse(device));
+    }
+    const auto report = [&](uint64_t done, uint64_t total) {
+      return progress == nullptr || progress(done, total, context) != 0;
+    };
+    ASSIGN_OR_RETURN(auto loaded, gpumemd::LoadPool(client->client, name, path,
+                                                    place, report));
+    *pool = new gpumemd_pool{std::move(loaded)};
     return absl::OkStatus();
   });
 }

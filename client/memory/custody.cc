@@ -22,6 +22,13 @@ absl::Status TakeCustody(Pool& pool,
   return pool.impl().TakeCustody(std::move(request));
 }
 
+absl::Status AddLabels(Pool& pool,
+                       const std::map<std::string, std::string>& labels) {
+  v1::KeepPoolRequest request;
+  request.mutable_labels()->insert(labels.begin(), labels.end());
+  return pool.impl().ChangeSettings(std::move(request));
+}
+
 absl::StatusOr<Pool> MakeLostPool(Client& client, const std::string& name,
                                   Device device, const PoolOptions& options) {
   ASSIGN_OR_RETURN(LocalDevice* const local, LocalDeviceOf(device));

@@ -33,6 +33,10 @@ absl::Status TakeCustody(Pool& pool,
                          const std::map<std::string, std::string>& labels,
                          absl::Duration ttl);
 
+// For any writer: gives the pool these labels too. Only later leases see them.
+absl::Status AddLabels(Pool& pool,
+                       const std::map<std::string, std::string>& labels);
+
 // An empty pool in custody, made without a daemon. Its standing is kLost.
 absl::StatusOr<Pool> MakeLostPool(Client& client, const std::string& name,
                                   Device device, const PoolOptions& options);

@@ -14,6 +14,11 @@ absl::Status Pool::Impl::Keep(v1::KeepPoolRequest request) {
   return absl::OkStatus();
 }
 
+absl::Status Pool::Impl::ChangeSettings(v1::KeepPoolRequest request) {
+  ASSIGN_OR_RETURN(const Lock lock, Acquire());
+  return Keep(std::move(request));
+}
+
 absl::Status Pool::Impl::TakeCustody(v1::KeepPoolRequest request) {
   ASSIGN_OR_RETURN(const Lock lock, Acquire());
   RETURN_IF_ERROR(Keep(std::move(request)));

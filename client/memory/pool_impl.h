@@ -53,6 +53,7 @@ class Pool::Impl : public std::enable_shared_from_this<Impl> {
   uint64_t lease() const { return segments_.lease(); }
 
   // For custody.h, which has the contracts.
+  absl::Status ChangeSettings(v1::KeepPoolRequest request);
   absl::Status TakeCustody(v1::KeepPoolRequest request);
   // For a pool that no daemon has yet.
   void TakeCustody(v1::Pool settings);

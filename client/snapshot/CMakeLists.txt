@@ -1,4 +1,5 @@
-# What `gpumemctl snapshot` and `restore`, and the daemon's SnapshotPool, run.
+# What `gpumemctl snapshot`, `restore` and `load` run, and the daemon's
+# SnapshotPool.
 find_package(CLI11 CONFIG REQUIRED)
 add_executable(gpumemd-snapshot identity.cc main.cc)
 target_link_libraries(gpumemd-snapshot PRIVATE

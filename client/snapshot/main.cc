@@ -1,5 +1,5 @@
-// gpumemd-snapshot: the part of `gpumemctl snapshot` and `restore` that needs
-// the worker, which neither gpumemctl nor the daemon links.
+// gpumemd-snapshot: the part of `gpumemctl snapshot`, `restore` and `load` that
+// needs the worker, which neither gpumemctl nor the daemon links.
 
 #include <sys/stat.h>
 #include <unistd.h>
@@ -16,6 +16,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "client/snapshot/identity.h"
+#include "gpumemd/load.h"
 #include "gpumemd/snapshot.h"
 #include "platform/errors.h"
 #include "platform/socket.h"
@@ -60,23 +61,43 @@ class ProgressBar {
       TellDaemon(absl::StrCat("progress ", done, " ", total));
     } else {
       drawn_ = on_terminal_;
-      absl::FPrintF(
-          stderr, "%s%s%s", on_terminal_ ? "\r\033[K" : "",
-          total == 0 ? "waiting for a whole step"
-                     : absl::StrFormat("%s of %s (%d%%)", FormatBytes(done),
-                                       FormatBytes(total), done * 100 / total),
-          on_terminal_ ? "" : "\n");
+      absl::FPrintF(stderr, "%s%s%s", on_terminal_ ? "\r\033[K" : "",
+                    Describe(done, total), on_terminal_ ? "" : "\n");
     }
     return !interrupted;
   }
 
  private:
+  std::string Describe(uint64_t done, uint64_t total) const {
+    constexpr uint64_t kWidth = 30;
+    if (total == 0) {
+      return request_.command == "load" ? "waiting for the pool's writer"
+                                        : "waiting for a whole step";
+    }
+    std::string bar(done * kWidth / total, '#');
+    bar.resize(kWidth, '.');
+    return absl::StrFormat(
+        "%s%s of %s (%d%%)", on_terminal_ ? "[" + bar + "] " : "",
+        FormatBytes(done), FormatBytes(total), done * 100 / total);
+  }
+
   const Request& request_;
   const bool on_terminal_ =
       request_.identity.empty() && isatty(STDERR_FILENO) != 0;
   absl::Time next_ = absl::Now() + absl::Seconds(1);
   bool drawn_ = false;
 };
+
+absl::StatusOr<Info> Load(Client& client, const Request& request,
+                          std::optional<Device> device,
+                          const Progress& progress) {
+  ASSIGN_OR_RETURN(Pool pool, LoadPool(client, request.pool, request.path,
+                                       device, progress));
+  ASSIGN_OR_RETURN(const std::vector<Tensor> tensors, pool.ListTensors());
+  Info info = {.done = true, .device = pool.device()};
+  for (const Tensor& tensor : tensors) info.total_bytes += tensor.bytes();
+  return info;
+}
 
 absl::StatusOr<Info> Serve(Request& request) {
   if (!request.identity.empty()) {
@@ -100,12 +121,13 @@ absl::StatusOr<Info> Serve(Request& request) {
   }
   if (!request.tenant.empty()) {
     return absl::InvalidArgumentError(
-        "a pool is restored for your own tenant; give only its name");
+        "a pool is made for your own tenant; give only its name");
   }
   std::optional<Device> device;
   if (!request.device.empty()) {
     ASSIGN_OR_RETURN(device, Device::Parse(request.device));
   }
+  if (request.command == "load") return Load(client, request, device, progress);
   return RestorePool(client, request.pool, request.path, device, progress);
 }
 
@@ -130,7 +152,7 @@ std::string Summary(const Request& request, const Info& info) {
         info.repaired ? ", after finishing an interrupted update." : ".");
   }
   return absl::StrCat(
-      "Restored ", what,
+      request.command == "load" ? "Loaded " : "Restored ", what,
       info.step ? " to the host pool " + Quote(request.pool + ".restored") +
                       ". Start the job, with any number of ranks; it loads "
                       "this unless its pools give a whole step."
@@ -139,10 +161,10 @@ std::string Summary(const Request& request, const Info& info) {
 
 int Main(int argc, char** argv) {
   Request request;
-  CLI::App app("Run `gpumemctl snapshot` or `gpumemctl restore` instead.");
+  CLI::App app("Run `gpumemctl snapshot`, `restore` or `load` instead.");
   app.add_option("COMMAND", request.command)
       ->required()
-      ->check(CLI::IsMember({"save", "restore"}));
+      ->check(CLI::IsMember({"save", "restore", "load"}));
   app.add_option("POOL", request.pool)->required();
   app.add_option("PATH", request.path)->required();
   app.add_option("--tenant", request.tenant);

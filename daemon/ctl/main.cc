@@ -249,6 +249,16 @@ class CommandLine {
     restore.add_option("PATH", path_, "The snapshot")->required();
     restore.add_option("--device", arguments_.device,
                        "For a plain pool: host, cuda:N or a GPU's UUID");
+
+    CLI::App& load =
+        Add("load", "Make a durable pool of a model's safetensors files",
+            run("load"));
+    load.add_option("NAME", arguments_.pool, "The pool's name")->required();
+    load.add_option("PATH", path_,
+                    "A file, an index of shards, or their folder")
+        ->required();
+    load.add_option("--device", arguments_.device,
+                    "host, cuda:N or a GPU's UUID; by default the first GPU");
   }
 
   void AddBench() {

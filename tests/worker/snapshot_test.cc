@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/worker/checkpoint/reader.h"
 #include "client/worker/state/digester.h"
+#include "gpumemd/load.h"
 #include "gpumemd/run.h"
 #include "kernels/column.h"
 #include "platform/text.h"
@@ -249,6 +250,39 @@ TEST_P(SnapshotTest, RanksThatShareNoFolderAllFail) {
                 HasSubstr("that they share"));
   });
   EXPECT_TRUE(std::filesystem::is_empty(folder_ + "/0"));
+}
+
+TEST_P(SnapshotTest, AJobSharesAWeightOfALoadedPool) {
+  std::filesystem::create_directories(folder_);
+  const auto load = [&](const std::string& name, char value) {
+    const std::string header =
+        R"({"w":{"dtype":"U8","shape":[4],"data_offsets":[0,4]}})";
+    const uint64_t length = header.size();
+    std::ofstream(path_, std::ios::binary)
+        << BytesOf(length) << header << std::string(4, value);
+    return Must(LoadPool(client(), name, path_, Device::Host()));
+  };
+  const auto resume = [&](const Pool& base, void* data = nullptr) {
+    const StateTensor weight = {.spec = {"weights/w", DType::kUInt8, {4}},
+                                .data = data,
+                                .shared_pool = base.name(),
+                                .shared_name = "w"};
+    return Run::Resume(client(), "job", Device::Host(), StateTable{{weight}});
+  };
+  {
+    Pool base = load("first", 'a');
+    gpumemd::Run run = Must(resume(base));
+    EXPECT_EQ(run.tensor(0).data(), Must(base.FindTensor("w")).data());
+    EXPECT_TRUE(run.tensor(0).read_only());
+    ASSERT_TRUE(run.Begin().ok() && run.Commit().ok() && run.Close().ok());
+  }
+  EXPECT_THAT(resume(load("other", 'b')).status().ToString(),
+              HasSubstr("has other values than the job had"));
+  const Pool same = load("same", 'a');
+  char elsewhere[4];
+  EXPECT_THAT(resume(same, elsewhere).status().ToString(),
+              HasSubstr("does not lie in pool"));
+  EXPECT_EQ(Must(resume(same)).step(), 1);
 }
 
 TEST_P(SnapshotTest, CancellingLeavesThePathAsItWas) {

@@ -74,6 +74,14 @@ struct StateTensor {
   // StateArray::kScaleBlock elements. A snapshot has only their products.
   std::string scales;
 
+  // For a weight that several jobs share: the pool of this tenant that holds
+  // it, as LoadPool makes one, and its name there. The job maps it read-only
+  // and keeps only its digest, though a snapshot holds it whole. A successor
+  // must give the same values, from any pool. It must be alone in its storage,
+  // and `data` must be null or its address in that pool.
+  std::string shared_pool;
+  std::string shared_name;
+
   friend bool operator==(const StateTensor&, const StateTensor&) = default;
 };
 

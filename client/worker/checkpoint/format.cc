@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 #include <optional>
+#include <tuple>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -24,22 +25,45 @@ constexpr char kMetadataKey[] = "__metadata__";
 constexpr char kChecksums[] = "gpumemd/checksums";
 constexpr uint64_t kDataAlignment = 4096;
 
-constexpr std::pair<DType, std::string_view> kDTypes[] = {
-    {DType::kFloat32, "F32"},       {DType::kFloat16, "F16"},
-    {DType::kBFloat16, "BF16"},     {DType::kFloat64, "F64"},
-    {DType::kInt8, "I8"},           {DType::kInt16, "I16"},
-    {DType::kInt32, "I32"},         {DType::kInt64, "I64"},
-    {DType::kUInt8, "U8"},          {DType::kUInt16, "U16"},
-    {DType::kUInt32, "U32"},        {DType::kUInt64, "U64"},
-    {DType::kBool, "BOOL"},         {DType::kFloat8E4M3FN, "F8_E4M3"},
-    {DType::kFloat8E5M2, "F8_E5M2"}};
+struct FileType {
+  std::string_view name;
+  DType dtype;
+  // Of one value, if that is less than an element of `dtype`.
+  int packed_bits = 0;
+};
 
-// Empty for one that not every release of safetensors has.
+// Every release of safetensors has these.
+constexpr FileType kTypes[] = {
+    {"F32", DType::kFloat32},       {"F16", DType::kFloat16},
+    {"BF16", DType::kBFloat16},     {"F64", DType::kFloat64},
+    {"I8", DType::kInt8},           {"I16", DType::kInt16},
+    {"I32", DType::kInt32},         {"I64", DType::kInt64},
+    {"U8", DType::kUInt8},          {"U16", DType::kUInt16},
+    {"U32", DType::kUInt32},        {"U64", DType::kUInt64},
+    {"BOOL", DType::kBool},         {"F8_E4M3", DType::kFloat8E4M3FN},
+    {"F8_E5M2", DType::kFloat8E5M2}};
+// These are read, and never written. PyTorch has no type of 6 bits.
+constexpr FileType kLaterTypes[] = {{"C64", DType::kComplex64},
+                                    {"F8_E4M3FNUZ", DType::kFloat8E4M3FNUZ},
+                                    {"F8_E5M2FNUZ", DType::kFloat8E5M2FNUZ},
+                                    {"F8_E8M0", DType::kFloat8E8M0FNU},
+                                    {"F4", DType::kFloat4E2M1FNX2, 4},
+                                    {"F6_E2M3", DType::kUInt8, 6},
+                                    {"F6_E3M2", DType::kUInt8, 6}};
+
+// Empty for one that is not written.
 std::string_view NameOf(DType dtype) {
-  for (const auto& [known, name] : kDTypes) {
-    if (known == dtype) return name;
+  const auto* found = std::ranges::find(kTypes, dtype, &FileType::dtype);
+  return found != std::end(kTypes) ? found->name : "";
+}
+
+const FileType* TypeNamed(std::string_view name) {
+  for (const auto types : {std::span<const FileType>(kTypes),
+                           std::span<const FileType>(kLaterTypes)}) {
+    const auto found = std::ranges::find(types, name, &FileType::name);
+    if (found != types.end()) return &*found;
   }
-  return {};
+  return nullptr;
 }
 
 Json Entry(const Stored& tensor, uint64_t data_begin) {
@@ -67,25 +91,48 @@ std::optional<std::vector<int64_t>> Numbers(const Json& entry,
   return numbers;
 }
 
-std::optional<Stored> ParseEntry(const Json& entry, uint64_t data_begin) {
+absl::StatusOr<Stored> ParseEntry(const std::string& name, const Json& entry,
+                                  uint64_t data_begin) {
+  const auto refuse = [&](const std::string& why) {
+    return Damaged("the entry " + Quote(name) + " makes no sense, as " + why);
+  };
   const auto dtype = entry.find("dtype");
-  const auto shape = Numbers(entry, "shape");
+  auto shape = Numbers(entry, "shape");
   const auto range = Numbers(entry, "data_offsets");
   if (dtype == entry.end() || !dtype->is_string() || !shape || !range ||
       range->size() != 2) {
-    return std::nullopt;
+    return refuse("it needs a dtype, a shape and two offsets, none negative");
   }
-  for (const auto& [known, name] : kDTypes) {
-    if (name != dtype->get_ref<const std::string&>()) continue;
-    auto bytes = static_cast<int64_t>(DTypeSize(known));
-    for (const int64_t size : *shape) {
-      if (__builtin_mul_overflow(bytes, size, &bytes)) return std::nullopt;
+  const FileType* type = TypeNamed(dtype->get_ref<const std::string&>());
+  if (type == nullptr) {
+    return refuse("its dtype " + Quote(dtype->get<std::string>()) +
+                  " is unknown");
+  }
+  auto bits = static_cast<int64_t>(
+      type->packed_bits != 0 ? type->packed_bits : 8 * DTypeSize(type->dtype));
+  for (const int64_t size : *shape) {
+    if (__builtin_mul_overflow(bits, size, &bits)) {
+      return refuse("its shape is too large");
     }
-    if (range->back() - range->front() != bytes) return std::nullopt;
-    return Stored{known, *shape, static_cast<uint64_t>(bytes),
-                  data_begin + range->front()};
   }
-  return std::nullopt;
+  const int64_t bytes = range->back() - range->front();
+  if (bits % 8 != 0 || bits / 8 != bytes) {
+    return refuse(absl::StrCat(
+        std::string(type->name), " [", absl::StrJoin(*shape, ", "),
+        "] does not take the ", bytes, " bytes between its offsets"));
+  }
+  if (type->packed_bits != 0) {
+    // A scalar has been refused. Rows that end inside a byte are run together.
+    const int per_group = 8 / std::gcd(8, type->packed_bits);
+    if (shape->back() % per_group == 0) {
+      shape->back() =
+          shape->back() / per_group * (per_group * type->packed_bits / 8);
+    } else {
+      shape = std::vector{bytes};
+    }
+  }
+  return Stored{type->dtype, *std::move(shape), static_cast<uint64_t>(bytes),
+                data_begin + range->front()};
 }
 
 absl::StatusOr<Metadata> ParseMetadata(const Json& header) {
@@ -97,31 +144,36 @@ absl::StatusOr<Metadata> ParseMetadata(const Json& header) {
       metadata[key] = value.get<std::string>();
     }
   }
+  return metadata;
+}
+
+absl::Status CheckFormat(const Metadata& metadata) {
   const auto format = metadata.find(kFormatKey);
   if (format == metadata.end()) {
     return absl::FailedPreconditionError(
-        "it is safetensors, but no snapshot of gpumemd; load it with the "
-        "safetensors library");
+        "it is safetensors, but no snapshot of gpumemd; load it with "
+        "`gpumemctl load` or the safetensors library");
   }
   if (format->second != kFirstFormat && format->second != kLatestFormat) {
     return absl::FailedPreconditionError(absl::StrCat(
         "it has format ", Quote(format->second), ", and this library reads ",
         "up to ", kLatestFormat, "; upgrade gpumemd"));
   }
-  return metadata;
+  return absl::OkStatus();
 }
 
-// Where the last tensor ends, if they leave no gap and do not overlap.
-std::optional<uint64_t> EndOfData(const Layout& layout) {
-  std::vector<std::pair<uint64_t, uint64_t>> ranges;
+// Where the last tensor ends.
+absl::StatusOr<uint64_t> EndOfData(const Layout& layout) {
+  std::vector<std::tuple<uint64_t, uint64_t, std::string_view>> ranges;
   for (const auto& [name, tensor] : layout.tensors) {
-    ranges.emplace_back(tensor.position, tensor.bytes);
+    ranges.emplace_back(tensor.position, tensor.bytes, name);
   }
   std::ranges::sort(ranges);
   uint64_t end = layout.data_begin;
-  for (const auto& [position, bytes] : ranges) {
+  for (const auto& [position, bytes, name] : ranges) {
     if (position != end || __builtin_add_overflow(end, bytes, &end)) {
-      return std::nullopt;
+      return Damaged("its tensors overlap or leave a gap, before " +
+                     Quote(name));
     }
   }
   return end;
@@ -216,24 +268,29 @@ absl::StatusOr<std::string> Arrange(Layout& layout) {
          text;
 }
 
-absl::StatusOr<Layout> ParseHeader(std::string_view json, uint64_t file_bytes) {
+absl::StatusOr<Layout> ParseHeader(std::string_view json, uint64_t file_bytes,
+                                   Accept accept) {
   const Json header = Json::parse(json, nullptr, /*allow_exceptions=*/false);
   if (!header.is_object()) return Damaged("it is no JSON object");
-  Layout layout = {.data_begin = kLengthBytes + json.size()};
+  Layout layout = {.data_begin = kLengthBytes + json.size(),
+                   .data_end = file_bytes};
   ASSIGN_OR_RETURN(layout.metadata, ParseMetadata(header));
+  layout.has_checksums =
+      accept == Accept::kSnapshots ||
+      (header.contains(kChecksums) && layout.metadata.contains(kFormatKey));
+  if (layout.has_checksums) RETURN_IF_ERROR(CheckFormat(layout.metadata));
   for (const auto& [name, entry] : header.items()) {
     if (name == kMetadataKey) continue;
-    std::optional<Stored> tensor = ParseEntry(entry, layout.data_begin);
-    if (!tensor) return Damaged("the entry " + Quote(name) + " makes no sense");
-    layout.tensors[name] = *std::move(tensor);
+    ASSIGN_OR_RETURN(layout.tensors[name],
+                     ParseEntry(name, entry, layout.data_begin));
   }
-  const std::optional<uint64_t> end = EndOfData(layout);
-  if (!end) return Damaged("its tensors overlap or leave a gap");
-  if (*end != file_bytes) {
+  ASSIGN_OR_RETURN(const uint64_t end, EndOfData(layout));
+  if (end != file_bytes) {
     return absl::DataLossError(absl::StrCat(
-        *end > file_bytes ? "it is truncated" : "it is too long", ": it has ",
-        file_bytes, " bytes, and its header describes ", *end));
+        end > file_bytes ? "it is truncated" : "it is too long", ": it has ",
+        file_bytes, " bytes, and its header describes ", end));
   }
+  if (!layout.has_checksums) return layout;
   const auto checksums = layout.tensors.extract(kChecksums);
   if (!checksums.empty()) layout.data_end = checksums.mapped().position;
   if (checksums.empty() || checksums.mapped().bytes != 4 * layout.blocks() ||

@@ -56,6 +56,7 @@ struct Layout {
   Catalog tensors;
   uint64_t data_begin = 0;
   uint64_t data_end = 0;  // Where the checksums begin.
+  bool has_checksums = true;
 
   uint64_t blocks() const { return (data_end + kBlockBytes - 1) / kBlockBytes; }
   uint64_t file_bytes() const { return data_end + 4 * blocks(); }
@@ -65,11 +66,15 @@ struct Layout {
 // data_begin bytes.
 absl::StatusOr<std::string> Arrange(Layout& layout);
 
-// `json` follows the length in a file of `file_bytes`. Trusts nothing.
+enum class Accept { kSnapshots, kAnySafetensors };
+
+// `json` follows the length in a file of `file_bytes`. Trusts nothing. The
+// shape of a tensor whose values are narrower than a byte counts bytes.
 //
 //   DATA_LOSS            It is truncated or damaged.
-//   FAILED_PRECONDITION  It is other safetensors, or of a later format.
-absl::StatusOr<Layout> ParseHeader(std::string_view json, uint64_t file_bytes);
+//   FAILED_PRECONDITION  It is not accepted, or of a later format.
+absl::StatusOr<Layout> ParseHeader(std::string_view json, uint64_t file_bytes,
+                                   Accept accept = Accept::kSnapshots);
 
 // What `bytes` at `position`, within one block, add to its checksum. That is
 // the exclusive or of all its pieces' shares, so ranks need no order.

@@ -19,7 +19,7 @@ namespace gpumemd::checkpoint {
 using Chunk = std::shared_ptr<const Tensor>;
 
 inline char* DataOf(const Chunk& chunk) {
-  return static_cast<char*>(chunk->data());
+  return chunk != nullptr ? static_cast<char*>(chunk->data()) : nullptr;
 }
 
 // Hands out a pool's tensors, and hands them out again once they are let go,

@@ -60,7 +60,7 @@ std::optional<uint64_t> TakeCommit(std::string_view& bytes,
 std::string NamesOf(std::span<const Chunk> chunks) {
   std::string names;
   for (const Chunk& chunk : chunks) {
-    absl::StrAppend(&names, chunk->spec().name, "\n");
+    absl::StrAppend(&names, chunk ? chunk->spec().name : kNoChunk, "\n");
   }
   return names;
 }
@@ -247,8 +247,9 @@ Journal::Contents Journal::Read() {
     for (const std::string& name : SplitNames(rest->substr(used))) {
       Chunk replica = replicas_.Find(name);
       const size_t index = slot->data.size();
-      if (replica == nullptr || index == blocks.size() ||
-          replica->bytes() < blocks[index].bytes) {
+      if (index == blocks.size() ||
+          (!blocks[index].shared &&
+           (replica == nullptr || replica->bytes() < blocks[index].bytes))) {
         break;
       }
       slot->data.push_back(DataOf(replica));

@@ -87,6 +87,9 @@ class Blob {
   uint64_t checksum_ = 0;
 };
 
+// Stands where a shared block's home or replica would be named.
+inline constexpr char kNoChunk[] = "-";
+
 struct StoredTable {
   std::shared_ptr<const state::Table> table;
   // For each block, the name of its tensor in the live pool or the CPU pool.
@@ -97,7 +100,7 @@ struct StoredTable {
 // Whether each commit keeps the block's bytes. The host runs ahead of the GPU,
 // so the pool's own would be those of a later commit.
 inline bool IsInCell(const state::Block& block) {
-  return block.on_host && block.bytes <= 4096;
+  return block.on_host && !block.shared && block.bytes <= 4096;
 }
 
 // One of the last commits, against which the live copy is checked.
@@ -115,7 +118,7 @@ struct Slot {
   bool Unchanged() const { return blob.chunk() == nullptr || blob.Unchanged(); }
 
   state::Commit commit;
-  std::vector<char*> data;  // Of each block.
+  std::vector<char*> data;  // Of each block; null for a shared one.
   // These are set if it lies in the pool. Two slots share the replica of a
   // block that has not changed.
   std::shared_ptr<const StoredTable> stored;

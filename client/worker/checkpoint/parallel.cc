@@ -10,7 +10,6 @@
 #include <utility>
 
 #include "absl/time/clock.h"
-#include "client/worker/checkpoint/format.h"
 #include "platform/status_macros.h"
 
 namespace gpumemd::snapshot {
@@ -56,14 +55,16 @@ absl::Status Report(const Progress& progress, uint64_t done, uint64_t total) {
 }
 
 absl::Status Lanes::Prepare() {
+  if (blocks_) return absl::OkStatus();
   while (lanes_.size() < threads_) {
     ASSIGN_OR_RETURN(auto copier, Copier::Create(device_));
     lanes_.push_back({std::move(copier)});
   }
-  ASSIGN_OR_RETURN(blocks_,
-                   lanes_[0].copier->AllocateOnHost(threads_ * kBlockBytes));
+  ASSIGN_OR_RETURN(
+      blocks_, lanes_[0].copier->AllocateOnHost(2 * threads_ * block_bytes_));
   for (size_t i = 0; i < threads_; ++i) {
-    lanes_[i].block = blocks_.get() + i * kBlockBytes;
+    lanes_[i].block = blocks_.get() + 2 * i * block_bytes_;
+    lanes_[i].other_block = lanes_[i].block + block_bytes_;
   }
   return absl::OkStatus();
 }
@@ -71,11 +72,11 @@ absl::Status Lanes::Prepare() {
 absl::Status Lanes::Run(
     uint64_t items, uint64_t total_bytes, const Progress& progress,
     absl::FunctionRef<absl::StatusOr<uint64_t>(Lane&, uint64_t)> work) {
-  if (!blocks_) RETURN_IF_ERROR(Prepare());
+  RETURN_IF_ERROR(Prepare());
   RETURN_IF_ERROR(Report(progress, 0, total_bytes));
   std::atomic<uint64_t> done = 0;
   absl::Time reported = absl::Now();
-  RETURN_IF_ERROR(InParallel(
+  absl::Status status = InParallel(
       items, threads_, [&](size_t thread, uint64_t item) -> absl::Status {
         ASSIGN_OR_RETURN(const uint64_t moved, work(lanes_[thread], item));
         done += moved;
@@ -84,7 +85,9 @@ absl::Status Lanes::Run(
         }
         reported = absl::Now();
         return Report(progress, done, total_bytes);
-      }));
+      });
+  for (const Lane& lane : lanes_) status.Update(lane.copier->Wait());
+  RETURN_IF_ERROR(status);
   return Report(progress, total_bytes, total_bytes);
 }
 

@@ -9,6 +9,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "client/worker/checkpoint/copier.h"
+#include "client/worker/checkpoint/format.h"
 #include "gpumemd/snapshot_info.h"
 
 namespace gpumemd::snapshot {
@@ -26,31 +27,36 @@ absl::Status InParallel(uint64_t items, size_t threads,
 // CANCELLED if `progress` says so. It may be empty.
 absl::Status Report(const Progress& progress, uint64_t done, uint64_t total);
 
-// A thread's way between a file and a device: one block of pinned memory.
+// A thread's way between a file and a device: two blocks of pinned memory, so
+// that it can fill one while the device reads the other.
 struct Lane {
   std::unique_ptr<Copier> copier;
   char* block = nullptr;
+  char* other_block = nullptr;
 };
 
 // Keeps its lanes between runs, since unpinning them can wait for the GPU.
 class Lanes {
  public:
-  Lanes(Device device, size_t threads) : device_(device), threads_(threads) {}
+  Lanes(Device device, size_t threads, uint64_t block_bytes = kBlockBytes)
+      : device_(device), threads_(threads), block_bytes_(block_bytes) {}
 
   Device device() const { return device_; }
 
+  // Does ahead of need what the first Run would.
+  absl::Status Prepare();
+
   // InParallel with a lane for each thread. `work` returns how many of the
   // `total_bytes` it has moved; `progress` hears of them on the caller's
-  // thread.
+  // thread. All copies have ended when it returns.
   absl::Status Run(
       uint64_t items, uint64_t total_bytes, const Progress& progress,
       absl::FunctionRef<absl::StatusOr<uint64_t>(Lane&, uint64_t)> work);
 
  private:
-  absl::Status Prepare();
-
   Device device_;
   size_t threads_;
+  uint64_t block_bytes_;
   std::vector<Lane> lanes_;
   Scratch blocks_;
 };

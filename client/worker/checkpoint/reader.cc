@@ -9,13 +9,25 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "client/worker/checkpoint/parallel.h"
 #include "platform/errors.h"
 #include "platform/status_macros.h"
 #include "platform/text.h"
 
 namespace gpumemd::snapshot {
 namespace {
+
+// Of a file without checksums, a thread reads this much at a time.
+constexpr uint64_t kReadBytes = 2 * kBlockBytes;
+
+absl::Status NoSafetensors(std::string_view start) {
+  std::string text = "it does not begin as a safetensors file does";
+  if (start == "version ") {
+    text += ", but as a pointer of Git LFS; run `git lfs pull`";
+  } else if (start.starts_with("PK\3\4")) {
+    text += ", but as one of torch.save; convert it to safetensors";
+  }
+  return absl::DataLossError(text);
+}
 
 absl::Status Lacks(const std::string& name) {
   return absl::FailedPreconditionError(
@@ -38,7 +50,7 @@ absl::Status Corrupt(const Layout& layout, uint64_t begin, uint64_t end) {
 
 }  // namespace
 
-absl::StatusOr<Reader> Reader::Open(const std::string& path) {
+absl::StatusOr<Reader> Reader::Open(const std::string& path, Accept accept) {
   Reader reader;
   // A pipe must not block the opening.
   reader.file_.Reset(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
@@ -50,7 +62,7 @@ absl::StatusOr<Reader> Reader::Open(const std::string& path) {
     return absl::InvalidArgumentError(
         "it is not a regular file; give the snapshot's own path");
   }
-  RETURN_IF_ERROR(reader.Start(status.st_size));
+  RETURN_IF_ERROR(reader.Start(status.st_size, accept));
   return reader;
 }
 
@@ -58,11 +70,11 @@ absl::StatusOr<Reader> Reader::Open(Tensor image) {
   Reader reader;
   const uint64_t bytes = image.bytes();
   reader.image_ = std::move(image);
-  RETURN_IF_ERROR(reader.Start(bytes));
+  RETURN_IF_ERROR(reader.Start(bytes, Accept::kSnapshots));
   return reader;
 }
 
-absl::Status Reader::Start(uint64_t file_bytes) {
+absl::Status Reader::Start(uint64_t file_bytes, Accept accept) {
   struct {
     uint64_t length;
     char first;
@@ -70,11 +82,12 @@ absl::Status Reader::Start(uint64_t file_bytes) {
   RETURN_IF_ERROR(
       ReadAt(0, {reinterpret_cast<char*>(&start), kLengthBytes + 1}));
   if (start.first != '{' || start.length > kMaxHeaderBytes) {
-    return absl::DataLossError("it does not begin as a safetensors file does");
+    return NoSafetensors({reinterpret_cast<char*>(&start), kLengthBytes});
   }
   std::string json(std::min(start.length, file_bytes), '\0');
   RETURN_IF_ERROR(ReadAt(kLengthBytes, json));
-  ASSIGN_OR_RETURN(layout_, ParseHeader(json, file_bytes));
+  ASSIGN_OR_RETURN(layout_, ParseHeader(json, file_bytes, accept));
+  if (!layout_.has_checksums) return absl::OkStatus();
   checksums_.resize(layout_.blocks());
   RETURN_IF_ERROR(ReadAt(
       layout_.data_end,
@@ -101,45 +114,96 @@ absl::Status Reader::ReadAt(uint64_t position, std::span<char> into) const {
   return absl::OkStatus();
 }
 
-absl::Status Reader::Fetch(std::span<const Range> ranges, Device device,
-                           const Progress& progress) const {
-  std::map<uint64_t, std::vector<Range>> by_block;
+absl::StatusOr<std::string> Reader::Identity() const {
+  struct stat file = {};
+  if (fstat(file_.get(), &file) != 0) return ErrnoError("examine it");
+  return absl::StrCat(file.st_dev, " ", file.st_ino, " ", file.st_size, " ",
+                      file.st_mtim.tv_sec, ".", file.st_mtim.tv_nsec, " ",
+                      file.st_ctim.tv_sec, ".", file.st_ctim.tv_nsec, "\n");
+}
+
+uint64_t Reader::BlockBytes() const {
+  return layout_.has_checksums ? kBlockBytes : kReadBytes;
+}
+
+Lanes Reader::LanesFor(Device device, uint64_t bytes) {
+  return {device, std::clamp<uint64_t>(bytes / kReadBytes, 1, MaxThreads()),
+          kReadBytes};
+}
+
+absl::Status Reader::FetchBlock(uint64_t begin, std::span<const Range> ranges,
+                                Device device, Lane& lane) const {
+  if (device.is_host() && !layout_.has_checksums) {
+    for (const auto& [position, bytes, data] : ranges) {
+      if (data != nullptr) RETURN_IF_ERROR(ReadAt(position, {data, bytes}));
+    }
+    return absl::OkStatus();
+  }
+  // The device may still be reading the block that was filled last.
+  std::swap(lane.block, lane.other_block);
+  const std::span block(lane.block,
+                        std::min(BlockBytes(), layout_.data_end - begin));
+  RETURN_IF_ERROR(ReadAt(begin, block));
+  if (layout_.has_checksums &&
+      ChecksumShare(layout_, begin, block) != checksums_[begin / kBlockBytes]) {
+    return Corrupt(layout_, begin, begin + block.size());
+  }
+  RETURN_IF_ERROR(lane.copier->Wait());
+  for (const auto& [position, bytes, data] : ranges) {
+    if (data == nullptr) continue;
+    RETURN_IF_ERROR(lane.copier->Copy(data, &block[position - begin], bytes));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Reader::Fetch(std::span<const Order> orders, Lanes& lanes,
+                           const Progress& progress) {
+  struct Block {
+    const Order* order;
+    uint64_t begin;
+    std::vector<Range> ranges;
+  };
+  std::vector<Block> blocks;
   uint64_t total = 0;
-  for (Range rest : ranges) {
-    total += rest.bytes;
-    while (rest.bytes > 0) {
-      const uint64_t bytes =
-          std::min(rest.bytes, kBlockBytes - rest.position % kBlockBytes);
-      by_block[rest.position / kBlockBytes].push_back(
-          {rest.position, bytes, rest.data});
-      rest = {rest.position + bytes, rest.bytes - bytes,
-              rest.data != nullptr ? rest.data + bytes : nullptr};
+  for (const Order& order : orders) {
+    const uint64_t size = order.reader->BlockBytes();
+    std::map<uint64_t, std::vector<Range>> by_block;
+    for (Range rest : order.ranges) {
+      total += rest.bytes;
+      while (rest.bytes > 0) {
+        const uint64_t bytes =
+            std::min(rest.bytes, size - rest.position % size);
+        by_block[rest.position / size * size].push_back(
+            {rest.position, bytes, rest.data});
+        rest = {rest.position + bytes, rest.bytes - bytes,
+                rest.data != nullptr ? rest.data + bytes : nullptr};
+      }
+    }
+    for (auto& [begin, ranges] : by_block) {
+      blocks.push_back({&order, begin, std::move(ranges)});
     }
   }
-  const std::vector<std::pair<uint64_t, std::vector<Range>>> blocks(
-      by_block.begin(), by_block.end());
-  Lanes lanes(device, std::clamp<size_t>(blocks.size(), 1, MaxThreads()));
-  return lanes.Run(
-      blocks.size(), total, progress,
-      [&](Lane& lane, uint64_t item) -> absl::StatusOr<uint64_t> {
-        const auto& [block, wanted] = blocks[item];
-        const uint64_t begin = block * kBlockBytes;
-        const std::span bytes(lane.block,
-                              std::min(kBlockBytes, layout_.data_end - begin));
-        RETURN_IF_ERROR(ReadAt(begin, bytes));
-        if (ChecksumShare(layout_, begin, bytes) != checksums_[block]) {
-          return Corrupt(layout_, begin, begin + bytes.size());
-        }
-        uint64_t moved = 0;
-        for (const Range& range : wanted) {
-          moved += range.bytes;
-          if (range.data == nullptr) continue;
-          RETURN_IF_ERROR(lane.copier->Copy(
-              range.data, lane.block + (range.position - begin), range.bytes));
-        }
-        RETURN_IF_ERROR(lane.copier->Wait());
-        return moved;
-      });
+  return lanes.Run(blocks.size(), total, progress,
+                   [&](Lane& lane, uint64_t item) -> absl::StatusOr<uint64_t> {
+                     const auto& [order, begin, ranges] = blocks[item];
+                     absl::Status status = order->reader->FetchBlock(
+                         begin, ranges, lanes.device(), lane);
+                     if (!order->context.empty())
+                       status = WithContext(status, order->context);
+                     RETURN_IF_ERROR(status);
+                     uint64_t moved = 0;
+                     for (const Range& range : ranges) moved += range.bytes;
+                     return moved;
+                   });
+}
+
+absl::Status Reader::Fetch(std::span<const Range> ranges, Device device,
+                           const Progress& progress) const {
+  uint64_t bytes = 0;
+  for (const Range& range : ranges) bytes += range.bytes;
+  Lanes lanes = LanesFor(device, bytes);
+  const Order order = {this, ranges};
+  return Fetch({&order, 1}, lanes, progress);
 }
 
 std::string Reader::Find(const std::string& key) const {

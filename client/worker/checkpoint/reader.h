@@ -9,21 +9,43 @@
 
 #include "absl/status/statusor.h"
 #include "client/worker/checkpoint/format.h"
+#include "client/worker/checkpoint/parallel.h"
 #include "client/worker/checkpoint/piece.h"
 #include "gpumemd/snapshot_info.h"
 #include "platform/unique_fd.h"
 
 namespace gpumemd::snapshot {
 
-// A snapshot, of which no byte is handed out before its checksum is checked.
-// A damaged one is DATA_LOSS.
+// A safetensors file. No byte of a snapshot is handed out before its checksum
+// is checked. A damaged file is DATA_LOSS.
 class Reader {
  public:
-  static absl::StatusOr<Reader> Open(const std::string& path);
+  static absl::StatusOr<Reader> Open(const std::string& path,
+                                     Accept accept = Accept::kSnapshots);
   // A file's bytes, in a host tensor.
   static absl::StatusOr<Reader> Open(Tensor image);
 
+  // With no `data`, it is only checked.
+  struct Range {
+    uint64_t position;
+    uint64_t bytes;
+    char* data;
+  };
+  struct Order {
+    const Reader* reader;
+    std::span<const Range> ranges;
+    std::string context;  // For an error, unless it is empty.
+  };
+
+  static Lanes LanesFor(Device device, uint64_t bytes);
+  // Reads from several files in one pass, to the device of `lanes`, which come
+  // from LanesFor.
+  static absl::Status Fetch(std::span<const Order> orders, Lanes& lanes,
+                            const Progress& progress);
+
   const Layout& layout() const { return layout_; }
+  // A text that differs once the file has been written to, or is another.
+  absl::StatusOr<std::string> Identity() const;
   // Empty if the metadata has no such key.
   std::string Find(const std::string& key) const;
 
@@ -39,19 +61,17 @@ class Reader {
   absl::Status CopyTo(char* image, const Progress& progress) const;
 
  private:
-  // With no `data`, it is only checked.
-  struct Range {
-    uint64_t position;
-    uint64_t bytes;
-    char* data;
-  };
-
   Reader() = default;
 
-  absl::Status Start(uint64_t file_bytes);
+  absl::Status Start(uint64_t file_bytes, Accept accept);
   absl::Status ReadAt(uint64_t position, std::span<char> into) const;
   absl::Status Fetch(std::span<const Range> ranges, Device device,
                      const Progress& progress) const;
+
+  // The `ranges` all lie in the block at `begin`.
+  absl::Status FetchBlock(uint64_t begin, std::span<const Range> ranges,
+                          Device device, Lane& lane) const;
+  uint64_t BlockBytes() const;
 
   UniqueFd file_;
   std::optional<Tensor> image_;

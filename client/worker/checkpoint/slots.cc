@@ -1,7 +1,6 @@
 #include "client/worker/checkpoint/slots.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -20,7 +19,9 @@ std::unordered_map<std::string_view, size_t> IndexOf(const Slot* slot) {
   std::unordered_map<std::string_view, size_t> index;
   if (slot == nullptr) return index;
   const std::span blocks = slot->commit.table->blocks();
-  for (size_t i = 0; i < blocks.size(); ++i) index[blocks[i].name] = i;
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    if (!blocks[i].shared) index[blocks[i].name] = i;
+  }
   return index;
 }
 
@@ -35,6 +36,7 @@ absl::StatusOr<std::unique_ptr<Slots>> Slots::Create(
   for (const std::shared_ptr<Slot>& slot : inherited) {
     const std::span blocks = slot->commit.table->blocks();
     for (size_t i = 0; i < blocks.size(); ++i) {
+      if (blocks[i].shared) continue;
       Replicas& own = slots->replicas_[blocks[i].name];
       if (own.bytes != blocks[i].bytes) own = {blocks[i].bytes};
       if (own.chunks[0] == slot->replicas[i]) continue;
@@ -91,7 +93,7 @@ absl::Status Slots::Reserve(const state::Table& table) {
   std::vector<std::pair<size_t, size_t>> wanted;
   std::set<std::string_view> names;
   for (const state::Block& block : table.blocks()) {
-    wanted.emplace_back(wanted.size(), block.frozen ? 1 : 2);
+    wanted.emplace_back(wanted.size(), ReplicasOf(block));
     names.insert(block.name);
   }
   const std::lock_guard lock(mutex_);
@@ -149,6 +151,7 @@ absl::StatusOr<std::vector<size_t>> Slots::PlaceInPool(Slot& slot,
   std::vector<const Tensor*> taken;
   for (size_t i = 0; i < table.blocks().size(); ++i) {
     const state::Block& block = table.blocks()[i];
+    if (block.shared) continue;
     const auto found = in_other.find(block.name);
     const size_t j = found == in_other.end() ? 0 : found->second;
     const bool like = found != in_other.end() &&
@@ -173,12 +176,14 @@ absl::StatusOr<std::vector<size_t>> Slots::PlaceInPool(Slot& slot,
 
 absl::StatusOr<std::vector<size_t>> Slots::PlaceInBuffer(Slot& slot) {
   const state::Table& table = *slot.commit.table;
-  std::vector<size_t> all(table.blocks().size());
-  ASSIGN_OR_RETURN(
-      slot.memory,
-      AllocateBlocks(table, slot.data, std::vector<bool>(all.size(), true)));
-  std::iota(all.begin(), all.end(), 0);
-  return all;
+  std::vector<bool> needed;
+  std::vector<size_t> own;
+  for (const state::Block& block : table.blocks()) {
+    if (!block.shared) own.push_back(needed.size());
+    needed.push_back(!block.shared);
+  }
+  ASSIGN_OR_RETURN(slot.memory, AllocateBlocks(table, slot.data, needed));
+  return own;
 }
 
 absl::StatusOr<std::shared_ptr<const Slot>> Slots::Fill(const Order& order,

@@ -20,9 +20,16 @@
 
 namespace gpumemd::checkpoint {
 
+// How many host copies of it are reserved.
+inline size_t ReplicasOf(const state::Block& block) {
+  if (block.shared) return 0;
+  return block.frozen ? 1 : 2;
+}
+
 // A rank's two slots, and the memory behind them: each block has one replica in
-// the copies pool, and a second unless it is frozen and stays so. Thread-safe,
-// but Prepare, CheckInherited and Fill are for one thread.
+// the copies pool, and a second unless it is frozen and stays so. A shared
+// block has none. Thread-safe, but Prepare, CheckInherited and Fill are for one
+// thread.
 class Slots {
  public:
   struct Order {

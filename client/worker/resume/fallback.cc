@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
+#include "client/worker/resume/shared_base.h"
 #include "platform/errors.h"
 #include "platform/status_macros.h"
 #include "platform/text.h"
@@ -141,10 +142,31 @@ absl::Status Fallback::Check(const state::Table& table, bool every_byte) const {
   return Agree(status, source());
 }
 
+absl::Status Fallback::CheckShared(const state::Table& table,
+                                   const SharedHomes& shared) const {
+  const JobFile& file = *chosen_->file;
+  std::vector<char*> data(shared.size());
+  std::ranges::transform(shared, data.begin(), checkpoint::DataOf);
+  const auto pieces = file.Locate(table, data, ranks_.rank(), ranks_.size());
+  return Agree(pieces.ok() ? CompareShared(file.reader(), *pieces, shared,
+                                           Reporting("checking"))
+                           : pieces.status(),
+               source());
+}
+
 absl::Status Fallback::Load(const Placement& placement, Device device) const {
   const JobFile& file = *chosen_->file;
-  const auto pieces = file.Locate(*placement.table, placement.data,
-                                  ranks_.rank(), ranks_.size());
+  auto pieces = file.Locate(*placement.table, placement.data, ranks_.rank(),
+                            ranks_.size());
+  std::set<char*> shared;
+  for (size_t i = 0; i < placement.data.size(); ++i) {
+    if (placement.table->blocks()[i].shared) shared.insert(placement.data[i]);
+  }
+  if (pieces.ok()) {
+    std::erase_if(*pieces, [&](const snapshot::Piece& piece) {
+      return shared.contains(piece.data);
+    });
+  }
   return Agree(pieces.ok()
                    ? file.reader().Load(*pieces, device, Reporting("loading"))
                    : pieces.status(),

@@ -52,6 +52,9 @@ class Fallback {
   // Checks that it has the table's tensors and no others; with `every_byte`,
   // also that it is sound throughout.
   absl::Status Check(const state::Table& table, bool every_byte) const;
+  // Checks that it has the values of the shared blocks, which Load leaves out.
+  absl::Status CheckShared(const state::Table& table,
+                           const SharedHomes& shared) const;
   absl::Status Load(const Placement& placement, Device device) const;
 
   // Deletes what RestorePool left for the job, if anything.

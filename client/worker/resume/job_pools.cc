@@ -83,6 +83,26 @@ absl::StatusOr<Pool> OpenToRead(Client& client, std::string_view name,
   return client.OpenPool(name, device, options);
 }
 
+absl::Status RefuseJobTensors(std::span<const TensorSpec> specs,
+                              std::string_view pool) {
+  for (const TensorSpec& spec : specs) {
+    const std::string& name = spec.name;
+    if (name == kControlTensor || name == kBegunTensor ||
+        name == v1_job::kManifestTensor || name == "run/header") {
+      return absl::InvalidArgumentError(
+          "it is a plain pool's file, and its tensor " + Quote(name) +
+          " would make the pool pass for a job's; restore only a snapshot of "
+          "the whole job");
+    }
+    if (name == kImageTensor && pool.ends_with(ImagePool(""))) {
+      return absl::InvalidArgumentError(
+          "it is a plain pool's file, and as " + Quote(pool) +
+          " it would pass for a job's snapshot; use another name");
+    }
+  }
+  return absl::OkStatus();
+}
+
 bool IsImagePool(Pool& pool) {
   const absl::StatusOr<std::vector<Tensor>> tensors = pool.ListTensors();
   return pool.name().ends_with(ImagePool("")) && tensors.ok() &&

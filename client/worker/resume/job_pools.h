@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -32,6 +33,11 @@ std::string PoolName(std::string_view job, int rank,
 // A reader's lease, on whichever device the pool lies.
 absl::StatusOr<Pool> OpenToRead(Client& client, std::string_view name,
                                 const std::string& owner = "");
+
+// A job trusts its own pools, and runs the pickles in them. So a file must not
+// bring the plain pool `pool` a tensor by which it would be taken for a job's.
+absl::Status RefuseJobTensors(std::span<const TensorSpec> specs,
+                              std::string_view pool);
 
 // Whether RestorePool has left a job's snapshot in it. An unrelated job or a
 // plain pool may have such a name too.

@@ -12,6 +12,7 @@
 #include "client/worker/checkpoint/transfer.h"
 #include "client/worker/resume/format1.h"
 #include "client/worker/resume/job_pools.h"
+#include "client/worker/resume/shared_base.h"
 #include "platform/errors.h"
 #include "platform/status_macros.h"
 #include "platform/text.h"
@@ -213,6 +214,12 @@ absl::StatusOr<JobCopy> JobReader::Fetch(state::CommitId id,
     for (size_t i = 0; i < blocks.size(); ++i) {
       needed[i] = wanted[i] && !known.contains(key(i));
     }
+    // The job has no copy of a shared block.
+    std::vector<bool> borrowed(blocks.size());
+    for (size_t i = 0; i < blocks.size(); ++i) {
+      borrowed[i] = needed[i] && blocks[i].shared;
+      if (borrowed[i]) needed[i] = false;
+    }
     if (buffered || slot == nullptr) {
       own.blob = {};
       ASSIGN_OR_RETURN(own.memory, checkpoint::AllocateBlocks(
@@ -235,6 +242,7 @@ absl::StatusOr<JobCopy> JobReader::Fetch(state::CommitId id,
       return absl::AbortedError("its host copy is damaged");
     }
     if (!whole) return Overwritten();
+    RETURN_IF_ERROR(FetchShared(client_, options_.owner, borrowed, own));
     for (size_t i = 0; i < blocks.size(); ++i) {
       if (wanted[i])
         own.data[i] = known.emplace(key(i), own.data[i]).first->second;

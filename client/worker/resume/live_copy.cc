@@ -23,6 +23,7 @@ Tensor ViewOf(const Chunk& home, TensorSpec spec, uint64_t offset,
                      .device = home->device(),
                      .data = checkpoint::DataOf(home) + offset,
                      .bytes = bytes,
+                     .read_only = home->read_only(),
                      .imported = home->imported()},
       home);
   return Tensor({view, &view->first});
@@ -49,7 +50,10 @@ Heap::Request RequestFor(const state::Table& table, const state::Block& block,
 std::vector<std::string> Placement::HomeNames() const {
   std::vector<std::string> names;
   names.reserve(homes.size());
-  for (const Chunk& home : homes) names.push_back(home->spec().name);
+  for (size_t i = 0; i < homes.size(); ++i) {
+    names.push_back(table->blocks()[i].shared ? checkpoint::kNoChunk
+                                              : homes[i]->spec().name);
+  }
   return names;
 }
 
@@ -87,9 +91,12 @@ absl::StatusOr<std::shared_ptr<const Placement>> LiveCopy::Find(
     const checkpoint::StoredTable& stored) {
   auto placement = std::make_shared<Placement>(Placement{stored.table});
   for (const state::Block& block : stored.table->blocks()) {
-    ASSIGN_OR_RETURN(Heap* const heap, HeapFor(block.on_host));
-    Chunk home = heap->Find(stored.homes[placement->homes.size()]);
-    if (home == nullptr || home->bytes() < block.bytes) return nullptr;
+    Chunk home;
+    if (!block.shared) {
+      ASSIGN_OR_RETURN(Heap* const heap, HeapFor(block.on_host));
+      home = heap->Find(stored.homes[placement->homes.size()]);
+      if (home == nullptr || home->bytes() < block.bytes) return nullptr;
+    }
     placement->data.push_back(checkpoint::DataOf(home));
     placement->homes.push_back(std::move(home));
   }
@@ -98,19 +105,21 @@ absl::StatusOr<std::shared_ptr<const Placement>> LiveCopy::Find(
 
 absl::StatusOr<std::shared_ptr<const Placement>> LiveCopy::Place(
     std::shared_ptr<const state::Table> table, const Placement* previous,
-    Backend& backend, Stream stream) {
+    const SharedHomes& shared, Backend& backend, Stream stream) {
   std::unordered_map<std::string_view, size_t> before;
   for (size_t i = 0; previous != nullptr && i < previous->homes.size(); ++i) {
-    before[previous->table->blocks()[i].name] = i;
+    const state::Block& block = previous->table->blocks()[i];
+    if (!block.shared) before[block.name] = i;
   }
   const std::span blocks = table->blocks();
-  std::vector<Chunk> homes(blocks.size());
+  std::vector<Chunk> homes = shared;
+  homes.resize(blocks.size());
   bool zeroed = false;
   for (const bool on_host : {false, true}) {
     std::vector<size_t> homeless;
     std::vector<Heap::Request> requests;
     for (size_t i = 0; i < blocks.size(); ++i) {
-      if (blocks[i].on_host != on_host) continue;
+      if (blocks[i].on_host != on_host || blocks[i].shared) continue;
       if (blocks[i].name.starts_with(kOwnFolder)) {
         return absl::InvalidArgumentError(
             "the run needs the name " + Quote(blocks[i].name) + "; rename it");

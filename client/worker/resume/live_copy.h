@@ -18,8 +18,12 @@
 
 namespace gpumemd::resume {
 
+// For each block of a table, its tensor in a shared pool, or null.
+using SharedHomes = std::vector<checkpoint::Chunk>;
+
 // A table, with a home for each block: its memory in the live pool, or in the
-// CPU pool. The homes are not handed out again while this lives.
+// CPU pool. The homes are not handed out again while this lives. A shared
+// block's home is its tensor in the other pool, or null until that is mapped.
 struct Placement {
   std::vector<std::string> HomeNames() const;
   Tensor TensorAt(size_t index) const;
@@ -43,9 +47,10 @@ class LiveCopy {
 
   // A block keeps the home that it has in `previous`, which may be null, if its
   // name and size are the same. In a new home, what no tensor covers is zeroed.
+  // `shared` may be empty.
   absl::StatusOr<std::shared_ptr<const Placement>> Place(
       std::shared_ptr<const state::Table> table, const Placement* previous,
-      Backend& backend, Stream stream);
+      const SharedHomes& shared, Backend& backend, Stream stream);
 
  private:
   absl::StatusOr<checkpoint::Heap*> HeapFor(bool on_host);

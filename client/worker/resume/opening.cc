@@ -8,6 +8,7 @@
 #include "client/worker/resume/checks.h"
 #include "client/worker/resume/format1.h"
 #include "client/worker/resume/orphans.h"
+#include "client/worker/resume/shared_base.h"
 #include "platform/errors.h"
 #include "platform/status_macros.h"
 #include "platform/text.h"
@@ -22,13 +23,14 @@ using checkpoint::Store;
 // Far more steps than any job has, and few enough that no sum of them wraps.
 constexpr uint64_t kMaxCopyEvery = uint64_t{1} << 32;
 
-// The first block whose digest is not the commit's, if there is one.
+// The first of the job's own blocks whose digest is not the commit's, if there
+// is one.
 const state::Block* FirstDifference(const state::Commit& commit,
                                     std::span<const kernels::Sums> sums,
                                     bool all_blocks) {
   const std::span blocks = commit.table->blocks();
   for (size_t i = 0; i < blocks.size() && IsEnabled(Check::kDigests); ++i) {
-    if (sums[i].digest != commit.sums[i].digest &&
+    if (!blocks[i].shared && sums[i].digest != commit.sums[i].digest &&
         (all_blocks || !checkpoint::IsInCell(blocks[i]))) {
       return &blocks[i];
     }
@@ -309,13 +311,14 @@ absl::StatusOr<std::shared_ptr<const Placement>> Opening::Upload(
   RETURN_IF_ERROR(pools.MarkFormat(backend, stream));
   RETURN_IF_ERROR(pools.MarkBegun());
   const state::Commit& commit = slot.commit;
-  ASSIGN_OR_RETURN(auto placement,
-                   job_.live->Place(commit.table, nullptr, backend, stream));
+  ASSIGN_OR_RETURN(auto placement, job_.live->Place(commit.table, nullptr, {},
+                                                    backend, stream));
   const std::vector<char*>& data = in_view_ ? *in_view_ : slot.data;
   std::vector<checkpoint::Move> moves;
   for (const state::Block& block : commit.table->blocks()) {
     const size_t i = moves.size();
-    moves.push_back({placement->data[i], data[i], block.bytes, block.on_host});
+    moves.push_back({placement->data[i], data[i],
+                     block.shared ? 0 : block.bytes, block.on_host});
   }
   RETURN_IF_ERROR(
       in_view_ ? checkpoint::UploadPinned(moves, job_.device, view_->pinner())
@@ -517,13 +520,24 @@ absl::Status Opening::ResetPools() {
   return pools.MarkFormat(job_.digester->backend(), job_.options.stream);
 }
 
-absl::Status Opening::MakeWay(const state::Table& table) {
+absl::Status Opening::MakeWay(const state::Table& table,
+                              const SharedHomes& shared) {
   if (fallback_->found()) {
     RETURN_IF_ERROR(AfterLoss(recovery_.lost,
                               fallback_->Check(table, sources_->HasPools())));
+    RETURN_IF_ERROR(
+        AfterLoss(recovery_.lost, fallback_->CheckShared(table, shared)));
   }
   RETURN_IF_ERROR(job_.Condemn());
   return job_.ranks.Agree(ResetPools());
+}
+
+absl::Status Opening::TakeShared(const state::Table& table,
+                                 const SharedHomes& shared) {
+  ASSIGN_OR_RETURN(
+      chosen_.placement,
+      JoinShared(chosen_, table, shared, *job_.digester, job_.options.stream));
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Opening::Found> Opening::Settle() {

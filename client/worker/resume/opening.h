@@ -72,7 +72,10 @@ class Opening {
 
   // For a job that does not come from its pools: checks that a snapshot fits
   // `table`, and only then replaces the pools with empty ones.
-  absl::Status MakeWay(const state::Table& table);
+  absl::Status MakeWay(const state::Table& table, const SharedHomes& shared);
+  // For a job that does: checks that the program has the shared weights of the
+  // commit that was chosen. Not collective.
+  absl::Status TakeShared(const state::Table& table, const SharedHomes& shared);
   // Voids all later commits, and starts a new branch.
   absl::StatusOr<Found> Settle();
 

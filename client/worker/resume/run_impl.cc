@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/memory/listing.h"
+#include "client/worker/resume/shared_base.h"
 #include "platform/errors.h"
 #include "platform/local_device.h"
 #include "platform/status_macros.h"
@@ -99,20 +100,30 @@ absl::Status Run::Impl::CheckBegun() const {
       "the job is new; fill in its tensors and call Begin first");
 }
 
-absl::Status Run::Impl::Place(StateTable table,
-                              const resume::Placement* previous) {
-  std::vector<void*> data;
-  data.reserve(table.tensors.size());
-  for (const StateTensor& tensor : table.tensors) data.push_back(tensor.data);
-  ASSIGN_OR_RETURN(auto checked, state::Table::Create(std::move(table)));
-  if (placement_ == nullptr || checked->given() != table_->given()) {
-    ASSIGN_OR_RETURN(
-        placement_,
-        job_.live->Place(checked, previous, job_.digester->backend(), stream_));
-    table_ = std::move(checked);
+absl::StatusOr<Run::Impl::Given> Run::Impl::Check(StateTable table) {
+  Given given;
+  given.data.reserve(table.tensors.size());
+  for (const StateTensor& tensor : table.tensors) {
+    given.data.push_back(tensor.data);
+  }
+  ASSIGN_OR_RETURN(given.table, state::Table::Create(std::move(table)));
+  ASSIGN_OR_RETURN(given.shared,
+                   resume::MapShared(job_.client, job_.device, *given.table,
+                                     placement_.get()));
+  RETURN_IF_ERROR(
+      resume::CheckSharedAddresses(*given.table, given.shared, given.data));
+  return given;
+}
+
+absl::Status Run::Impl::Place(Given given, const resume::Placement* previous) {
+  if (placement_ == nullptr || given.table->given() != table_->given()) {
+    ASSIGN_OR_RETURN(placement_,
+                     job_.live->Place(given.table, previous, given.shared,
+                                      job_.digester->backend(), stream_));
+    table_ = std::move(given.table);
     stored_.reset();
   }
-  data_ = std::move(data);
+  data_ = std::move(given.data);
   copies_.reset();
   return absl::OkStatus();
 }
@@ -135,13 +146,16 @@ absl::Status Run::Impl::Attach(StateTable table, Stream stream) {
 
 absl::Status Run::Impl::TakeOver(StateTable table) {
   const resume::Ranks& ranks = job_.ranks;
+  absl::StatusOr<Given> given = Check(std::move(table));
+  RETURN_IF_ERROR(
+      ranks.Agree(given.ok() && recovery_.resumed
+                      ? opening_->TakeShared(*given->table, given->shared)
+                      : given.status()));
   if (!recovery_.resumed) {
-    const auto checked = state::Table::Create(table);
-    RETURN_IF_ERROR(ranks.Agree(checked.status()));
-    RETURN_IF_ERROR(opening_->MakeWay(**checked));
+    RETURN_IF_ERROR(opening_->MakeWay(*given->table, given->shared));
     provisional_ = true;
   }
-  RETURN_IF_ERROR(ranks.Agree(Place(std::move(table), opening_->placement())));
+  RETURN_IF_ERROR(ranks.Agree(Place(*std::move(given), opening_->placement())));
   if (recovery_.source == RunSource::kSnapshot) {
     RETURN_IF_ERROR(opening_->fallback().Load(*placement_, job_.device));
   }
@@ -184,7 +198,8 @@ absl::Status Run::Impl::Start(resume::Opening::Found found) {
 absl::Status Run::Impl::SetTable(StateTable table) {
   RETURN_IF_ERROR(CheckAttached());
   const std::shared_ptr<const resume::Placement> previous = placement_;
-  return Place(std::move(table), previous.get());
+  ASSIGN_OR_RETURN(Given given, Check(std::move(table)));
+  return Place(std::move(given), previous.get());
 }
 
 absl::Status Run::Impl::SetData(std::span<void* const> data) {
@@ -194,6 +209,8 @@ absl::Status Run::Impl::SetData(std::span<void* const> data) {
         absl::StrCat("the table has ", data_.size(), " tensors, and ",
                      data.size(), " addresses were given; give one for each"));
   }
+  RETURN_IF_ERROR(
+      resume::CheckSharedAddresses(*table_, placement_->homes, data));
   data_.assign(data.begin(), data.end());
   copies_.reset();
   return absl::OkStatus();
@@ -230,7 +247,7 @@ absl::Status Run::Impl::ExplainNoRoom(const absl::Status& status) {
   if (!absl::IsResourceExhausted(status)) return status;
   uint64_t bytes = 0;
   for (const state::Block& block : table_->blocks()) {
-    bytes += block.bytes * (block.frozen ? 1 : 2);
+    bytes += block.bytes * checkpoint::ReplicasOf(block);
   }
   return absl::ResourceExhaustedError(absl::StrCat(
       "there is no room for its host copies, which take ", FormatBytes(bytes),

@@ -59,6 +59,10 @@ class Run::Impl {
   uint64_t step() const { return step_; }
   const state::Table& table() const { return *table_; }
   const resume::Placement& placement() const { return *placement_; }
+  // That of the last commit.
+  std::shared_ptr<const resume::Placement> committed_placement() const {
+    return last_.placement;
+  }
   // Whether the state that was found had format 1.
   bool found_format1() const { return opening_->found_format1(); }
   Stream last_stream() const { return stream_; }
@@ -78,7 +82,15 @@ class Run::Impl {
     std::vector<kernels::CopyTile> on_gpu;
   };
 
-  absl::Status Place(StateTable table, const resume::Placement* previous);
+  // A table that has been checked, and what the program gave with it.
+  struct Given {
+    std::shared_ptr<const state::Table> table;
+    std::vector<void*> data;
+    resume::SharedHomes shared;
+  };
+
+  absl::StatusOr<Given> Check(StateTable table);
+  absl::Status Place(Given given, const resume::Placement* previous);
   absl::Status TakeOver(StateTable table);
   absl::Status Start(resume::Opening::Found found);
   // Into the pool; or out of it, for the tensors that `filled` has a home for.

@@ -7,7 +7,6 @@
 #include "client/worker/resume/fallback.h"
 #include "client/worker/resume/job_pools.h"
 #include "client/worker/resume/job_reader.h"
-#include "client/worker/resume/v1/stored.h"
 #include "gpumemd/snapshot.h"
 #include "platform/errors.h"
 #include "platform/status_macros.h"
@@ -80,28 +79,6 @@ absl::StatusOr<std::optional<Device>> CheckVacant(Client& client,
       "pool " + Quote(name) + " has tensors; delete it, or use another name");
 }
 
-// A job trusts its own pools, and runs the pickles in them. So a plain pool's
-// file must not bring a tensor by which a pool is taken for a job's.
-absl::Status RefuseJobTensors(const Reader& reader, std::string_view pool) {
-  ASSIGN_OR_RETURN(const std::vector<TensorSpec> specs, SpecsIn(reader));
-  for (const TensorSpec& spec : specs) {
-    const std::string& name = spec.name;
-    if (name == resume::kControlTensor || name == resume::kBegunTensor ||
-        name == v1_job::kManifestTensor || name == "run/header") {
-      return absl::InvalidArgumentError(
-          "it is a plain pool's file, and its tensor " + Quote(name) +
-          " would make the pool pass for a job's; restore only a snapshot of "
-          "the whole job");
-    }
-    if (name == resume::kImageTensor && pool.ends_with(resume::ImagePool(""))) {
-      return absl::InvalidArgumentError(
-          "it is a plain pool's file, and as " + Quote(pool) +
-          " it would pass for a job's snapshot; use another name");
-    }
-  }
-  return absl::OkStatus();
-}
-
 absl::StatusOr<Info> Restore(Client& client, std::string name,
                              const std::string& path,
                              std::optional<Device> device,
@@ -123,7 +100,8 @@ absl::StatusOr<Info> Restore(Client& client, std::string name,
     name = resume::ImagePool(name);
     device = Device::Host();
   } else {
-    RETURN_IF_ERROR(RefuseJobTensors(reader, name));
+    ASSIGN_OR_RETURN(const std::vector<TensorSpec> specs, SpecsIn(reader));
+    RETURN_IF_ERROR(resume::RefuseJobTensors(specs, name));
   }
   ASSIGN_OR_RETURN(const std::optional<Device> made, CheckVacant(client, name));
   const bool to_gpu = CameFromGpu(reader) && Device::GpuCount() > 0;

@@ -13,6 +13,7 @@
 #include "client/worker/checkpoint/draft.h"
 #include "client/worker/checkpoint/job_file.h"
 #include "client/worker/resume/run_impl.h"
+#include "client/worker/resume/shared_base.h"
 #include "client/worker/resume/start.h"
 #include "gpumemd/snapshot.h"
 #include "platform/errors.h"
@@ -149,10 +150,12 @@ class Writer::Impl {
     written_ = total_ = 0;
     std::promise<absl::Status> copied;
     copied_ = copied.get_future();
-    writing_ =
-        std::async(std::launch::async, [this, slot = run.CopyLastCommit(wait),
-                                        copied = std::move(copied)]() mutable {
-          return Work(std::move(slot), std::move(copied));
+    writing_ = std::async(
+        std::launch::async,
+        [this, slot = run.CopyLastCommit(wait),
+         shared = resume::SharedHomesOf(*run.committed_placement()),
+         copied = std::move(copied)]() mutable {
+          return Work(std::move(slot), std::move(shared), std::move(copied));
         });
     // All ranks know by then whether the copy was spoilt, so all act alike.
     retry_ = std::make_shared<std::function<void()>>([this, &run] {
@@ -165,6 +168,7 @@ class Writer::Impl {
 
   // The rest runs in the background.
   absl::Status Work(std::shared_future<Copied> future,
+                    resume::SharedHomes shared,
                     std::promise<absl::Status> copied) {
     while (!cancelled_ && future.wait_for(std::chrono::milliseconds(50)) !=
                               std::future_status::ready) {
@@ -174,12 +178,19 @@ class Writer::Impl {
     absl::Status status = ranks_.Agree(slot.status());
     copied.set_value(status);
     if (absl::IsAborted(status)) return status;
-    if (status.ok()) status = Write(**slot);
+    if (status.ok()) status = Write(**slot, shared);
     draft_.reset();
     return status;
   }
 
-  absl::Status Write(const checkpoint::Slot& slot) {
+  absl::Status Write(checkpoint::Slot slot, const resume::SharedHomes& shared) {
+    // The shared weights go from their pool straight to the file.
+    Device source = Device::Host();
+    for (size_t i = 0; i < shared.size(); ++i) {
+      if (shared[i] == nullptr) continue;
+      slot.data[i] = checkpoint::DataOf(shared[i]);
+      if (source.is_host()) source = shared[i]->device();
+    }
     RankImage own = RankImage::Of(slot, ranks_.size() > 1);
     ASSIGN_OR_RETURN(const auto all, ranks_.GatherBytes(own.Encode()));
     std::vector<RankImage> images(all.size());
@@ -195,7 +206,7 @@ class Writer::Impl {
     const Progress waiting = [this](uint64_t, uint64_t) { return !cancelled_; };
     absl::Status status = draft_->Reserve(plan.layout, ranks_.size(), waiting);
     if (status.ok()) {
-      Lanes lanes = Draft::LanesFor(Device::Host());
+      Lanes lanes = Draft::LanesFor(source);
       status = draft_->Write(plan.layout, plan.pieces[ranks_.rank()], lanes,
                              [this](uint64_t done, uint64_t total) {
                                written_ = done;

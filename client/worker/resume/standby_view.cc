@@ -52,6 +52,10 @@ std::optional<std::vector<char*>> StandbyView::Find(
   if (pinner_ == nullptr || slot.stored == nullptr) return std::nullopt;
   std::vector<char*> data;
   for (const checkpoint::Chunk& replica : slot.replicas) {
+    if (replica == nullptr) {
+      data.push_back(nullptr);
+      continue;
+    }
     const auto own = pinned_.find(replica->spec().name);
     if (own == pinned_.end() || own->second.bytes() != replica->bytes()) {
       return std::nullopt;

@@ -74,6 +74,7 @@ absl::Status Digester::Plan(const Table& table, std::span<char* const> data,
   for (size_t i = 0; i < blocks_; ++i) {
     const bool on_gpu = !device_.is_host() && !table.blocks()[i].on_host;
     gpu_blocks_ += on_gpu ? 1 : 0;
+    if (data[i] == nullptr) continue;
     AddTiles(table, i, data[i], on_gpu ? gpu_tiles : host_tiles_);
   }
   if (device_.is_host()) return absl::OkStatus();

@@ -31,7 +31,7 @@ class Digester {
 
   Backend& backend() { return *backend_; }
 
-  // The blocks lie at `data` from now on.
+  // The blocks lie at `data` from now on. Null leaves a block out.
   absl::Status Plan(const Table& table, std::span<char* const> data,
                     Stream stream);
 

@@ -148,6 +148,13 @@ absl::Status Table::GroupIntoBlocks() {
       block.buffer &= tensor.role == StateRole::kBuffer;
       block.tensors.push_back(i);
       block.plain = is_new && block.bytes == bytes_of_[i];
+      block.shared |= !tensor.shared_pool.empty();
+      if (block.shared && (!block.plain || tensor.slice || tensor.per_rank ||
+                           !tensor.scales.empty() || block.bytes == 0)) {
+        return Refuse(tensor,
+                      "lies in a shared pool, so it must be whole, not empty, "
+                      "and alone in its storage");
+      }
     }
   }
   return absl::OkStatus();

@@ -29,6 +29,8 @@ struct Block {
   // Whether it is one tensor, and nothing else.
   bool plain = false;
   std::vector<size_t> tensors;
+  // It is a tensor of another pool, and no copy of the job has its bytes.
+  bool shared = false;
 };
 
 // A StateTable that has been checked, with its tensors grouped into blocks.

@@ -24,6 +24,8 @@ void Write(const StateTensor& tensor, stored::Tensor& into) {
   into.set_per_rank(tensor.per_rank);
   into.set_bits(tensor.bits);
   into.set_scales(tensor.scales);
+  into.set_shared_pool(tensor.shared_pool);
+  into.set_shared_name(tensor.shared_name);
   if (!tensor.slice) return;
   const auto& [shape, strides, start, count] = *tensor.slice;
   stored::Slice& slice = *into.mutable_slice();
@@ -51,7 +53,9 @@ StateTensor Read(const stored::Tensor& from) {
       .whole = from.whole(),
       .per_rank = from.per_rank(),
       .bits = from.bits(),
-      .scales = from.scales()};
+      .scales = from.scales(),
+      .shared_pool = from.shared_pool(),
+      .shared_name = from.shared_name()};
   if (from.has_slice()) {
     const stored::Slice& slice = from.slice();
     tensor.slice = {Numbers(slice.whole_shape()),

@@ -82,6 +82,8 @@ int gpumemd_pool_delete(gpumemd_pool* pool);
 // The CUDA ordinal, or -1 for the host.
 int gpumemd_pool_gpu(gpumemd_pool* pool, int32_t* gpu);
 int gpumemd_pool_read_only(gpumemd_pool* pool, int32_t* read_only);
+// Null if the pool has no such label. It is valid for as long as the handle.
+int gpumemd_pool_label(gpumemd_pool* pool, const char* key, const char** value);
 
 int gpumemd_pool_publish(gpumemd_pool* pool);
 int gpumemd_pool_finish_loading(gpumemd_pool* pool);
@@ -109,7 +111,7 @@ int gpumemd_pool_list_tensors(gpumemd_pool* pool, uint64_t capacity,
 int gpumemd_tensor_describe(const gpumemd_tensor* tensor,
                             gpumemd_tensor_info* info);
 // Gives a DLPack tensor for each, which keeps the memory until its deleter is
-// called. 8-bit floats appear as uint8.
+// called. Floats of 8 bits or fewer appear as uint8.
 int gpumemd_tensors_export(gpumemd_tensor* const* tensors, uint64_t count,
                            struct DLManagedTensor** exported);
 // Calls the deleter of one that no consumer took.

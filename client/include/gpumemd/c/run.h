@@ -46,6 +46,8 @@ typedef struct {
   const int64_t* whole_strides;
   uint64_t slice_start;
   uint64_t slice_count;
+  const char* shared_pool;
+  const char* shared_name;
 } gpumemd_state_tensor;
 
 typedef struct {

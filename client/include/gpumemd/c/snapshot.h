@@ -1,4 +1,5 @@
-// Snapshots, and copies of a job's weights. Part of gpumemd.h.
+// Snapshots, copies of a job's weights, and loading safetensors files. Part of
+// gpumemd.h.
 
 #ifndef GPUMEMD_C_SNAPSHOT_H_
 #define GPUMEMD_C_SNAPSHOT_H_
@@ -45,6 +46,17 @@ int gpumemd_copy_weights(gpumemd_client* client, const char* job,
                          const gpumemd_tensor_spec* specs, void* const* data,
                          uint64_t count, const char* device,
                          const gpumemd_copy_options* options, uint64_t* step);
+
+// Called about every 100 ms with bytes; with zeros during a wait. Returning 0
+// gives up.
+typedef int (*gpumemd_load_callback)(uint64_t done, uint64_t total,
+                                     void* context);
+
+// LoadPool of gpumemd/load.h. `device` and `progress` may be null.
+int gpumemd_pool_load(gpumemd_client* client, const char* name,
+                      const char* path, const char* device,
+                      gpumemd_load_callback progress, void* context,
+                      gpumemd_pool** pool);
 
 #ifdef __cplusplus
 }  // extern "C"
