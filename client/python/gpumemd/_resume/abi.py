@@ -38,6 +38,7 @@ class StateTensor(Structure):
         ("whole_rank", c_int64),
         *_all(c_void_p, "whole_shape whole_strides"),
         *_all(c_uint64, "slice_start slice_count"),
+        *_all(c_char_p, "shared_pool shared_name"),
     )
 
 

@@ -6,14 +6,14 @@ import os
 
 import torch
 
-from gpumemd import _log
+from gpumemd import _log, _native
 from gpumemd._collectives.native import NativeCommunicator
 from gpumemd._native import Handle, library
 from gpumemd._resume import stored_state
 from gpumemd._resume.agreement import gather
 from gpumemd._resume.period import Period
 from gpumemd.errors import Error, InvalidArgumentError
-from gpumemd.snapshots import Snapshot, StrPath, _encode_path
+from gpumemd.snapshots import Snapshot, StrPath
 
 
 class Snapshotter:
@@ -59,7 +59,7 @@ class Snapshotter:
     ) -> Snapshot:
         if staging not in ("auto", "host"):
             raise InvalidArgumentError(f'staging is {staging!r}; it must be "auto" or "host"')
-        encoded = _encode_path(path)
+        encoded = _native.encode_path(path)
         if self._last is not None and not self._last.done():
             _log.info(f"waiting for the snapshot of step {self._last.step} before the next")
         self.wait()

@@ -40,6 +40,7 @@ class Entry(NamedTuple):
     whole: str = ""
     slice: Slice | None = None
     scales: str = ""
+    shared: tuple[str, str] | None = None  # The shared pool that holds it, and its name there.
 
     @property
     def on_host(self) -> bool:
@@ -54,7 +55,9 @@ class Table(NamedTuple):
 
 @functools.cache
 def is_native(dtype: torch.dtype) -> bool:
-    """Whether the library knows it."""
+    """Whether a table lists it as itself. A snapshot has no name for the rarer small floats."""
+    if str(dtype).endswith(("fnuz", "fnu", "_x2")):
+        return False
     try:
         _native.dtype_code(dtype)
     except InvalidArgumentError:
@@ -99,6 +102,8 @@ def native(table: Table) -> Iterator[Any]:
             shape, strides, start, size = entry.slice
             row += len(shape), at, at + 8 * len(shape) if strides else None, start, size
             at += 8 * (len(shape) + len(strides))
+        elif entry.shared is not None:
+            row += 0, None, None, 0, 0, *(each.encode() for each in entry.shared)
         rows.append(row)
     tensors = _native.struct_array(abi.StateTensor, rows)
     texts = [_native.encode(text, "a name") for pair in table.settings.items() for text in pair]
@@ -170,4 +175,5 @@ def _entry(row: abi.StateTensor) -> Entry:
         "" if whole_name == name else whole_name,
         part,
         row.scales.decode(),
+        (row.shared_pool.decode(), row.shared_name.decode()) if row.shared_pool else None,
     )
