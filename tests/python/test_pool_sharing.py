@@ -1,8 +1,6 @@
 import concurrent.futures
 import json
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -95,14 +93,6 @@ def test_sleep_frees_the_gpu_and_a_cuda_graph_survives_it(daemon):
     pool.wake()
     graph.replay()
     assert tensor.min().item() == tensor.max().item() == 3
-
-
-def test_example_loads_once_and_every_process_agrees(daemon, device):
-    example = Path(__file__).parents[2] / "examples" / "share_weights.py"
-    flags = ["--size", "tiny", "--processes", "3", "--device", device]
-    lines = subprocess.check_output([sys.executable, example, *flags], text=True).splitlines()
-    assert sorted(line.split()[2] for line in lines) == ["loaded", "mapped", "mapped"]
-    assert len({line.split()[-1] for line in lines}) == 1
 
 
 def test_one_safe_point_consents_for_every_pool(daemon, bin_dir):

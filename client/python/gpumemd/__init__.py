@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from gpumemd._load import load
 from gpumemd._native import library
 from gpumemd.errors import Error, InvalidArgumentError, RunFinishedError
 from gpumemd.pool import Pool, open_pool, open_shared, safe_point
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from gpumemd import sparsity as sparsity
     from gpumemd._resume.run import Run
     from gpumemd._resume.start import resume
+    from gpumemd._shared import unshare
     from gpumemd.communicator import Communicator, create_communicator, create_multi_node_optimizer
     from gpumemd.registration import deregister_mem_pool, register_mem_pool, registration_report
     from gpumemd.snapshots import Snapshot, copy_weights
@@ -39,12 +41,14 @@ __all__ = [
     "create_communicator",
     "create_multi_node_optimizer",
     "deregister_mem_pool",
+    "load",
     "open_pool",
     "open_shared",
     "register_mem_pool",
     "registration_report",
     "resume",
     "safe_point",
+    "unshare",
 ]
 __version__: str = library.gpumemd_version().decode()
 
@@ -71,6 +75,7 @@ _HOMES = {
     "register_mem_pool": "registration",
     "registration_report": "registration",
     "resume": "_resume.start",
+    "unshare": "_shared",
 }
 
 

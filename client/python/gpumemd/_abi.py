@@ -14,6 +14,7 @@ from ctypes import (
 )
 from typing import Any
 
+CACHE_LABEL, SOURCE_LABEL = "gpumemd/cache", "gpumemd/source"  # See proto/pool_labels.h.
 POOL_DURABLE, POOL_READ_ONLY, POOL_ADOPT, POOL_STAGED, POOL_SHARED = 1, 2, 4, 8, 16
 RULE_ADAM, RULE_SGD, RULE_LAMB, RULE_NOVOGRAD, RULE_ADAGRAD = range(5)
 MASTER_FOLLOWING, MASTER_LEADING, MASTER_REMAINDER = range(3)

@@ -138,6 +138,13 @@ def encode(text: str, what: str) -> bytes:
         raise InvalidArgumentError(f"{what} {text!r} is not valid Unicode; rename it") from None
 
 
+def encode_path(path: str | os.PathLike[str]) -> bytes:
+    encoded = os.fsencode(os.path.expanduser(path))
+    if not encoded or b"\0" in encoded:
+        raise InvalidArgumentError(f"{path!r} is no path; give one such as job.safetensors")
+    return encoded
+
+
 def device_name(device: object) -> bytes:
     """As in PyTorch, a number is a GPU and a bare "cuda" is the current one."""
     name = f"cuda:{device}" if isinstance(device, int) else str(device)

@@ -1,4 +1,4 @@
-"""gpumemd.resume for a transformers.Trainer, and for trl's trainers."""
+"""For transformers: shared models, and gpumemd.resume for its Trainer and for trl's."""
 
 import contextlib
 import inspect
@@ -15,6 +15,7 @@ from gpumemd import _log
 from gpumemd._huggingface import base_model, checkpoints, reference, settings, start
 from gpumemd._huggingface.checkpoints import Checkpoint, Stamp
 from gpumemd._huggingface.last_start import REQUESTS
+from gpumemd._huggingface.pretrained import from_pretrained
 from gpumemd._huggingface.progress import Progress
 from gpumemd._resume import abi, dtensors, generators, optimizers
 from gpumemd._resume.overrides import Override
@@ -24,7 +25,7 @@ from gpumemd._resume.stored_job import MismatchError
 from gpumemd.errors import Error, InvalidArgumentError
 from gpumemd.optimizers import FusedAdam
 
-__all__ = ["Attachment", "attach"]
+__all__ = ["Attachment", "attach", "from_pretrained"]
 
 # No callback can move the Trainer to a position in its data. Nor does one run between a step's
 # last callback and its log, before a checkpoint is written, or before one is loaded. So these

@@ -11,20 +11,24 @@ from typing import Any
 from gpumemd import _abi, _native
 from gpumemd._native import Handle, library
 from gpumemd.errors import Error, InvalidArgumentError
-from gpumemd.tensor import TensorHandles, wrap
+from gpumemd.tensor import TensorHandles, has_torch, wrap
 
-_native.declare({"client_safe_point": [ctypes.c_void_p, ctypes.c_double]}, {})
+_P = ctypes.c_void_p
+_native.declare(
+    {"client_safe_point": [_P, ctypes.c_double], "pool_label": [_P, ctypes.c_char_p, _P]}, {}
+)
 
 
 class Pool:
     """This process's lease on a pool. It lasts while the pool or any of its tensors is held."""
 
-    def __init__(self, handle: Handle, name: str) -> None:
+    def __init__(self, handle: Handle, name: str, owner: str = "") -> None:
         self._open_handle: Handle | None = handle
         gpu = self._number(library.gpumemd_pool_gpu)
         # By native communicator, what register_mem_pool made.
         self._registrations: weakref.WeakKeyDictionary[Any, Handle] = weakref.WeakKeyDictionary()
         self.name = name
+        self._owner = owner
         self.device = "host" if gpu < 0 else f"cuda:{gpu}"
 
     def __repr__(self) -> str:
@@ -60,7 +64,7 @@ class Pool:
         if shape is None:
             if dtype is not None:
                 raise InvalidArgumentError("a dtype needs a shape; give both, or neither")
-            return wrap(self._find([name]))[0]
+            return self._wrap([name], self._find([name]))[name]
         sizes = list(shape) if isinstance(shape, Sequence) else [operator.index(shape)]
         return self.tensors({name: (sizes, "float32" if dtype is None else dtype)})[name]
 
@@ -73,13 +77,24 @@ class Pool:
         """
         if layouts is None:
             names = self.names()
-            return dict(zip(names, wrap(self._find(names)), strict=True))
-        specs = _native.SpecArray(
-            [_native.Spec(name, dtype, shape) for name, (shape, dtype) in layouts.items()]
-        )
-        handles = TensorHandles(len(layouts))
-        library.gpumemd_pool_get_or_create_tensors(self._handle, specs, len(layouts), handles)
-        return dict(zip(layouts, wrap(handles), strict=True))
+            return self._wrap(names, self._find(names))
+        specs = [_native.Spec(name, dtype, shape) for name, (shape, dtype) in layouts.items()]
+        return self._get_or_create(specs)
+
+    def _get_or_create(self, specs: Sequence[_native.Spec]) -> dict[str, Any]:
+        listed, handles = _native.SpecArray(specs), TensorHandles(len(specs))
+        library.gpumemd_pool_get_or_create_tensors(self._handle, listed, len(specs), handles)
+        return self._wrap([spec.name for spec in specs], handles)
+
+    def _wrap(self, names: Sequence[str], handles: TensorHandles) -> dict[str, Any]:
+        tensors = dict(zip(names, wrap(handles), strict=True))
+        source = ctypes.c_char_p()
+        library.gpumemd_pool_label(self._handle, _abi.SOURCE_LABEL.encode(), ctypes.byref(source))
+        if source.value is not None and self.read_only and has_torch():
+            from gpumemd import _shared  # noqa: PLC0415
+
+            _shared.mark(self.name, self._owner, tensors)
+        return tensors
 
     def names(self) -> list[str]:
         """The names of the pool's tensors, in order of creation."""
@@ -250,4 +265,4 @@ def _open(
         options = ctypes.byref(_abi.PoolOptions(flags, wait, on_wait, None, *rest))
         return Handle("pool", library.gpumemd_pool_open, _native.connect(), *target, options)
 
-    return Pool(_native.waiting(call), name)
+    return Pool(_native.waiting(call), name, owner)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gpumemd import _abi, _log, _native, _shards, _torch
+from gpumemd import _abi, _log, _native, _shards, _shared, _torch
 from gpumemd._native import Handle, library
 from gpumemd._resume import modules, table, trees
 from gpumemd.errors import Error, InvalidArgumentError
@@ -50,16 +50,9 @@ _native.declare(
 )
 
 
-def _encode_path(path: StrPath) -> bytes:
-    encoded = os.fsencode(os.path.expanduser(path))
-    if not encoded or b"\0" in encoded:
-        raise InvalidArgumentError(f"{path!r} is no path; give one such as job.safetensors")
-    return encoded
-
-
 def _absolute_path(path: StrPath) -> bytes:
     """For a path that is kept, since the program may change its directory."""
-    return os.path.join(os.getcwdb(), _encode_path(path))
+    return os.path.join(os.getcwdb(), _native.encode_path(path))
 
 
 class Snapshot:
@@ -157,6 +150,7 @@ def copy_weights(
     named = modules.persistent_tensors(into) if isinstance(into, torch.nn.Module) else into.items()
     tensors: dict[object, tuple[str, torch.Tensor]] = {}
     for name, tensor in (each for pair in named for each in _plain_parts(*pair)):
+        _shared.refuse_write(tensor, "copy_weights", "pass a dict of the trained tensors, or ")
         # Tied ones have their first name. In a state dict they are different objects.
         place = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
         tensors.setdefault(place, (name, tensor))

@@ -60,7 +60,7 @@ class TensorHandles:
         return [self._restore_float8(index, tensor) for index, tensor in enumerate(tensors)]
 
     def to_torch_bytes(self) -> list[Any]:
-        """Quicker than `to_torch`, but gives float8 tensors as uint8."""
+        """Quicker than `to_torch`, but gives floats of 8 bits or fewer as uint8."""
         from torch.utils.dlpack import from_dlpack  # noqa: PLC0415
 
         return [from_dlpack(_new_capsule(at, _CAPSULE_NAME, None)) for at in self.export()]
@@ -71,7 +71,7 @@ class TensorHandles:
         import torch  # noqa: PLC0415
 
         name = library.gpumemd_dtype_name(self.describe(index).spec.dtype).decode()
-        return tensor.view(getattr(torch, name)) if name.startswith("float8") else tensor
+        return tensor.view(getattr(torch, name)) if name.startswith("float") else tensor
 
 
 class Tensor:
@@ -134,12 +134,12 @@ class Tensor:
 
 
 @functools.cache
-def _has_torch() -> bool:
+def has_torch() -> bool:
     return importlib.util.find_spec("torch") is not None
 
 
 def wrap(handles: TensorHandles) -> list[Any]:
     """As torch tensors where PyTorch is installed."""
-    if _has_torch():
+    if has_torch():
         return handles.to_torch()
     return [Tensor(handles, index) for index in range(handles.count)]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpumemd import _shards, _torch, _torch_reader
+from gpumemd import _shards, _shared, _torch, _torch_reader
 from gpumemd._resume import abi, dtensors, modules, optimizers, storages, table, trees
 from gpumemd._resume.dtensors import Shard
 from gpumemd._resume.extras import Extras
@@ -127,6 +127,8 @@ class Inventory:
         for label, optimizer in all_optimizers.items():
             self._scan_optimizer(label, optimizer)
         self._scan_extras(extras)
+        if _shared.in_use():
+            self._note_shared()
         self._listed_parameters = list(self.parameters.values())
         self._attributes = [vars(module) for module in self.modules.values()]
 
@@ -157,6 +159,17 @@ class Inventory:
                 self._scan_parameters(prefix, module, records)
         for prefix, module in self.modules.items():
             self._scan_buffers(prefix, module)
+
+    def _note_shared(self) -> None:
+        """The job refers to a whole tensor of a shared pool. It copies a part or an alias."""
+        for leaf, *aliases in self.sharing().values():
+            tensor, entry = leaf.tensor, leaf.entry
+            source = _shared.source_of(tensor)
+            if source is None or source.owner or aliases or entry.slice or entry.flags:
+                continue
+            size = storages.extent(entry.shape, entry.strides, entry.dtype)
+            if size == tensor.untyped_storage().nbytes():
+                leaf.entry = entry._replace(shared=(source.pool, source.name))
 
     def _holder(self, label: HolderLabel, holder: Any) -> dict[str, Skeleton]:
         self.holders[label] = holder

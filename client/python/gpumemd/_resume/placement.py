@@ -1,7 +1,8 @@
 """Decides which tensors live in the pool, and keeps the native run's table up to date.
 
 A tensor is *resident* if the script uses it in the pool. Any other stays *outside*, in the
-script's own memory, from where each commit copies it into the pool.
+script's own memory, from where each commit copies it into the pool; but a *shared* one stays in
+another pool, and is never copied.
 """
 
 import bisect
@@ -60,7 +61,7 @@ class _Watched:
     entries: dict[int, int]  # For each index into the table, one of its places.
     pool_storage: int | None  # Its identity, while the block is resident.
     wants_pool: bool
-    is_plain: bool  # Neither FSDP2 nor a sharded optimizer has a record of it.
+    is_plain: bool  # It is not shared, and FSDP2 or a sharded optimizer has no record of it.
 
 
 class Placement:
@@ -92,6 +93,9 @@ class Placement:
 
     def attach_stored(self, stored: Table) -> None:
         """Collective. As `attach`, for the table that the run has found."""
+        if any(entry.shared for entry in stored.entries):  # Their pools may be others now.
+            self.attach(stored)
+            return
         pointer = ctypes.byref(table.in_library(self._run))
         library.gpumemd_run_attach(self._run, pointer, _torch.current_stream(self._device))
         self.table = stored
@@ -173,7 +177,8 @@ class Placement:
                 start, size = moves.span(part)
                 wanted = self.wants_pool([leaf.entry for leaf in part], size)
                 parked = part[0].is_slice and part[0].entry.on_host
-                blocks.append(_Block(part, "", start, size, False, wanted and not parked))
+                stays = parked or part[0].entry.shared is not None
+                blocks.append(_Block(part, "", start, size, False, wanted and not stays))
         self._name(blocks)
         return blocks
 
@@ -259,7 +264,9 @@ class Placement:
         for block in blocks:
             first = block.leaves[0]
             key = storages.identity(first.tensor.untyped_storage()) if block.resident else None
-            plain = not any(leaf.is_slice or leaf.fsdp for leaf in block.leaves)
+            plain = not any(
+                leaf.is_slice or leaf.fsdp or leaf.entry.shared for leaf in block.leaves
+            )
             watched = _Watched([], {}, key, block.wants_pool, plain)
             for leaf, entry in zip(block.leaves, block.entries(), strict=True):
                 index = index_of[id(leaf)]

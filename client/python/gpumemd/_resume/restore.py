@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gpumemd import _shards
+from gpumemd import _shards, _shared
 from gpumemd._resume import (
     abi,
     cuda_graphs,
@@ -194,9 +194,25 @@ class Restorer:
         planned = [entry for _, entries in self._slices.values() for entry in entries]
         if not self._stored.from_snapshot:
             _check_slices(planned, stored.entries)
-            return stored
+            return stored._replace(entries=list(map(self._shared_anew, stored.entries)))
         kept = [self._fitted(entry) for entry in stored.entries if not _is_slice(entry)]
-        return stored._replace(entries=kept + planned)
+        return stored._replace(entries=[*map(self._shared_anew, kept), *planned])
+
+    def _shared_anew(self, entry: Entry) -> Entry:
+        """A shared weight comes from the script's pool, whose values the library checks."""
+        if entry.shared is None:
+            return entry
+        leaf = self._leaf(entry.name)
+        is_host = entry.on_host or self._device.type == "cpu"
+        if leaf is not None and leaf.entry.shared and leaf.tensor.is_cpu == is_host:
+            return entry._replace(shared=leaf.entry.shared)
+        if self._stored.from_snapshot:
+            return entry._replace(shared=None)
+        raise Error(
+            f"the job has no copy of {short_name(entry.name)!r}, which it shared through pool "
+            f"{entry.shared[0]!r}; load the model on the job's device as before, with "
+            "gpumemd.huggingface.from_pretrained or gpumemd.load. Its state is untouched"
+        )
 
     def _add_groups(self, label: str, optimizer: Any, overrides: list[Override]) -> None:
         skeleton = self._description.skeletons.get((OPTIMIZER, label), {}).get("param_groups")
@@ -299,7 +315,8 @@ class Restorer:
         entries = placement.table.entries
         by_storage: dict[str, list[int]] = {}
         for index, entry in enumerate(entries):
-            by_storage.setdefault(entry.storage, []).append(index)
+            if entry.shared is None:
+                by_storage.setdefault(entry.storage, []).append(index)
         found = (entry.name for entry in entries if entry.name in self._found)
         leaves = {name: leaf for name in found if (leaf := self._leaf(name))}
         pinned = self._pinned_leaves()
@@ -322,6 +339,7 @@ class Restorer:
             if own and own[0][1].fsdp is not None:
                 wants_pool &= moves.span([own[0][1]])[1] <= home.nbytes()
             own = [(entry, leaf) for entry, leaf in own if self._has_first_memory(entry.name)]
+            own = [(entry, leaf) for entry, leaf in own if not _shared.source_of(leaf.tensor)]
             stays = own and (not wants_pool or id(own[0][1]) in pinned)
             if stays and (place := _own_place(members, own, home, claimed)) is not None:
                 if not own[0][1].is_slice:

@@ -1,0 +1,42 @@
+"""gpumemd.load: a model's safetensors files as a pool."""
+
+import ctypes
+import os
+import time
+from typing import Any
+
+from gpumemd import _native
+from gpumemd._native import Handle, library
+from gpumemd.pool import Pool
+
+_Progress = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint64, ctypes.c_uint64, ctypes.c_void_p)
+_P, _TEXT = ctypes.c_void_p, ctypes.c_char_p
+_native.declare({"pool_load": [_P, _TEXT, _TEXT, _TEXT, _Progress, _P, _P]}, {})
+
+
+def load(name: str, path: str | os.PathLike[str], device: object = None) -> Pool:
+    """Makes the durable, published pool `name` of a model's tensors, and opens it for reading.
+
+    If the pool has been loaded from these very files, or is being, this only maps it.
+
+    Args:
+        name: The pool's name.
+        path: A safetensors file, an index of shards, or a folder with either.
+        device: As for `open_pool`. By default it is that of the pool if there is one; else the
+            first GPU, or the host if there is none.
+    """
+    place = None if device is None else _native.device_name(device)
+    target = _native.encode(name, "a pool's name"), _native.encode_path(path), place
+    start = time.monotonic()
+
+    def call(on_wait: Any) -> Handle:
+        def report(done: int, total: int, _context: object) -> int:
+            if time.monotonic() - start < 1:
+                return True
+            state = f"{done * 10 // total * 10}% loaded" if total else "being written by another"
+            return int(on_wait(f"pool {name!r} is {state}".encode(), None))
+
+        client = _native.connect()
+        return Handle("pool", library.gpumemd_pool_load, client, *target, _Progress(report), None)
+
+    return Pool(_native.waiting(call), name)
