@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from gpumemd import _torch
+from gpumemd import _shared, _torch
 from gpumemd._collectives import batch_norms
 from gpumemd._collectives.buckets import Buckets, gradient_dtype
 from gpumemd.errors import Error, InvalidArgumentError
@@ -53,6 +53,9 @@ def broadcast_tensors(comm: Any, named: Named, root: int) -> None:
     batches: dict[tuple[torch.device, torch.dtype], list[list[torch.Tensor]]] = {}
     room: dict[tuple[torch.device, torch.dtype], int] = {}
     for _, tensor in named:
+        if _shared.source_of(tensor):
+            _shared.receive(tensor, lambda received: comm.broadcast(received, root))
+            continue
         kind = tensor.device, tensor.dtype
         if tensor.nbytes >= room.get(kind, 0):
             batches.setdefault(kind, []).append([])

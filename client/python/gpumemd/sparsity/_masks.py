@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
-from gpumemd import _native, _torch
+from gpumemd import _native, _shared, _torch
 from gpumemd.errors import InvalidArgumentError
 from gpumemd.sparsity import _calls
 
@@ -82,6 +82,7 @@ def apply_masks(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
     """Zeroes what each packed mask drops from its tensor, in one launch for each device."""
     tables: dict[torch.device, list[int]] = defaultdict(list)
     for tensor, packed in pairs:
+        _shared.refuse_write(tensor, "pruning")
         code = _native.dtype_code(tensor.dtype)
         tables[tensor.device] += (tensor.data_ptr(), code, tensor.numel(), packed.data_ptr())
     for device, numbers in tables.items():
