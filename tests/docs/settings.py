@@ -35,6 +35,12 @@ with gpumemd.resume("gpt", model, optimizer) as run:
     run.commit()
 trained = model[0].weight.detach().clone()
 """
+SAVE_A_FOLDER = """
+import safetensors.torch
+
+os.mkdir("llama")
+safetensors.torch.save_file(model.state_dict(), "llama/model.safetensors")
+"""
 TRANSFORMERS = """
 import transformers
 
@@ -69,6 +75,15 @@ AROUND = {
     "configuration.md#reloading sh": (
         'shell("echo host_budget = 4194304 >a.toml; gpumemctl up --takeover --config a.toml")',
         'shell("until gpumemctl events | grep CONFIG_RELOADED; do sleep 0.01; done")',
+    ),
+    "models.md#shared-models python": (
+        'from pretrained_models import save_tiny\nsave_tiny("llama", "llama")',
+        'assert "huggingface/llama-" in shell("gpumemctl pools")',
+    ),
+    "models.md#loading-files sh": (SAVE_A_FOLDER, 'assert "llama" in shell("gpumemctl pools")'),
+    "models.md#loading-files python": (
+        SAVE_A_FOLDER,
+        'assert model[0].weight.data_ptr() == tensors["0.weight"].data_ptr()',
     ),
     "optimizers.md#optimizers-and-mixed-precision python": ("", TRAINED),
     "registration.md#registration-and-pytorchs-allocator python": (
