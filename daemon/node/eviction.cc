@@ -11,6 +11,7 @@ namespace gpumemd {
 namespace {
 
 absl::Status Evict(Node& node, const PoolEntry* pool, const std::string& why) {
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): it is erased.
   const std::string name = pool->name();
   RETURN_IF_ERROR(node.Commit(PlanDeletePools(node.ledger(), {&pool, 1})));
   node.events().Add(LogLevel::kInfo, "POOL_EVICTED", name, why);

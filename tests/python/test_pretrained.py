@@ -252,6 +252,7 @@ WRITES = {
     "data": add_in_place,
     "row": add_to_a_row,
     "view": lambda model: model.lm_head.weight.detach().T[0].view(-1).zero_(),
+    "rows": lambda model: [row.unsqueeze(0).zero_() for row in model.lm_head.weight.data],
     "init": lambda model: torch.nn.init.xavier_uniform_(model.lm_head.weight),
     "state_dict": lambda model: model.state_dict()["lm_head.weight"].mul_(2),
     "load_state_dict": lambda model: model.load_state_dict(

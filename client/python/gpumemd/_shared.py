@@ -31,7 +31,8 @@ _OPERATORS = (
 )
 _VIEWS = (
     *("__getitem__", "detach", "view", "view_as", "reshape", "flatten"),
-    *("t", "transpose", "permute", "narrow", "select"),
+    *("t", "transpose", "permute", "narrow", "select", "squeeze", "unsqueeze", "unflatten"),
+    *("chunk", "split", "unbind", "diagonal", "as_strided"),
 )
 
 
@@ -64,6 +65,8 @@ def refuse_write(tensor: torch.Tensor, action: str, other_remedy: str = "") -> N
 
 
 def _guard_view(tensor: Any) -> Any:
+    if type(tensor) is tuple:
+        return tuple(_guard_view(each) for each in tensor)
     if not torch.compiler.is_compiling() and type(tensor) is torch.Tensor and source_of(tensor):
         tensor.__class__ = SharedTensor
     return tensor

@@ -150,13 +150,13 @@ class Writer::Impl {
     written_ = total_ = 0;
     std::promise<absl::Status> copied;
     copied_ = copied.get_future();
-    writing_ = std::async(
-        std::launch::async,
-        [this, slot = run.CopyLastCommit(wait),
-         shared = resume::SharedHomesOf(*run.committed_placement()),
-         copied = std::move(copied)]() mutable {
-          return Work(std::move(slot), std::move(shared), std::move(copied));
-        });
+    writing_ =
+        std::async(std::launch::async,
+                   [this, slot = run.CopyLastCommit(wait),
+                    shared = resume::SharedHomesOf(*run.committed_placement()),
+                    copied = std::move(copied)]() mutable {
+                     return Work(std::move(slot), shared, std::move(copied));
+                   });
     // All ranks know by then whether the copy was spoilt, so all act alike.
     retry_ = std::make_shared<std::function<void()>>([this, &run] {
       if (!Spoilt()) return;
@@ -168,7 +168,7 @@ class Writer::Impl {
 
   // The rest runs in the background.
   absl::Status Work(std::shared_future<Copied> future,
-                    resume::SharedHomes shared,
+                    const resume::SharedHomes& shared,
                     std::promise<absl::Status> copied) {
     while (!cancelled_ && future.wait_for(std::chrono::milliseconds(50)) !=
                               std::future_status::ready) {
