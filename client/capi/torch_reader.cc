@@ -261,6 +261,10 @@ uint64_t FindGradients(const Reader& reader, Object list, uint8_t* flags) {
       reader.release(gradient);
       continue;
     }
+    if (reader.TypeOf(gradient) != reader.tensor_type) {  // Left to Python.
+      reader.release(gradient);
+      return 0;
+    }
     const Object sparse = reader.get_attribute(gradient, reader.is_sparse_name);
     reader.release(gradient);
     reader.release(sparse);
