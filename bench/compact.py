@@ -76,6 +76,7 @@ def measure_compact(contest: Contest, flash: Kind | None, has_targets: bool) -> 
         torch.bfloat16,
         bytes_each=COMPACT_BYTES + GRADIENT_BYTES,
     )
+    contest.from_cpp("Compact AdamW from C++", "adamw", TORCH)
 
 
 def measure_small(contest: Contest) -> None:

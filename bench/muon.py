@@ -77,6 +77,7 @@ def measure(bench: Bench) -> None:
             against[gram[0]] = 1 if target else None
         contest.ours("Muon", muon(), against)
         contest.ours("Compact Muon", muon(compact=True), {TORCH: None}, torch.bfloat16)
+        contest.from_cpp("Muon from C++", "muon", TORCH)
     contest.finish()
 
 

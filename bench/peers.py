@@ -4,6 +4,7 @@ import gc
 import importlib
 import math
 import statistics
+import subprocess
 import traceback
 from collections.abc import Callable, Mapping
 from types import ModuleType
@@ -114,6 +115,15 @@ class Contest:
         for peer, target in against.items():
             if peer in self._times:
                 self._ratio(name, f"against {peer}", self._times[peer] / ms, "x", target)
+
+    def from_cpp(self, name: str, rule: str, peer: str) -> None:
+        """Times optimizer_bench on these shapes."""
+        listing = "".join(f"{shape[0]} {math.prod(shape[1:])}\n" for shape in self._shapes)
+        command = ["optimizer_bench", rule, self.bench.device]
+        ms = float(subprocess.check_output(command, input=listing, text=True))
+        self._report(name, ms, "ms")
+        if peer in self._times:
+            self._ratio(name, f"against {peer}", self._times[peer] / ms, "x", None)
 
     def finish(self) -> None:
         if self._failed:
