@@ -322,8 +322,9 @@ def test_an_edit_reaches_the_values_of_compact_state(device):
     weight, optimizer = stepped(AdamW, torch.randn(8, 64, dtype=torch.bfloat16, device=device))
     before = optimizer.state_dict(float32=True)["state"][0]
     optimizer.edit_state(weight, lambda _key, values: values.copy_(values.flip(0)))
+    weight.detach().copy_(weight.flip(0))
     after = optimizer.state_dict(float32=True)["state"][0]
-    for key in ("exp_avg", "exp_avg_sq", "remainder"):
+    for key in ("exp_avg", "exp_avg_sq", "master"):
         assert torch.equal(after[key], before[key].flip(0))
 
 

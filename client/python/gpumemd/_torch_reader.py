@@ -121,8 +121,8 @@ def have_dense_gradients(parameters: Iterable[torch.Tensor], *absent: type) -> b
     flags = array("B", bytes(len(listed)))
     if reader and _find_gradients(reader, listed, flags.buffer_info()[0]):
         return flags.tobytes()
-    absent += (type(None),)
-    return bytes([type(g := p.grad) not in absent and not g.is_sparse for p in listed])
+    gradients = (parameter.grad for parameter in listed)
+    return bytes([g is not None and type(g) not in absent and not g.is_sparse for g in gradients])
 
 
 def read_parameters(

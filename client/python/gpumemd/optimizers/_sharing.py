@@ -62,7 +62,7 @@ class Ddp:
 
     def is_replicating(self) -> bool:
         """Whether the one that was found gives all ranks the same gradients and steps."""
-        ddp = self._found and self._found()
+        ddp = None if self._found is None else self._found()
         if ddp is None or ddp._join_config.enable:
             return False
         modules = (getattr(hook, "__module__", "") for hook, _ in ddp._comm_hooks)

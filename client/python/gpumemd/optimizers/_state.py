@@ -136,21 +136,39 @@ def _conform_master(parameter: torch.Tensor, state: State, key: str | None) -> N
         state[key] = torch.zeros_like(parameter, dtype=torch.int16)
         if "master" in state:
             master = _shards.local(_like(parameter, state["master"], "master"))
-            bits = master.where(master.to(weight.dtype) == weight, weight).view(torch.int32)
+            # A tie may have been rounded either way.
+            away = (master.view(torch.int32) + 0x8000 >> 16 << 16).view(torch.float32)
+            follows = (master.to(weight.dtype) == weight) | (away == weight)
+            bits = master.where(follows, weight).view(torch.int32)
             _shards.local(state[key]).copy_(bits << 16 >> 16)
             weight.copy_((bits - _shards.local(state[key])).view(torch.float32))
     elif key == "master" and key not in state:
-        state[key] = torch.empty_like(parameter, dtype=torch.float32).copy_(parameter.detach())
+        state[key] = _joined(parameter, state.get("remainder"))
         if "remainder" in state:
-            low = _shards.local(_like(parameter, state["remainder"], "remainder", torch.int16))
-            master = _shards.local(state[key])
-            master.view(torch.int32).add_(low.where((weight != 0) | (low > 0), 0))
-            weight.copy_(master)
+            weight.copy_(_shards.local(state[key]))
     for other in MASTERS:
         if other != key:
             state.pop(other, None)
     if key is not None:
         state[key] = _like(parameter, state[key], key, MASTERS[key])
+
+
+def _joined(parameter: torch.Tensor, remainder: torch.Tensor | None) -> torch.Tensor:
+    """The parameter's master in float32."""
+    master = torch.empty_like(parameter, dtype=torch.float32).copy_(parameter.detach())
+    if remainder is not None:
+        low = _shards.local(_like(parameter, remainder, "remainder", torch.int16))
+        own = _shards.local(master)
+        own.view(torch.int32).add_(low.where((own != 0) | (low > 0), 0))
+    return master
+
+
+def in_float32(parameter: torch.Tensor, state: Mapping[str, Any]) -> dict[str, Any]:
+    """With the same values, as float32 moments and a float32 master."""
+    result = expanded(state)
+    if "remainder" in result:
+        result["master"] = _joined(parameter, result.pop("remainder"))
+    return result
 
 
 def checked_mask(parameter: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
@@ -189,12 +207,12 @@ def _like(
     return converted
 
 
-def to_saved(state: Mapping[str, Any], float32: bool = False) -> dict[str, Any]:
+def to_saved(state: Mapping[str, Any]) -> dict[str, Any]:
     """With the count as torch.optim keeps it: a float on the CPU.
 
     Codes that would be misread once they are resharded, or made contiguous, give their values.
     """
-    state = expanded(state) if float32 else dict(state)
+    state = dict(state)
     for key in [key for key in state if isinstance(key, str) and key.endswith(CODES)]:
         if not _compact.has_whole_rows(state[key]):
             _expand(state, key.removesuffix(CODES))

@@ -375,14 +375,16 @@ class FusedOptimizer(CheckingOptimizer):
     def state_dict(self, *, float32: bool = False) -> dict[str, Any]:
         """In the form of torch.optim's, with every bit of the state.
 
-        With `float32`, compact moments are given as their values, which torch.optim can load.
+        With `float32`, it has float32 moments and masters, which torch.optim can load.
         """
 
         def convert(_: object, saved: dict[str, Any]) -> None:
-            states = saved["state"].items()
-            saved["state"] = {
-                index: _state.to_saved(state, float32) for index, state in states if state
-            }
+            states = {index: state for index, state in saved["state"].items() if state}
+            for group, own in zip(saved["param_groups"], self.param_groups, strict=True):
+                for index, parameter in zip(group["params"], own["params"], strict=True):
+                    if float32 and index in states:
+                        states[index] = _state.in_float32(parameter, states[index])
+            saved["state"] = {index: _state.to_saved(state) for index, state in states.items()}
 
         with self.register_state_dict_post_hook(convert, prepend=True):
             return super().state_dict()
