@@ -26,6 +26,8 @@ ADAM_BYTES_PER_PARAMETER = 28
 class Bench:
     device: str
     small: bool = False
+    minutes: float = 5
+    kills: int = 5
     section: str = ""
     rows: list[dict[str, Any]] = field(default_factory=list)
 

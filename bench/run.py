@@ -45,13 +45,20 @@ def main() -> None:
     parser.add_argument("--host", action="store_true", help="use the host even beside a GPU")
     parser.add_argument("--small", action="store_true", help="tiny models, to try the sections")
     parser.add_argument("--json", type=Path, help="write the figures to this file too")
+    parser.add_argument("--minutes", type=float, default=5, help="of each run of goodput")
+    parser.add_argument(
+        "--kills", type=int, default=5, help="for each figure of the restart sections"
+    )
     args = parser.parse_args()
+    if args.minutes <= 0 or args.kills < 1:
+        parser.error("--minutes and --kills must be positive")
     if unknown := [name for name in args.sections if name not in SECTIONS]:
         parser.error(f"there is no section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
     logging.getLogger("gpumemd").setLevel(logging.WARNING)
     sys.stdout.reconfigure(line_buffering=True)
 
-    bench = Bench("cuda" if torch.cuda.device_count() and not args.host else "cpu", args.small)
+    device = "cuda" if torch.cuda.device_count() and not args.host else "cpu"
+    bench = Bench(device, args.small, args.minutes, args.kills)
     print(f"Back end: {bench.device}. PyTorch {torch.__version__}. Shapes: GPT-2 {bench.size}.")
     chosen = args.sections or list(SECTIONS)
     failed = []

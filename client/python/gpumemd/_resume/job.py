@@ -11,6 +11,7 @@ import torch
 
 from gpumemd import _log, _shards, _torch
 from gpumemd._collectives.group import native_communicator
+from gpumemd._launcher import reporter
 from gpumemd._native import Handle, library
 from gpumemd._resume import (
     abi,
@@ -61,7 +62,9 @@ class Job:
         allow_non_finite: Sequence[str],
         policy: EditPolicy,
     ) -> None:
+        reporter.note_resume()
         cuda_graphs.forget()
+        self._name = ""
         self.model, self.policy = model, policy
         self.extras = Extras(extra)
         labelled = [(str(number), optimizer) for number, optimizer in enumerate(given)]
@@ -206,6 +209,7 @@ class Job:
 
     def start(self, name: str, inventory: Inventory, dropped: Sequence[bytes] = ()) -> None:
         """Hooks the optimizers. `dropped` is that of the record which was restored."""
+        self._name = name
         for each in (self.model, *self.optimizers.values()):
             _last_job[each] = name
         self._hooks = [
@@ -382,6 +386,7 @@ class Job:
             self._by_hand.note_commit()
         if self._strangers is not None:
             self._strangers.note_commit()
+        reporter.note_commit(self._name)
 
     @property
     def has_unused_gradients(self) -> bool:
@@ -416,6 +421,7 @@ class Job:
 
     def release(self) -> None:
         """Lets go of the native run, and of whatever would keep its pools' leases."""
+        reporter.note_close(self._name)
         self._inventory, self._held_gradients = None, []
         self.extras.states = {}
         self.placement.release()

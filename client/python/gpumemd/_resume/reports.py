@@ -5,6 +5,7 @@ import os
 import time
 
 from gpumemd import _log
+from gpumemd._launcher import reporter
 from gpumemd._resume import abi
 from gpumemd._resume.opener import Opener
 
@@ -18,6 +19,7 @@ def start(
     name = opener.name
     message = _start_line(opener, f"{name!r} at step {found.step} on {device}", found, progress)
     _log.announce(message, is_warning=progress.steps_lost > 0, must_show=rank == 0)
+    reporter.note_open(name, opener.own_file, rank, found.step, progress.steps_lost)
     if progress.diverged_at >= 0:
         _log.warning(
             f"{name!r} diverged at step {progress.diverged_at}, and may again unless that step's "

@@ -1,0 +1,69 @@
+"""What the launcher needs of the node's daemon."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from gpumemd import _native
+from gpumemd.errors import Error
+from gpumemd.pool import open_pool
+
+
+def start_if_missing() -> str | None:
+    """Returns the directory of the daemon that it has started, or None if one was running."""
+    try:
+        _native.connect().release()
+    except Error as error:
+        if error.code != "UNAVAILABLE":
+            raise
+        return str(_control("up")["directory"])
+    return None
+
+
+def has_lost(job: str, rank: int) -> bool:
+    """Whether the daemon answers, and has no pools of that rank."""
+    try:
+        open_pool(
+            f"{job}.rank{rank}.copies" if rank else f"{job}.copies", "host", read_only=True
+        ).close()
+    except Error as error:
+        return error.code == "NOT_FOUND"
+    return False
+
+
+def write_snapshot(job: str, path: str) -> int:
+    """Returns the step that it has written. All of the job's ranks must be on this node."""
+    return int(_control("snapshot", "--", job, path).get("step", 0))
+
+
+def _control(command: str, *arguments: str) -> Any:
+    # In a session of its own, so that a signal to the launcher's group leaves it to finish.
+    done = subprocess.run(
+        [*_gpumemctl(), command, "--json", *arguments],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        check=False,
+        start_new_session=True,
+    )
+    if done.returncode != 0:
+        lines = done.stderr.strip().splitlines()
+        raise Error(lines[-1] if lines else f"gpumemctl has ended with status {done.returncode}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def _gpumemctl() -> list[str]:
+    """The wheel's, or else the one that was built with the library, or else the one on PATH."""
+    if (Path(__file__).parents[1] / "bin/gpumemctl").exists():
+        return [sys.executable, "-c", "from gpumemd._programs import gpumemctl; gpumemctl()"]
+    library = Path(_native.library._name)
+    beside = [str(library.parent.parent / "bin")] if library.is_absolute() else []
+    program = shutil.which("gpumemctl", path=os.pathsep.join([*beside, *os.get_exec_path()]))
+    if program is None:
+        raise Error("gpumemctl is not on PATH; install gpumemd's wheel or its Debian package")
+    return [program]

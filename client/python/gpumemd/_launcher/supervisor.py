@@ -1,0 +1,167 @@
+"""Decides what a launch does about deaths, hangs and signals. It knows nothing of PyTorch."""
+
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from gpumemd._launcher import daemon, plan, stacks, status
+from gpumemd._launcher.history import Attempt, History, count
+from gpumemd._launcher.processes import Processes
+from gpumemd._launcher.status import Status
+from gpumemd.errors import Error
+
+# How long live ranks get to reach a commit at which they save the job. On one node the daemon's
+# copy serves if they do not. On several there is no other way, so they get most of a usual grace.
+_SECONDS_TO_BEGIN_SAVING = {"one node": 3.0, "several": 20.0}
+
+
+def say(message: str) -> None:
+    print(f"gpumemd-run: {message}\n", end="", file=sys.stderr, flush=True)
+
+
+class Limits(NamedTuple):
+    max_deaths: int
+    hang_timeout: float | None
+    start_timeout: float
+
+
+class Supervisor:
+    def __init__(self, limits: Limits, processes: Processes) -> None:
+        self.processes = processes
+        # Whether a signal has ended the launch, so that no restart waits for the ranks to stop.
+        self.is_ending = False
+        self._limits = limits
+        self._history = History()
+        self._ranks: list[int] = []
+        self._is_alone = True
+        # The step that this launcher has brought each job's snapshot to.
+        self._saved: dict[str, int] = {}
+
+    @property
+    def attempt(self) -> Attempt:
+        return self._history.attempts[-1]
+
+    def begin_attempt(self, ranks: Iterable[int], nodes: int) -> None:
+        self._ranks, self._is_alone = list(ranks), nodes == 1
+        if attempts := self._history.attempts:
+            shutil.rmtree(self.attempt.folder, ignore_errors=True)
+            try:
+                start_daemon()
+            except Error as error:  # It may be back by the time that the ranks need it.
+                say(f"no daemon answers, and none could be started: {error}")
+        folder = self.processes.folder / f"attempt.{len(attempts)}"
+        folder.mkdir(parents=True)
+        os.environ[plan.FOLDER] = str(folder)
+        self._history.begin(folder)
+
+    def watch(self) -> None:
+        """Call it often while the ranks run."""
+        self._follow()
+        # Until then, a spare's imports would take cores from the ranks' own start.
+        if any(record.first_commit for record in self.attempt.records):
+            self.processes.keep_spares()
+        if self._limits.hang_timeout is not None and not self.attempt.cause:
+            seconds, is_open = self.attempt.silence()
+            limit = self._limits.hang_timeout + (0 if is_open else self._limits.start_timeout)
+            if seconds > limit:
+                self._end_hang(seconds)
+
+    def _follow(self) -> None:
+        self._history.refresh()
+        if line := self._history.restart_line():
+            say(line)
+
+    def _end_hang(self, seconds: float) -> None:
+        self.attempt.cause = f"the job hung for {seconds:.0f} s"
+        self.attempt.ended = time.monotonic()
+        # The other nodes' launchers need their ranks alive to print them too.
+        found = stacks.collect(str(self.attempt.folder), 0.5 if self._is_alone else 2.0)
+        for rank in self._ranks:
+            stack = found.get(rank, "").rstrip() or "It gave none: it is stopped, or not Python."
+            say(f"no commit for {seconds:.0f} s; the stack of rank {rank}:\n{stack}")
+        self.processes.kill_ranks()
+
+    def end_attempt(self, cause: str) -> None:
+        """Call it once the ranks have ended. A cause that is already known stays."""
+        self.processes.end_ranks()
+        if self._history.attempts:
+            self.attempt.cause = self.attempt.cause or cause
+            self.attempt.ended = self.attempt.ended or time.monotonic()
+            self._follow()
+
+    def may_restart(self, restarts_left: int) -> bool:
+        """Call it after a failed attempt. If the job is to end, it says why."""
+        deaths, job = self._history.count_death(), self.attempt.job
+        if job is not None and job.closed and daemon.has_lost(job.name.decode(), job.rank):
+            reason = "the job had finished, and a restart would begin it again"
+        elif deaths >= self._limits.max_deaths:
+            reason = f"{count(deaths, 'attempt')} have ended there (--max-deaths)"
+        elif restarts_left <= 0:
+            reason = "no restarts are left (--max-restarts)"
+        else:
+            return True
+        say(f"stopping: {self.attempt.cause} {self._history.where}, and {reason}")
+        return False
+
+    def ask_ranks_to_save(self, all_live: Callable[[], bool]) -> None:
+        """Ranks that have saved wait inside their commit until `release_ranks`."""
+        if not self._history.attempts:
+            return
+        self._history.refresh()
+        records = [each for each in self.attempt.records if each.snapshot and not each.closed]
+        for record in records:
+            record.saving = status.ASKED
+        patience = _SECONDS_TO_BEGIN_SAVING["one node" if self._is_alone else "several"]
+        deadline = time.monotonic() + patience
+        while all_live() and (states := {each.saving for each in records if not each.closed}):
+            is_late = time.monotonic() > deadline or status.ANSWERED in states
+            if is_late and status.WRITING not in states:
+                break
+            time.sleep(0.01)
+        for name, record in {each.name.decode(): each for each in records}.items():
+            if (step := max(r.saved_step for r in records if r.name == record.name)) >= 0:
+                self._note_saved(name, record, step)
+
+    def release_ranks(self) -> None:
+        for record in self.attempt.records if self._history.attempts else ():
+            record.saving = status.RELEASED
+
+    def save_from_daemon(self) -> None:
+        """Brings up to date each snapshot that lacks its job's last step."""
+        if self._history.attempts:
+            self._history.refresh()
+        for name, job in self._history.jobs.items():
+            if not job.snapshot or self._saved.get(name) == job.step:
+                continue
+            if not self._is_alone:
+                if name not in self._saved and not daemon.has_lost(name, job.rank):
+                    say(f"{name!r} was not saved: on several nodes, that takes live ranks")
+                    self._saved[name] = job.step
+                continue
+            try:
+                start_daemon()
+                if not daemon.has_lost(name, job.rank):
+                    self._note_saved(
+                        name, job, daemon.write_snapshot(name, os.fsdecode(job.snapshot))
+                    )
+            except Error as error:
+                say(f"{name!r} was not saved: {error}")
+
+    def _note_saved(self, name: str, job: Status, step: int) -> None:
+        if self._saved.get(name) != step:
+            say(f"saved step {step} of {name!r} to {os.fsdecode(job.snapshot)}")
+        self._saved[name] = step
+
+    def report_end(self, has_failed: bool) -> None:
+        for name, job in self._history.jobs.items() if has_failed else ():
+            if not daemon.has_lost(name, job.rank):
+                say(f"the state of {name!r} stays with the daemon; start the job again to go on")
+        say(self._history.summary())
+
+
+def start_daemon() -> None:
+    if (directory := daemon.start_if_missing()) is not None:
+        say(f"started a daemon in {directory}; it keeps jobs until `gpumemctl down`")
