@@ -12,6 +12,8 @@ spec:
     spec:
       # The container restarts in its pod, and so beside its pool, on the same GPU.
       restartPolicy: OnFailure
+      # The time for writing the snapshot.
+      terminationGracePeriodSeconds: 120
       automountServiceAccountToken: false
       securityContext:
         runAsUser: 1000
@@ -24,14 +26,15 @@ spec:
       containers:
         - name: train
           image: gpumemd-example:0.1.0
-          # A replacement pod on a node without the pool starts from the snapshot.
-          command: [python, /opt/example/train.py, train]
+          # The launcher restarts the script inside the container. When the pod is evicted, it brings
+          # the snapshot up to date, for a replacement on a node without the pool.
+          command: [python, -m, gpumemd.run, --hang-timeout=600, /opt/example/train.py, train]
           args: [--steps=200000, --snapshot=/snapshots/train.safetensors]
           env:
             - {name: GPUMEMD_DIR, value: /run/gpumemd}
             # PyTorch asks for a user name, and the image has none for this id.
             - {name: USER, value: trainer}
-          # The memory must also hold two host copies of the weights and the optimizer's state.
+          # The memory must also hold a spare process, and two host copies of the job's state.
           resources:
             requests: {cpu: "1", memory: 4Gi}
             limits: {nvidia.com/gpu: 1}

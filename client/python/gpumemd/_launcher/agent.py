@@ -1,6 +1,7 @@
 """torchrun's agent, with a supervisor beside it. All that depends on its internals is here."""
 
 import argparse
+import contextlib
 import os
 import re
 import signal
@@ -19,7 +20,11 @@ from torch.distributed.elastic.multiprocessing.subprocess_handler import handler
 from torch.distributed.elastic.multiprocessing.subprocess_handler.subprocess_handler import (
     SubprocessHandler,
 )
-from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
+from torch.distributed.elastic.rendezvous import (
+    RendezvousInfo,
+    RendezvousStoreInfo,
+    dynamic_rendezvous,
+)
 from torch.distributed.launcher import api as launcher
 
 from gpumemd._launcher.supervisor import Supervisor
@@ -45,8 +50,16 @@ def run(args: argparse.Namespace, supervisor: Supervisor) -> None:
         mock.patch.object(launcher, "LocalElasticAgent", Agent),
         mock.patch.object(handlers, "SubprocessHandler", Handler),
         mock.patch.object(torchrun, "run_script_path", _run_path_in_own_group),
+        contextlib.ExitStack() as patches,
     ):
+        if torchrun.parse_min_max_nnodes(args.nnodes)[1] == 1:
+            # The rendezvous sleeps for up to 0.3 s to spread its nodes out, and there is only one.
+            patches.enter_context(mock.patch.object(dynamic_rendezvous, "_delay", _short_delay))
         torchrun.run(args)  # type: ignore[no-untyped-call, unused-ignore]
+
+
+def _short_delay(seconds: object) -> None:
+    time.sleep(0.005)
 
 
 def _replace_static_rendezvous(args: argparse.Namespace) -> int | None:
@@ -65,7 +78,7 @@ def _replace_static_rendezvous(args: argparse.Namespace) -> int | None:
         args.local_addr = args.local_addr or address
     args.rdzv_backend = "c10d"
     if most == 1:
-        args.rdzv_endpoint = "localhost:0"
+        args.rdzv_endpoint = "127.0.0.1:0"
         return None
     if not args.rdzv_endpoint:
         host = f"[{address}]" if ":" in address else address

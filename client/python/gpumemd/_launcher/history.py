@@ -17,12 +17,20 @@ class Attempt:
     why_cold: str = ""
     ended: float = 0.0
     cause: str = ""
+    is_over: bool = False  # Whether all its processes have gone.
+    _mapped: set[Path] = dataclasses.field(default_factory=set)
     _records: dict[Path, Status] = dataclasses.field(default_factory=dict)
 
     def refresh(self) -> None:
         for path in self.folder.glob("*.status"):
             if path not in self._records:
                 self._records[path] = Status.map(path)
+                self._mapped.add(path)
+        for path in list(self._mapped):
+            # A copy holds no descriptor, and a launch may have thousands of records.
+            if self._records[path].closed or self.is_over:
+                self._records[path] = Status.from_buffer_copy(self._records[path])
+                self._mapped.remove(path)
 
     @property
     def records(self) -> list[Status]:
@@ -95,7 +103,7 @@ class History:
         """Returns it once, when the new attempt has made a commit or has ended."""
         attempt = self.attempts[-1]
         job = attempt.job
-        if self._untold is None or not (attempt.ended or (job is not None and job.first_commit)):
+        if self._untold is None or not (attempt.is_over or (job is not None and job.first_commit)):
             return None
         (last, place), self._untold = self._untold, None
         parts = [f"restart {len(self.attempts) - 1}: {last.cause} {_where(place)}"]

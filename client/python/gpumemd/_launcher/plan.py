@@ -45,6 +45,7 @@ class Step(NamedTuple):
     module: str
     environment: Changes  # What the script had changed by then.
     path: list[str]
+    cpus: list[int]  # Its affinity, by which libraries size their pools of threads.
     is_seeded: bool  # Whether the script had seeded Python's generator.
 
 

@@ -102,6 +102,12 @@ class Processes:
         self._ranks.add(process)
         self._tell_janitor()
 
+    def forget_ended_ranks(self) -> None:
+        """One may end long before the others, and its id could then be given to a stranger."""
+        if ended := {each for each in self._ranks if not _exists(each) and not _exists(-each)}:
+            self._ranks -= ended
+            self._tell_janitor()
+
     def keep_spares(self) -> None:
         """Starts a spare for each rank that has a plan and no spare."""
         for index, command in self._commands.items():
@@ -163,6 +169,15 @@ class Processes:
         self.end_spares()
         self.end_ranks()
         self._janitor.communicate()
+
+
+def _exists(process: int) -> bool:
+    """A negative id is that of a group."""
+    try:
+        os.kill(process, 0)
+    except OSError:
+        return False
+    return True
 
 
 def _kill_group(leader: int) -> None:

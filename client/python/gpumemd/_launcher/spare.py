@@ -121,13 +121,17 @@ class Spare:
         known, state = set(sys.modules), _shared_state(step)
         old = _peek(step.environment)
         plan.change_environment(step.environment)
+        cpus = os.sched_getaffinity(0)
         try:
+            os.sched_setaffinity(0, step.cpus)
             if step.module != plan.START_CUDA:
                 importlib.import_module(step.module)
             elif code := ctypes.CDLL("libcuda.so.1").cuInit(0):
                 return f"cuInit has failed with code {code}"
         except BaseException as error:
             return f"its import has raised {error!r}"
+        finally:
+            os.sched_setaffinity(0, cpus)
         if both := sorted(step.environment.items() - _peek(step.environment).items(), key=str):
             return f"it sets {both[0][0]}, as the script does"
         plan.change_environment(old)

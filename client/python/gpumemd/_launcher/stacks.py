@@ -31,12 +31,22 @@ def collect(folder: str, seconds: float) -> dict[int, str]:
     asked = []
     for path in glob.glob(os.path.join(glob.escape(folder), "stack.*[0-9]")):
         rank, process = map(int, path.rsplit(".", 2)[1:])
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(process, _SIGNAL)
-            asked.append((rank, path))
+        if _has_open(process, path):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process, _SIGNAL)
+                asked.append((rank, path))
     time.sleep(seconds)
     found: dict[int, str] = {}
     for rank, path in asked:
         with open(path, errors="replace") as file:
             found[rank] = found.get(rank, "") + file.read()
     return found
+
+
+def _has_open(process: int, path: str) -> bool:
+    """Otherwise the id may be another process's by now, or that of a container's namespace."""
+    for descriptor in glob.glob(f"/proc/{process}/fd/*"):
+        with contextlib.suppress(OSError):
+            if os.path.samefile(descriptor, path):
+                return True
+    return False

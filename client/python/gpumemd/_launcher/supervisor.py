@@ -60,6 +60,7 @@ class Supervisor:
     def watch(self) -> None:
         """Call it often while the ranks run."""
         self._follow()
+        self.processes.forget_ended_ranks()
         # Until then, a spare's imports would take cores from the ranks' own start.
         if any(record.first_commit for record in self.attempt.records):
             self.processes.keep_spares()
@@ -90,6 +91,7 @@ class Supervisor:
         if self._history.attempts:
             self.attempt.cause = self.attempt.cause or cause
             self.attempt.ended = self.attempt.ended or time.monotonic()
+            self.attempt.is_over = True
             self._follow()
 
     def may_restart(self, restarts_left: int) -> bool:
