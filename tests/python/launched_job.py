@@ -21,6 +21,7 @@ parser.add_argument("--snapshot")
 parser.add_argument("--pause", type=float, default=0, help="seconds in each step")
 parser.add_argument("--stop", nargs="*", default=[], help="once each, as forward:10 or update:20")
 parser.add_argument("--fail", help="the last rank raises there every time, as forward:10 or end")
+parser.add_argument("--hang", help="every rank stops there every time")
 parser.add_argument("--handler", action="store_true", help="ends by itself after SIGTERM")
 
 
@@ -33,6 +34,8 @@ def reach(args, rank, place):
     if place in args.stop and not marker.exists():
         Path(f"new.{rank}").write_text(str(os.getpid()))
         Path(f"new.{rank}").rename(marker)
+        stuck_here()
+    if place == args.hang:
         stuck_here()
     if place == args.fail and rank == int(os.environ["WORLD_SIZE"]) - 1:
         raise ArithmeticError(f"a bad batch at {place}")
@@ -53,7 +56,9 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     torch.manual_seed(rank)
     data = torch.randn(4 * STEPS, 8)
-    loader = torch.utils.data.DataLoader(data, 4, shuffle=True, num_workers=int(rank == 0))
+    # torchrun signals the whole process group, which would end a worker before the handler's step.
+    workers = int(rank == 0 and not args.handler)
+    loader = torch.utils.data.DataLoader(data, 4, shuffle=True, num_workers=workers)
     run = None
     if not args.plain:
         run = gpumemd.resume(

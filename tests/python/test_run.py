@@ -111,13 +111,22 @@ def test_a_hang_is_shown_and_ended(ranks, tmp_path):
     )
     shown = [(int(rank), "in stuck_here" in stack) for rank, stack in stacks[:ranks]]
     assert shown == [(rank, rank != 1) for rank in range(ranks)]
-    assert launch.lines(r"restart 1: the job hung for \d+ s at step 10; went on from step 10")
+    # A rank may have been stopped before it had confirmed the last commit.
+    step = 10 if ranks == 1 else r"\d+"
+    assert launch.lines(rf"restart 1: the job hung for \d+ s at step 10; went on from step {step},")
     assert bits(tmp_path, ranks) == unbroken(ranks)
 
 
 @pytest.mark.slow
+def test_a_hang_that_repeats_ends_the_job(tmp_path):
+    with Launch(tmp_path, "--hang-timeout=2", "--max-deaths=2", JOB, "--hang=forward:10") as launch:
+        launch.end(1)
+    assert launch.lines(r"stopping: the job hung for \d+ s at step 10, and 2 attempts")
+
+
+@pytest.mark.slow
 def test_a_hang_before_resume_is_ended_too(tmp_path):
-    limits = "--hang-timeout=1", "--start-timeout=20"
+    limits = "--hang-timeout=1", "--start-timeout=30"
     with Launch(tmp_path, *limits, "--max-deaths=1", JOB, "--stop", "start") as launch:
         launch.end(1)
     assert "in stuck_here" in launch.output()

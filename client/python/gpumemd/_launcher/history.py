@@ -53,11 +53,11 @@ class Attempt:
         """The job that was at work last."""
         return max(self.jobs.values(), key=lambda r: r.last_commit or r.opened, default=None)
 
-    def silence(self) -> tuple[float, bool]:
-        """The seconds since any rank's last sign of progress, and whether a run is open."""
+    def silence(self) -> float:
+        """The seconds since any rank's last sign of progress."""
         records = self.records
         last = max((max(r.opened, r.last_commit, r.closed) for r in records), default=self.began)
-        return time.monotonic() - last, any(not record.closed for record in records)
+        return time.monotonic() - last
 
     @property
     def start(self) -> str:
@@ -93,6 +93,11 @@ class History:
         self.jobs |= attempt.jobs
         if (job := attempt.job) is not None:
             self._place = job.name.decode(), job.step
+
+    def slowest_start(self) -> float:
+        """The most seconds that an attempt has taken to its first commit, or else to `resume`."""
+        firsts = ((each.records[0], each.began) for each in self.attempts if each.records)
+        return max(((r.first_commit or r.opened) - began for r, began in firsts), default=0.0)
 
     def count_death(self) -> int:
         """Returns how many attempts have died at this step."""

@@ -65,10 +65,16 @@ class Supervisor:
         if any(record.first_commit for record in self.attempt.records):
             self.processes.keep_spares()
         if self._limits.hang_timeout is not None and not self.attempt.cause:
-            seconds, is_open = self.attempt.silence()
-            limit = self._limits.hang_timeout + (0 if is_open else self._limits.start_timeout)
-            if seconds > limit:
+            seconds = self.attempt.silence()
+            if seconds > self._limits.hang_timeout + self._allowance():
                 self._end_hang(seconds)
+
+    def _allowance(self) -> float:
+        """A first step is slow: it loads kernels, compiles, and has the loader catch up."""
+        records = [record for record in self.attempt.records if not record.closed]
+        if not records:
+            return self._limits.start_timeout
+        return 0.0 if any(r.first_commit for r in records) else self._history.slowest_start()
 
     def _follow(self) -> None:
         self._history.refresh()
