@@ -76,7 +76,14 @@ def test_a_warm_start_is_like_a_cold_one(how, daemon, tmp_path):
     )
     path = f"{tmp_path}/site-packages:{os.environ['PYTHONPATH']}"
     with Launch(
-        tmp_path, "--tee=1", "--redirects=2", "--log-dir=logs", *how, "a b", "-x", PYTHONPATH=path
+        tmp_path,
+        "--tee=1",
+        "--redirects=2",
+        "--log-dir=logs",
+        *how,
+        "a b",
+        "--max",
+        PYTHONPATH=path,
     ) as launch:
         launch.wait_for((tmp_path / "facts.0").exists)
         launch.wait_for_spares(1)
@@ -91,6 +98,7 @@ def test_a_warm_start_is_like_a_cold_one(how, daemon, tmp_path):
     assert warm["process"] == spare
     assert warm["same"] == cold["same"]
     assert "the script's" in warm["same"]
+    assert warm["same"][0][1:] == ["a b", "--max"]
     assert (cold["editions"], warm["editions"]) == ([1, 1], [2, 2])
     assert all(ours != theirs for ours, theirs in zip(warm["seeds"], cold["seeds"], strict=True))
     changed = plan.difference(cold["environment"], warm["environment"]).keys() - {"MASTER_PORT"}

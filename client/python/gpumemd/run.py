@@ -4,12 +4,14 @@ Also `python -m gpumemd.run`. docs/launcher.md describes it.
 """
 
 import argparse
+import contextlib
 import importlib.util
 import math
 import os
 import signal
 import sys
 from collections.abc import Sequence
+from unittest import mock
 
 from gpumemd._launcher.processes import Processes
 from gpumemd._launcher.supervisor import Limits, Supervisor, say, start_daemon
@@ -123,7 +125,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         action="store_true",
         help="Start every attempt cold, which saves the spares' host memory.",
     )
-    args = parser.parse_args(arguments)
+    args = _parse_up_to_script(parser, list(sys.argv[1:] if arguments is None else arguments))
     if args.max_deaths < 1:
         parser.error(f"--max-deaths is {args.max_deaths}; it must be 1 or more")
     if args.max_restarts < 0:
@@ -132,6 +134,17 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     if is_file and not os.path.exists(args.training_script):
         parser.error(f"there is no script {args.training_script!r}; for a module, add -m")
     return args
+
+
+def _parse_up_to_script(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    """argparse would refuse a script's flag that abbreviates two of ours, as `--max` does."""
+    with mock.patch.object(parser, "error", side_effect=ValueError):
+        for end in range(1, len(words) + 1):
+            with contextlib.suppress(ValueError):
+                args = parser.parse_args(words[:end])
+                args.training_script_args = words[end:]
+                return args
+    return parser.parse_args(words)  # Reports the mistake.
 
 
 def _seconds(text: str) -> float:

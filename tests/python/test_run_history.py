@@ -1,0 +1,48 @@
+"""What gpumemd-run makes of its attempts' records."""
+
+import time
+
+import pytest
+
+from gpumemd._launcher.history import History
+from gpumemd._launcher.status import Status
+
+
+@pytest.fixture
+def play(tmp_path, monkeypatch):
+    """Adds an attempt to `play.history`. Its times are seconds since the launch."""
+    now = [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    history = History()
+
+    def attempt(ended, steps=None, opened=0, last_commit=0):
+        (folder := tmp_path / str(len(history.attempts))).mkdir()
+        history.begin(folder)
+        if steps is not None:
+            times = {"opened": opened, "first_commit": opened + 1, "last_commit": last_commit}
+            Status(first_step=steps[0], step=steps[1], name=b"job", **times).publish(str(folder))
+        now[0] = history.attempts[-1].ended = ended
+        history.attempts[-1].cause, history.attempts[-1].is_over = "it died", True
+        history.refresh()
+
+    attempt.history = history
+    return attempt
+
+
+def test_steps_that_are_done_again_are_not_training(play):
+    play(50, (0, 40), opened=10, last_commit=50)
+    play(100, (30, 75), opened=52, last_commit=97)
+    assert play.history.restart_line() == (
+        "restart 1: it died at step 40; went on from step 30, 10 steps lost; "
+        "the next step was done after 3.0 s; warm"
+    )
+    assert play.history.restart_line() is None
+    assert play.history.summary() == "75% of 100.0 s went to training, with 1 restart"
+
+
+def test_deaths_count_at_the_step_where_the_job_stood(play):
+    deaths = []
+    for steps in None, (0, 40), None, (30, 35), (30, 40), (40, 41):
+        play(1, steps)
+        deaths.append(play.history.count_death())
+    assert deaths == [1, 1, 2, 1, 3, 1]
