@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from gpumemd import nccl_allocator as nccl_allocator
     from gpumemd import optimizers as optimizers
     from gpumemd import parallel as parallel
+    from gpumemd import run as run
     from gpumemd import sparsity as sparsity
     from gpumemd._resume.run import Run
     from gpumemd._resume.start import resume
@@ -57,6 +58,7 @@ _MODULES = (
     "nccl_allocator",
     "optimizers",
     "parallel",
+    "run",
     "sparsity",
 )
 _HOMES = {
