@@ -211,6 +211,7 @@ int gpumemd_optimizer_create_with(const char* device, int32_t rule,
       if (muon->shards != nullptr) options.shards = &muon->shards->communicator;
       if (muon->replicas != nullptr)
         options.replicas = &muon->replicas->communicator;
+      options.ranks_agree = muon->ranks_agree != 0;
       if (muon->scratch_limit != 0) options.scratch_limit = muon->scratch_limit;
     }
     ASSIGN_OR_RETURN(const auto parsed, gpumemd::Device::Parse(device));

@@ -1,3 +1,4 @@
+#include <type_traits>
 #include <variant>
 
 #include "kernels/cuda/update.cuh"
@@ -7,7 +8,9 @@ namespace gpumemd::kernels::cuda {
 TileLoop WideTileLoop(const AnyPass& pass) {
   return std::visit(
       []<typename Pass>(Pass) -> TileLoop {
-        if constexpr (Pass::kTakesCompactState) {
+        // No plan has AMSGrad and compact state together.
+        if constexpr (Pass::kTakesCompactState &&
+                      !std::is_same_v<Pass, AmsGrad>) {
           return TileLoopOf<Pass, WideTeam>();
         } else {
           return {};

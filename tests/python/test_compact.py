@@ -18,12 +18,10 @@ from gpumemd.sparsity import packed_mask
 
 RULES = {
     "adamw": (AdamW, torch.optim.AdamW, {}),
-    "amsgrad": (AdamW, torch.optim.AdamW, {"amsgrad": True}),
     "sgd": (FusedSGD, torch.optim.SGD, {"momentum": 0.9}),
 }
 OURS = {
     "adamw": AdamW,
-    "amsgrad": functools.partial(AdamW, amsgrad=True),
     "sgd": functools.partial(FusedSGD, momentum=0.9),
     "muon": Muon,
     "zero": DistributedFusedAdam,
@@ -131,7 +129,7 @@ def stepped(make, weight, steps=5, place=lambda tensor: tensor):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("offset", [1, 4])
-@pytest.mark.parametrize("rule", ["adamw", "amsgrad", "sgd", "muon"])
+@pytest.mark.parametrize("rule", ["adamw", "sgd", "muon"])
 def test_alignment_changes_no_bit(device, rule, offset, dtype):
     def shifted(tensor):
         return tensor.new_empty(offset + tensor.numel())[offset:].view_as(tensor).copy_(tensor)
@@ -287,6 +285,46 @@ def test_codes_that_were_changed_are_refused(damage):
 def test_rules_that_cannot_be_compact_say_so(name):
     with pytest.raises(gpumemd.InvalidArgumentError, match="no compact state"):
         getattr(optimizers, name)([nn.Parameter(torch.ones(2))], compact=True)
+
+
+def test_amsgrad_refuses_compact_state():
+    with pytest.raises(gpumemd.InvalidArgumentError, match="one or the other"):
+        AdamW([nn.Parameter(torch.ones(2))], compact=True, amsgrad=True)
+
+
+def test_a_sharded_bfloat16_weight_gets_its_master_without_store_params(device):
+    weight = nn.Parameter(torch.ones(64, dtype=torch.bfloat16, device=device))
+    optimizer = DistributedFusedAdam([weight], lr=1e-4, compact=True, store_params=False)
+    for _ in range(200):
+        weight.grad = torch.ones_like(weight)
+        optimizer.step()
+    assert (weight - 0.98).abs().max() < 0.005
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ((DistributedFusedAdam, False), (DistributedFusedAdam, True), "now a compact Dist"),
+        ((DistributedFusedAdam, False), (AdamW, True), "now a compact FusedAdam"),
+        ((AdamW, True), (DistributedFusedAdam, False), "was a compact FusedAdam"),
+        ((AdamW, False), (lambda given, compact: torch.optim.AdamW(given), False), "now a AdamW"),
+    ],
+)
+def test_a_job_refuses_an_optimizer_that_cannot_take_its_state(
+    daemon, tmp_path, first, second, message
+):
+    def start(name, make, compact, **options):
+        model = network("cpu", torch.float32)
+        optimizer = make(model.parameters(), compact=compact)
+        return model, optimizer, gpumemd.resume(name, model, optimizer, **options)
+
+    model, optimizer, run = start("first", *first)
+    with run:
+        train(model, optimizer, range(1))
+        run.commit()
+        run.snapshot(tmp_path / "job").wait()
+    with pytest.raises(gpumemd.Error, match=message):
+        start("second", *second, fallback=tmp_path / "job")
 
 
 @pytest.mark.parametrize("rule", OURS)

@@ -99,6 +99,8 @@ def check_fsdp(state, mesh):
     train(model, muon(model, max_grad_norm=1.0), range(3))
     assert sharing(state) == 4
     assert_as_alone(model, state["device"], 3, max_grad_norm=1.0)
+    with pytest.raises(gpumemd.InvalidArgumentError, match="leave process_group out"):
+        train(model, muon(model, process_group=dist.group.WORLD), range(1))
 
 
 @pytest.mark.parametrize("mesh", ["line", "grid"])
@@ -108,7 +110,12 @@ def test_fsdp2_gives_the_results_of_one_rank(crew, mesh):
 
 def check_ddp(state):
     model = DistributedDataParallel(network(state["device"]))
-    train(model, muon(model), range(3))
+    optimizer = muon(model)
+    train(model, optimizer, range(1))
+    if state["rank"] == 0:  # Which makes this rank alone plan anew.
+        model.module[0].weight.data = model.module[0].weight.data.clone()
+        optimizer.load_state_dict(optimizer.state_dict())
+    train(model, optimizer, range(1, 3))
     assert sharing(state) == 4
     assert_as_alone(model, state["device"], 3)
     return bits_of(model.state_dict())
@@ -127,15 +134,19 @@ def check_no_replicas(state, kind):
         optimizer = ZeroRedundancyOptimizer(matrices, Muon)
     else:
         optimizer = Muon(matrices[state["rank"] :][:1] if kind == "own matrices" else matrices)
-    if kind == "join":
+    if kind in ("join", "no_sync"):
         train(model, optimizer, range(1))
         assert sharing(state) == 4
+    if kind == "join":
         dist.algorithms.Join([wrapped])
+    elif kind == "no_sync":
+        with wrapped.no_sync():
+            wrapped(torch.ones(64, device=state["device"])).sum().backward()
     train(model, optimizer, range(1), offset=state["rank"])
     assert sharing(state) == 1
 
 
-@pytest.mark.parametrize("kind", ["own models", "own matrices", "zero", "join"])
+@pytest.mark.parametrize("kind", ["own models", "own matrices", "zero", "join", "no_sync"])
 def test_ranks_that_may_differ_do_their_own_work(crew, kind):
     crew.run(check_no_replicas, kind)
 
@@ -153,6 +164,20 @@ def test_each_matrix_is_the_work_of_one_rank():
     owners = torch.stack([(updates(rank) == shared[0]).flatten(1).all(1) for rank in range(3)])
     assert owners.sum(0).tolist() == [1] * 6
     assert owners.sum(1).tolist() == [2] * 3
+
+
+def test_the_ranks_that_average_its_gradients_share_the_work(caplog):
+    def step(comm):
+        model = nn.Linear(4, 4, bias=False)
+        optimizer = gpumemd.create_multi_node_optimizer(Muon(model.parameters()), comm)
+        model(torch.ones(4) + comm.rank).sum().backward()
+        optimizer.step()
+        return bits_of(model.weight)
+
+    with caplog.at_level(logging.INFO, "gpumemd"):
+        first, second = in_threads(2, step)
+    assert first == second
+    assert "2 ranks share" in caplog.text
 
 
 def test_ranks_with_different_matrices_are_refused():

@@ -144,7 +144,8 @@ struct Parameter {
   // once.
   uint32_t replicas = 1;
   // Optional, for Adam: the largest second moment so far, which makes it
-  // AMSGrad. It has the dtype of the second moment.
+  // AMSGrad. It has the dtype of the second moment, and no parameter may then
+  // be compact.
   StateArray largest_moment;
   MatrixLayout matrix;
   // Compact state's random rounding depends on this, the element and the step
@@ -162,6 +163,10 @@ struct MuonOptions {
   // The bytes for the matrices that are worked on at once. It is exceeded only
   // if one matrix needs more.
   uint64_t scratch_limit = uint64_t{512} << 20;
+  // Create is collective, since it compares the ranks' matrices. Set this to
+  // skip that for matrices that have been compared before, so that one rank
+  // alone can replace its optimizer.
+  bool ranks_agree = false;
 };
 
 struct StepInput {

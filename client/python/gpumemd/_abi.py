@@ -104,7 +104,11 @@ class ParameterDetails(Structure):
 
 
 class MuonOptions(Structure):
-    _fields_ = (*_all(c_void_p, "shards replicas"), ("scratch_limit", c_uint64))
+    _fields_ = (
+        *_all(c_void_p, "shards replicas"),
+        ("scratch_limit", c_uint64),
+        ("ranks_agree", c_int32),
+    )
 
 
 class NamedOption(Structure):

@@ -116,7 +116,7 @@ def read_flags(owners: list[Any], name: str) -> bytes | None:
 
 
 def have_dense_gradients(parameters: Iterable[torch.Tensor], *absent: type) -> bytes:
-    """For each, 1 if it has a gradient that is neither sparse nor of an `absent` subclass, or else 0."""
+    """For each, 1 if it has a gradient that is neither sparse nor of an `absent` subclass."""
     reader, listed = _reader(), list(parameters)
     flags = array("B", bytes(len(listed)))
     if reader and _find_gradients(reader, listed, flags.buffer_info()[0]):

@@ -307,6 +307,7 @@ def create_multi_node_optimizer(
     if not isinstance(communicator, Communicator):
         raise TypeError("expected a communicator; make one with gpumemd.create_communicator")
     averaging.attach_to_optimizer(optimizer, communicator, overlap)
+    averaging.note_replicas(optimizer, communicator)
     return optimizer
 
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 #include <utility>
+#include <variant>
 
 #include "absl/strings/str_format.h"
 #include "client/worker/optimizer/describe.h"
@@ -97,6 +98,11 @@ absl::StatusOr<StepPlan> StepPlan::Create(Device device, Rule rule,
   for (const kernels::TensorEntry& entry : plan.entries_) {
     if (entry.largest_moment.data != nullptr) plan.pass_ = kernels::AmsGrad{};
     step.compact |= HasCompactColumn(entry);
+  }
+  if (step.compact && std::holds_alternative<kernels::AmsGrad>(plan.pass_)) {
+    return absl::InvalidArgumentError(
+        "AMSGrad's maximum would grow with the rounding errors of compact "
+        "state; use one or the other");
   }
   step.range = RangeOf(
       plan.entries_, 0,

@@ -77,7 +77,10 @@ ParameterLayout ChooseMaster(const ShardedParameter& parameter,
   const int kept =
       std::min(SignificantBits(types.weight), SignificantBits(types.parameter));
   layout.weight_bits = kept;
-  if (masters == ShardedMasters::kNone || SignificantBits(state) <= kept) {
+  const bool needs_master =
+      IsCompact(parameter) && types.weight == DType::kBFloat16;
+  if ((masters == ShardedMasters::kNone && !needs_master) ||
+      SignificantBits(state) <= kept) {
     return layout;
   }
   if (types.parameter != types.weight || state != DType::kFloat32) {

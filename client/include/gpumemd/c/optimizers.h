@@ -107,6 +107,7 @@ typedef struct {
   const gpumemd_communicator* shards;    // Or null.
   const gpumemd_communicator* replicas;  // Or null.
   uint64_t scratch_limit;                // 0 for the default.
+  int32_t ranks_agree;
 } gpumemd_muon_options;
 
 // An option of one group that gpumemd_group_options has no field for. The names

@@ -431,3 +431,9 @@ def attach_to_optimizer(optimizer: Any, comm: Any, overlap: bool) -> None:
         no_sync=sync.no_sync,
         synchronize=sync.ensure_averaged,
     )
+
+
+def note_replicas(optimizer: Any, communicator: Any) -> None:
+    """Tells an optimizer that can share out its work, such as Muon, which ranks are its copies."""
+    if hasattr(optimizer, "_share_among"):
+        optimizer._share_among(communicator)

@@ -9,7 +9,7 @@ import torch
 
 from gpumemd._resume import abi, optimizers, trees
 from gpumemd._resume.inventory import OPTIMIZER, Inventory, short_name
-from gpumemd._resume.stored_job import StoredJob
+from gpumemd._resume.stored_job import MismatchError, StoredJob
 from gpumemd._resume.table import Entry
 from gpumemd._resume.trees import Skeleton
 
@@ -22,6 +22,14 @@ def convert(stored: StoredJob, inventory: Inventory, label: str, optimizer: Any)
     now = inventory.signature[what]
     if {description.signature.get(what), now} != {_FUSED, _SHARDED}:
         return
+    stored_compact = any(
+        entry.name.partition("/")[0].endswith(("_codes", "short_remainder"))
+        for entry in stored.table.entries
+    )
+    if stored_compact or optimizer.compact:
+        was = description.signature[what]
+        kinds = (each.replace(_FUSED, "a compact FusedAdam") for each in (was, now))
+        raise MismatchError(what, *kinds)
     description.signature[what] = description.first_signature[what] = now
     members = description.skeletons[OPTIMIZER, label]
     if now == _SHARDED:

@@ -225,7 +225,7 @@ class Inventory:
 
     def _scan_members(self, label: str, optimizer: Any) -> None:
         """Lists its groups, and names the parameters that are no module's."""
-        self.signature[f"optimizer {label}"] = f"a {type(optimizer).__name__}"
+        self.signature[f"optimizer {label}"] = optimizers.kind_of(optimizer)
         self.groups[label] = []
         for number, group in enumerate(optimizer.param_groups):
             members, counts = [], Counter[str]()

@@ -41,6 +41,17 @@ def is_own(optimizer: Optimizer) -> bool:
     return "_first_options" in vars(optimizer)
 
 
+def kind_of(optimizer: Optimizer) -> str:
+    """In words that a successor's optimizer must share."""
+    name = type(optimizer).__name__
+    if not is_own(optimizer):
+        return f"a {name}"
+    if is_sharded(optimizer) and getattr(optimizer, "compact", False):
+        return f"a compact {name}"
+    # These two have the names of PyTorch's, but other state.
+    return {"AdamW": "a FusedAdam", "Muon": "a fused Muon"}.get(name, f"a {name}")
+
+
 def is_sharded(optimizer: object) -> bool:
     """Whether it shows its state as StateSlices."""
     return hasattr(type(optimizer), "_list_slices")

@@ -6,7 +6,13 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from gpumemd._collectives.averaging import BackwardSync, Named, broadcast_tensors, name_tensors
+from gpumemd._collectives.averaging import (
+    BackwardSync,
+    Named,
+    broadcast_tensors,
+    name_tensors,
+    note_replicas,
+)
 from gpumemd._trainer.config import Config
 from gpumemd.communicator import Communicator
 from gpumemd.errors import InvalidArgumentError
@@ -53,6 +59,8 @@ class Replicas:
         self._models.append(model)
         self._optimizers += optimizers
         self._watch(model)
+        for optimizer in optimizers:
+            note_replicas(optimizer, self._communicator)
         return model
 
     def _watch(self, newest: torch.nn.Module) -> None:

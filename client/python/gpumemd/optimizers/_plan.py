@@ -33,6 +33,7 @@ class Ranks(NamedTuple):
 
     shards: Any = None
     replicas: Any = None
+    agree: bool = False
 
 
 class Member(NamedTuple):
@@ -145,7 +146,8 @@ class Plan:
         ]
         details = [(m.array(m.keys.largest_moment), *m.matrix, m.number) for m in members]
         native = [
-            None if group is None else native_communicator(group, self.device) for group in ranks
+            None if group is None else native_communicator(group, self.device)
+            for group in ranks[:2]
         ]
         handle = Handle(
             "optimizer",
@@ -155,7 +157,9 @@ class Plan:
             _native.struct_array(_abi.Parameter, rows),
             _native.struct_array(_abi.ParameterDetails, details),
             len(rows),
-            ctypes.byref(_abi.MuonOptions(*[each and each._as_parameter_ for each in native])),
+            ctypes.byref(
+                _abi.MuonOptions(*[each and each._as_parameter_ for each in native], 0, ranks.agree)
+            ),
             _torch.current_stream(self.device),
         )
         vars(handle)["ranks"] = native

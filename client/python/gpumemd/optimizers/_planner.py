@@ -71,6 +71,8 @@ class Planner:
         self._layouts = _torch_reader.zeros(0)
         self._addresses = _torch_reader.zeros(0)  # Of their gradients. Each step fills it anew.
         self._warned = False
+        # For each device, the ranks that share its matrices, after what they were found for.
+        self._ranks: dict[torch.device, tuple[object, Ranks]] = {}
         self._ranks_key: object = None  # As it was when the plans were made.
 
     def forget(self) -> None:
@@ -110,7 +112,16 @@ class Planner:
         if plan is not None and plan.matches(members):
             return plan
         self.warn_of_missing_masters(members)
-        return Plan(members, optimizer._rule, optimizer._ranks_for(members))
+        # One rank may have to plan anew by itself, as when it has moved a weight. Finding the ranks
+        # is collective, so it is done only for a change that all of them see.
+        matrices = [(member.number, member.matrix) for member in members if member.matrix.rows]
+        device = _shards.local(members[0].parameter).device
+        known, ranks = self._ranks.get(device, (None, Ranks()))
+        if known != (matrices, optimizer._ranks_key()):
+            ranks = optimizer._ranks_for(members)
+        plan = Plan(members, optimizer._rule, ranks)
+        self._ranks[device] = (matrices, optimizer._ranks_key()), ranks._replace(agree=True)
+        return plan
 
     def warn_of_missing_masters(self, members: list[Member]) -> None:
         narrow = (m for m in members if m.parameter.dtype != torch.float32 and not m.keys.master)

@@ -59,11 +59,14 @@ class Ddp:
 
     def __init__(self) -> None:
         self._found: weakref.ref[Any] | None = None
+        self._has_diverged = False
 
     def is_replicating(self) -> bool:
         """Whether the one that was found gives all ranks the same gradients and steps."""
         ddp = None if self._found is None else self._found()
-        if ddp is None or ddp._join_config.enable:
+        # This flag is off after a forward pass under no_sync. The momenta then differ for good.
+        self._has_diverged |= ddp is not None and not ddp.require_forward_param_sync
+        if ddp is None or ddp._join_config.enable or self._has_diverged:
             return False
         modules = (getattr(hook, "__module__", "") for hook, _ in ddp._comm_hooks)
         return all(module.endswith(_AVERAGING_HOOKS) for module in modules)

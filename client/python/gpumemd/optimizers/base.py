@@ -184,6 +184,11 @@ class FusedOptimizer(CheckingOptimizer):
 
     def _check_group(self, group: Group) -> None:
         check_group(type(self).__name__, group, self._takes)
+        if self.compact and group.get("amsgrad"):
+            raise InvalidArgumentError(
+                "amsgrad's maximum would grow with the rounding errors of compact state; use one "
+                "or the other"
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in (*_SHARED, *self._settings, *self._unsaved)}

@@ -394,11 +394,16 @@ class DistributedFusedAdam(CheckingOptimizer):
             self._listed = None
 
     def state_dict(
-        self, *, state_dict_format: int | None = None, gather_on_root: bool | None = None
+        self,
+        *,
+        state_dict_format: int | None = None,
+        gather_on_root: bool | None = None,
+        float32: bool = True,
     ) -> Any:
         """Collective. The whole state, on the CPU, in the form of torch.optim.AdamW's.
 
-        With `gather_on_root`, only the first rank keeps it, and the others get None.
+        With `gather_on_root`, only the first rank keeps it, and the others get None. It is always
+        in float32, so `float32` changes nothing.
         """
         if state_dict_format not in (None, 2):
             raise InvalidArgumentError("only state_dict_format 2, whole tensors, is written")

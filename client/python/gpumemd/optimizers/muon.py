@@ -71,6 +71,11 @@ class Muon(FusedOptimizer):
     def _start(self) -> None:
         super()._start()
         self._ddp = _sharing.Ddp()
+        self._communicator: Any = None
+
+    def _share_among(self, communicator: Any) -> None:
+        """Called by the communicator that averages its gradients."""
+        self._communicator = communicator
 
     def add_param_group(self, param_group: Group) -> None:
         if not _uses_muon(param_group):
@@ -152,13 +157,19 @@ class Muon(FusedOptimizer):
         return Matrix(rows, columns, not row_major, sharded) if parameter.numel() else Matrix()
 
     def _ranks_key(self) -> object:
-        return self.share_work, self.process_group, self._ddp.is_replicating()
+        return self.share_work, self.process_group, self._communicator, self._ddp.is_replicating()
 
     def _ranks_for(self, members: list[Member]) -> Ranks:
         matrices = [member.parameter for member in members if member.matrix.rows]
         shards, replicas = _sharing.groups_of_mesh(matrices)
-        if self.process_group is not None:
-            replicas = self.process_group
-        elif self.share_work and not any(map(_shards.is_sharded, matrices)):
-            replicas = self._ddp.group_for(matrices, self)
+        if any(map(_shards.is_sharded, matrices)):
+            if self.process_group is not None:
+                raise InvalidArgumentError(
+                    "a DTensor's mesh says which ranks share it; leave process_group out"
+                )
+        elif self.share_work:
+            given = (self.process_group, self._communicator)
+            replicas = next((group for group in given if group is not None), None)
+            if replicas is None:
+                replicas = self._ddp.group_for(matrices, self)
         return Ranks(shards, replicas if self.share_work else None)

@@ -74,10 +74,12 @@ absl::StatusOr<MuonPlan> MuonPlan::Create(
   for (const auto& [given, kept] : {std::pair(options.shards, &plan.shards_),
                                     {options.replicas, &plan.replicas_}}) {
     if (given == nullptr || given->size() == 1) continue;
-    RETURN_IF_ERROR(RequireSameOnAll(
-        *given, shapes,
-        "the matrices that Muon has gradients for; give every rank the same "
-        "ones, in the same order"));
+    if (!options.ranks_agree) {
+      RETURN_IF_ERROR(RequireSameOnAll(
+          *given, shapes,
+          "the matrices that Muon has gradients for; give every rank the same "
+          "ones, in the same order"));
+    }
     ASSIGN_OR_RETURN(*kept, given->On(device));
   }
   for (size_t i = 0; i < parameters.size(); ++i) {
