@@ -481,9 +481,19 @@ def test_a_loaded_checkpoint_replaces_the_job_only_with_go_back(daemon):
 def test_a_scheduler_that_would_undo_the_scaling_is_refused():
     model = torch.nn.Linear(2, 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
-    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+    _scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
     trainer = gpumemd.Trainer({"base_batch_size": 4, "device": "cpu"})
     with pytest.raises(gpumemd.Error, match="make it afterwards"):
         trainer.prepare(model, optimizer, batch_size=8)
     trainer.prepare(model, optimizer, batch_size=4)
     assert optimizer.param_groups[0]["lr"] == 1
+
+
+def test_an_optimizer_from_a_scheduled_runs_checkpoint_is_accepted():
+    model = torch.nn.Linear(2, 2)
+    earlier, optimizer = (torch.optim.SGD(model.parameters(), lr=1) for _ in range(2))
+    _scheduler = torch.optim.lr_scheduler.LambdaLR(earlier, lambda _: 0.25)
+    optimizer.load_state_dict(earlier.state_dict())
+    trainer = gpumemd.Trainer({"base_batch_size": 4, "device": "cpu"})
+    trainer.prepare(model, optimizer, batch_size=8)
+    assert torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 0.25).get_last_lr() == [0.5]

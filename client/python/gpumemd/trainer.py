@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import math
 import numbers
 import os
@@ -30,6 +31,7 @@ __all__ = ["Trainer"]
 Optimizers = Optimizer | Iterable[Optimizer] | None
 
 _STATE_VERSION = 1
+_SCHEDULER_FIELDS = frozenset(("last_epoch", "base_values"))
 _REDUCTIONS: dict[str, Callable[[list[Any]], Any]] = {
     "mean": lambda values: sum(values) / len(values),
     "sum": sum,
@@ -195,8 +197,7 @@ class Trainer:
         if any(model is each for each in self._models) or self._rate_factors.keys() & listed:
             raise InvalidArgumentError("the model or an optimizer is prepared already")
         factor = self._rate_factor(batch_size) if listed else 1.0
-        groups = (group for optimizer in listed for group in optimizer.param_groups)
-        if factor != 1 and any("initial_lr" in g and "lr_factor" not in g for g in groups):
+        if any(_has_scheduler_at_another_scale(optimizer, factor) for optimizer in listed):
             raise Error(
                 "a scheduler was made before prepare(), so it would keep the unscaled learning "
                 'rate; make it afterwards, or set lr_scaling to "none"'
@@ -482,6 +483,23 @@ def _listed(optimizers: Any) -> list[Optimizer]:
     if not all(isinstance(each, Optimizer) for each in listed):
         raise TypeError("expected an optimizer, or a list of them")
     return list(dict.fromkeys(listed))
+
+
+def _has_scheduler_at_another_scale(optimizer: Optimizer, factor: float) -> bool:
+    """A checkpoint brings "initial_lr" too, so the scheduler itself must be found."""
+    groups = optimizer.param_groups
+    differs = any("initial_lr" in g and g.get("lr_factor", 1) != factor for g in groups)
+    if factor == 1 or not differs:
+        return False
+    gc.collect()  # Or one that only a cycle holds might be found on some ranks alone.
+    # It is held by the scheduler or by that object's dict. timm's have base_values.
+    holders = (
+        x if type(x) is dict else getattr(x, "__dict__", {}) for x in gc.get_referrers(optimizer)
+    )
+    return any(
+        each.get("optimizer") is optimizer and not _SCHEDULER_FIELDS.isdisjoint(each)
+        for each in holders
+    )
 
 
 def _scale_rates(optimizer: Optimizer, factor: float, new_groups: bool = True) -> None:
