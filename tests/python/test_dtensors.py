@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 from processes import Process
 from torch.distributed.checkpoint import state_dict as checkpoint
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard
 
 from gpumemd.clip_grad import clip_grad_norm_
 from gpumemd.optimizers import (
@@ -93,6 +94,25 @@ def local_experts_have_no_common_norm(mesh, device):
     torch.testing.assert_close(expert, -x)
 
 
+def replicas_may_differ_by_noise(mesh, device):
+    model = fully_shard(torch.nn.Linear(4, 4, device=device), mesh=mesh)
+    scale, shift = (torch.ones(4, device=device, requires_grad=True) for _ in range(2))
+    (0 * model(scale).sum() + scale.sum() + 1e-7 * dist.get_rank() * shift.sum()).backward()
+    assert clip_grad_norm_([*model.parameters(), scale, shift], 1).item() == pytest.approx(2)
+
+
+def meshes_count_their_checks_apart(device):
+    """Rank 1 comes to the second mesh with more calls behind it than rank 2."""
+    meshes = [DeviceMesh(device, ranks) for ranks in ([0, 1], [1, 2])]
+    for mesh in (each for each in meshes if each.get_coordinate() is not None):
+        parts = [DTensor.from_local(torch.ones(2, device=device), mesh, [Shard(0)])]
+        parts.append(torch.ones(5, device=device))
+        for part in parts:
+            part.grad = part.clone()
+        for _ in range(3):
+            assert clip_grad_norm_(parts, 10).item() == pytest.approx(3)
+
+
 def rank_main(pipe, device, rank, shape, store):
     # NCCL takes ranks on one GPU only for ranks of different hosts.
     os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
@@ -104,6 +124,8 @@ def rank_main(pipe, device, rank, shape, store):
     for kind in KINDS:
         train_both(mesh, device, kind)
     local_experts_have_no_common_norm(mesh, device)
+    replicas_may_differ_by_noise(mesh, device)
+    meshes_count_their_checks_apart(device)
     pipe.send("agreed")
     dist.destroy_process_group()
 

@@ -16,6 +16,8 @@ from gpumemd.errors import InvalidArgumentError
 
 _PERIOD = 64  # Calls. The powers of two below it are checked too.
 _TOLERANCE = 0.01  # Of the norm. Replicas may have been rounded differently.
+# Of the largest norm. A gradient that is zero but for rounding, as a key's bias has, is all noise.
+_NOISE = 0.001
 
 _calls: collections.Counter[Any] = collections.Counter()
 
@@ -24,7 +26,7 @@ def require_alike(owners: Sequence[torch.Tensor], mesh: Any, gradients: bool = F
     """Collective. Compares those plain tensors, or their gradients. A check waits for the GPU."""
     if not owners or mesh.size() == 1 or _torch.is_capturing(owners[0].device):
         return
-    key = mesh.size(), gradients, *(each.shape for each in owners)
+    key = hash(mesh), gradients, *(each.shape for each in owners)
     _calls[key] += 1
     if _PERIOD % _calls[key] and _calls[key] % _PERIOD:
         return
@@ -32,7 +34,8 @@ def require_alike(owners: Sequence[torch.Tensor], mesh: Any, gradients: bool = F
     own = torch.stack([_signature(each).to(mesh.device_type) for each in tensors])
     bounds = torch.stack([own, -own]).nan_to_num(math.inf, math.inf, math.inf)
     _shards.all_reduce(bounds, mesh, largest=True)
-    differs = bounds.sum(0).amax(1) > _TOLERANCE * bounds[0, :, 0]
+    norms = bounds[0, :, 0]
+    differs = bounds.sum(0).amax(1) > (_TOLERANCE * norms).clamp(min=_NOISE * norms.max())
     for index in differs.nonzero().flatten().tolist():
         raise InvalidArgumentError(
             f"a plain {list(owners[index].shape)} gradient or tensor beside DTensors differs "
