@@ -81,12 +81,22 @@ def through_meta(model):
     return model
 
 
+def swapped(model):
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        return model.double().float()
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+
+
 def unpickled(model):
     return pickle.loads(pickle.dumps(model))
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("arrive", [None, copy.deepcopy, unpickled, assigned, through_meta])
+@pytest.mark.parametrize(
+    "arrive", [None, copy.deepcopy, unpickled, assigned, through_meta, swapped]
+)
 @pytest.mark.parametrize(
     "update", [by_hand, by_autograd_grad, through_a_flat_copy, through_an_optimizer]
 )

@@ -1,6 +1,7 @@
 """Keeps an optimizer's steps, and its state, in line with the masks."""
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, cast
@@ -55,7 +56,9 @@ def given_weights() -> set[int]:
 
 @functools.lru_cache(1)
 def _given_weights(_backward: int) -> set[int]:
-    return {id(weight) for optimizer in _given for weight in trained_by(optimizer)}
+    """It runs again for each reentrant checkpoint, so it must not hash tensors, which is slow."""
+    groups = (group["params"] for optimizer in _given for group in optimizer.param_groups)
+    return set(map(id, itertools.chain.from_iterable(groups)))
 
 
 def steps_on(weight: torch.Tensor) -> int:
