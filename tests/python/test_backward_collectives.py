@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from zero_cases import generator
 
 import gpumemd
+from gpumemd._collectives import interleaving
 from gpumemd.optimizers import DistributedFusedAdam
 
 WIDTH, STEPS = 128, 4
@@ -136,6 +137,43 @@ def beside_another_group(comm, device, kind):
 @pytest.mark.parametrize("kind", ["averaged", "sharded"])
 def test_calls_on_another_group_of_the_same_ranks(crew, device, tmp_path, kind):
     crew.run(in_a_group, 2, tmp_path / "store", device, beside_another_group, kind)
+
+
+def beside_another_model(comm, device):
+    ps = weights(device)
+    optimizer = data_parallel(comm, ps, "sharded")
+    sum(ps).sum().backward()
+    optimizer.step()
+    critic = nn.parallel.DistributedDataParallel(nn.Linear(WIDTH, 1, device=device))
+    critic(ps[0].detach()).backward()
+    assert all(p.grad is None for p in ps)
+    optimizer.add_param_group({"params": weights(device)})  # It refuses to drop gradients.
+
+
+def test_another_models_backward_leaves_no_gradients(crew, device, tmp_path):
+    crew.run(in_a_group, 2, tmp_path / "store", device, beside_another_model)
+
+
+def test_a_rank_whose_pass_reaches_no_parameter_still_steps():
+    def body(comm):
+        ps = weights("cpu")
+        optimizer = data_parallel(comm, ps, "sharded")
+        optimizer.init_params()
+        x = torch.ones(WIDTH, requires_grad=True) if comm.rank else ps[0]
+        SumOverRanks.apply(x, comm.all_reduce).sum().backward()
+        optimizer.step()
+        assert_close(ps[0], weights("cpu")[0] - 0.05)  # The mean gradient is 1, as eps is.
+
+    in_threads(2, body, timeout=10)
+
+
+@pytest.mark.parametrize("kind", ["averaged", "sharded"])
+def test_the_gpu_is_waited_for_only_if_buckets_may_be_under_way(monkeypatch, kind):
+    waits = []
+    monkeypatch.setattr(interleaving, "_wait_for_gpu", lambda: waits.append(None))
+    for first, count in ((0, 0), (2, 4)):
+        in_threads(2, lambda comm, n=first: trains_as_one_process(comm, "cpu", kind, n, None))
+        assert len(waits) == count
 
 
 def still_overlaps(comm, device):

@@ -55,12 +55,16 @@ def zero_as_old_scripts_do(p):
     p.grad.data.zero_()
 
 
+def zero_in_a_list(p):
+    torch._foreach_zero_([p.grad])
+
+
 def replace(p):
     p.grad = torch.ones_like(p)
 
 
 def dropped_gradients_are_gone(comm, device):
-    for drop in (set_to_none, delete, zero_as_old_scripts_do, replace):
+    for drop in (set_to_none, delete, zero_as_old_scripts_do, zero_in_a_list, replace):
         for options in ({}, {"contiguous_grad_buffer": True}):
 
             def script(model, optimizer, backward, drop=drop):
@@ -98,6 +102,31 @@ def other_work_between_backward_and_the_step_drops_nothing(comm, device):
         backward(3)
 
     compare(comm, device, script)
+
+
+def giving_back_the_views_drops_nothing(comm, device):
+    def script(model, optimizer, backward):
+        for seed in (1, 2):
+            for p in model.parameters() if hasattr(optimizer, "grad_buffer_view") else ():
+                p.grad = optimizer.grad_buffer_view(p)
+            backward(seed)
+
+    compare(comm, device, script, contiguous_grad_buffer=True)
+
+
+def a_model_is_converted_after_a_backward_pass_with_no_step(comm, device):
+    """As when the data end in the middle of an accumulation."""
+    for views in (False, True):
+        model = network(device)
+        options = {"process_group": comm, "contiguous_grad_buffer": views}
+        optimizer = DistributedFusedAdam(model.parameters(), **options)
+        optimizer.zero_grad(set_to_none=not views)
+        loss(model, 0, [comm.rank]).backward()
+        assert_close(model.cpu().half().state_dict(), network("cpu").half().state_dict())
+        with pytest.raises(gpumemd.Error, match="among the ranks"):
+            model[0].weight.grad.float().norm()
+        model.zero_grad()
+        assert all(p.grad is None for p in model.parameters())
 
 
 def a_clip_by_hand_is_refused(comm, device):
@@ -153,6 +182,8 @@ CASES = [
     dropped_gradients_are_gone,
     a_step_after_dropping_them_changes_nothing,
     other_work_between_backward_and_the_step_drops_nothing,
+    giving_back_the_views_drops_nothing,
+    a_model_is_converted_after_a_backward_pass_with_no_step,
     a_clip_by_hand_is_refused,
     dropping_only_some_is_refused,
     an_abandoned_optimizer_leaves_nothing_in_grad,

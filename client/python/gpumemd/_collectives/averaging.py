@@ -206,7 +206,8 @@ class Rounds:
         if enabled and not self._is_first and any(each.overlap for each in self._living()):
             self._enter_backward(enabled[0])
             pending = self._pending
-            self._complete(enabled[0])
+            with interleaving.fenced():
+                self._complete(enabled[0])
             self._pending = pending
 
     def _complete(self, member: "BackwardSync") -> None:

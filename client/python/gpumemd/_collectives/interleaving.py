@@ -72,16 +72,24 @@ class Watch:
             return
         if on_all_ranks and (complete_round := self._complete_round()):
             self._wait_on_all_ranks = True
-            _wait_for_gpu()
             complete_round()
-            _wait_for_gpu()
         if not self.buckets_wait:
             _log.info("backward makes collectives, so gradients are sent only when it has ended")
         self.buckets_wait = True
 
 
+@contextlib.contextmanager
+def fenced() -> Iterator[None]:
+    """For a round in the middle of backward, where the script may have made any stream current.
+
+    It waits for all streams, even one whose receive is still open, so use it only for such a round.
+    """
+    _wait_for_gpu()
+    yield
+    _wait_for_gpu()
+
+
 def _wait_for_gpu() -> None:
-    """The script may have made any stream the current one."""
     if torch.cuda.is_initialized() and not _torch.is_capturing(torch.device("cuda")):  # type: ignore[no-untyped-call, unused-ignore]
         torch.cuda.synchronize()
 

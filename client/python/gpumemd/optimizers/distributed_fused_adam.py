@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from gpumemd import _launched, _torch
+from gpumemd._collectives import interleaving
 from gpumemd._slices import SliceTensors, StateSlice
 from gpumemd.errors import Error, InvalidArgumentError
 from gpumemd.optimizers._state import checked_mask, mask_bytes, to_saved
@@ -128,6 +129,7 @@ class DistributedFusedAdam(CheckingOptimizer):
         self._discarded: set[torch.Tensor] = set()  # By the script, of those that it took.
         self._stand_ins = StandIns(self)
         self._in_backward = False
+        self._was_interrupted = False  # This backward pass, by _complete_round_early.
         self._owes_round = False  # After no_sync, whichever ranks made gradients in it.
         self._lent_views = False
         defaults = {
@@ -606,8 +608,14 @@ class DistributedFusedAdam(CheckingOptimizer):
         """Whether the step will use other values than those in `grad`."""
         return not self._lends() or self._scaling.is_pending
 
+    def _shows_its_view(self, parameter: torch.Tensor) -> bool:
+        """Whether its `grad` is what grad_buffer_view gives."""
+        shards = self._shards if self._lent_views else None
+        return bool(shards and parameter in shards.index and shards.keeps_view(parameter, False))
+
     def _forget_gradients(self) -> None:
         self._took_gradients = self._in_backward = self._owes_round = False
+        self._was_interrupted = False
         self._discarded.clear()
         self._stand_ins.forget()
         self._scaling.reset()
@@ -723,8 +731,10 @@ class DistributedFusedAdam(CheckingOptimizer):
         if shards and self.overlap_grad_sync and grid.any_may_overlap(self, shards.parameters):
             self._stand_ins.before_gradient()
             self._enter_backward()
-            shards.reduce_gradients([])
-            shards.finish_gradients()
+            self._was_interrupted = True
+            with interleaving.fenced():
+                shards.reduce_gradients([])
+                shards.finish_gradients()
 
     def _end_rounds(self) -> None:
         """Ranks may have reached the group's optimizers in different orders."""
@@ -735,9 +745,21 @@ class DistributedFusedAdam(CheckingOptimizer):
         if self._in_backward:
             self._in_backward = self._owes_round = False
             shards = self._sharded()
-            shards.reduce_gradients(shards.leftovers())
+            leftovers = shards.leftovers()
+            shards.reduce_gradients(leftovers)
             shards.finish_gradients()
-            self._took_gradients = True
+            interrupted, self._was_interrupted = self._was_interrupted, False
+            if interrupted and not self._any_rank_has_gradients(bool(leftovers)):
+                shards.zero_gradients()  # The pass was another model's.
+            else:
+                self._took_gradients = True
+
+    def _any_rank_has_gradients(self, has_leftovers: bool) -> bool:
+        """Collective, and waits for the GPU. It is True wherever that cannot be ruled out."""
+        if _torch.is_capturing(self.device):
+            return True
+        own = has_leftovers or self._took_gradients or self._lent_views or self._stand_ins.any_used
+        return bool(self._ranks().largest(torch.tensor([int(own)], device=self.device)))
 
     def _collect(self, always: bool = False) -> tuple[Shards, object]:
         """Hands over every gradient. Keep the second result until their use has been queued."""

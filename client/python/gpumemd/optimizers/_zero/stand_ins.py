@@ -25,9 +25,16 @@ class ShardedGradient(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment, unused-ignore]
 
     @classmethod
-    def like(cls, tensor: torch.Tensor, shared: types.SimpleNamespace) -> "ShardedGradient":
+    def like(
+        cls,
+        tensor: torch.Tensor,
+        shared: types.SimpleNamespace,
+        dtype: torch.dtype | None = None,
+        device: torch.device | None = None,
+    ) -> "ShardedGradient":
+        dtype, device = dtype or tensor.dtype, device or tensor.device
         made: Any = cls._make_wrapper_subclass(
-            cls, tensor.shape, tensor.stride(), dtype=gradient_dtype(tensor), device=tensor.device
+            cls, tensor.shape, tensor.stride(), dtype=dtype, device=device
         )
         made._shared = shared
         return made  # type: ignore[no-any-return]
@@ -37,9 +44,16 @@ class ShardedGradient(torch.Tensor):
         aten = torch.ops.aten
         if func in (aten.detach.default, aten.alias.default):
             return cls.like(args[0], args[0]._shared)
+        if func is aten._to_copy.default:  # Module.to converts each `grad` with its parameter.
+            shared = types.SimpleNamespace(zeroed=False)
+            return cls.like(args[0], shared, kwargs.get("dtype"), kwargs.get("device"))
         if func is aten.zero_.default:
             args[0]._shared.zeroed = True
             return args[0]
+        if func is aten._foreach_zero_.default:
+            for each in args[0]:
+                each.zero_()
+            return None
         raise Error(
             "a DistributedFusedAdam has divided this gradient among the ranks, so `grad` cannot be "
             f"read or changed (here by {func}); use its clip_grad_norm, grad_norm or "
@@ -75,6 +89,11 @@ class StandIns:
     def note_gradient(self, parameter: torch.Tensor) -> None:
         self._used.add(parameter)
 
+    @property
+    def any_used(self) -> bool:
+        """Whether backward has made a gradient on this rank since the last step or discarding."""
+        return bool(self._used)
+
     def withdraw(self) -> None:
         """Takes them out, and tells the optimizer which gradients the script has discarded."""
         count, dropped = len(self._covered), self._uncover()
@@ -107,23 +126,33 @@ class StandIns:
 
     def _stand_in(self, parameter: torch.Tensor) -> ShardedGradient:
         made = self._made.get(parameter)
-        form = parameter.shape, gradient_dtype(parameter), parameter.device
-        if made is None or (made.shape, made.dtype, made.device) != form:
-            made = self._made[parameter] = ShardedGradient.like(parameter, types.SimpleNamespace())
+        if made is None or not _fits(made, parameter):
+            dtype = gradient_dtype(parameter)
+            made = ShardedGradient.like(parameter, types.SimpleNamespace(), dtype)
+            self._made[parameter] = made
         made._shared.zeroed = False
         return made
 
     def _uncover(self) -> list[torch.Tensor]:
         """Returns the parameters whose stand-ins were dropped, replaced or zeroed."""
         covered, self._covered = self._covered, {}
-        dropped = []
+        optimizer, dropped = self._optimizer(), []
         for parameter, own in covered.items():
             found = parameter.grad
             if not isinstance(found, ShardedGradient):
+                # A view of the buffer holds only what is yet to be added, so it replaces nothing.
+                if not (optimizer and optimizer._shows_its_view(parameter)):
+                    dropped.append(parameter)
+                continue
+            parameter.grad = own if own is not None and _fits(own, parameter) else None
+            if found._shared.zeroed:
                 dropped.append(parameter)
-            elif found._shared.zeroed:
-                dropped.append(parameter)
-                parameter.grad = None if own is None else own.detach().zero_()
-            else:
-                parameter.grad = own
+                if own is not None:
+                    own.detach().zero_()
         return dropped
+
+
+def _fits(gradient: torch.Tensor, parameter: torch.Tensor) -> bool:
+    """False once the script has converted or moved the parameter."""
+    form = parameter.shape, gradient_dtype(parameter), parameter.device
+    return (gradient.shape, gradient.dtype, gradient.device) == form
