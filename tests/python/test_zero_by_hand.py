@@ -129,6 +129,19 @@ def a_model_is_converted_after_a_backward_pass_with_no_step(comm, device):
         assert all(p.grad is None for p in model.parameters())
 
 
+def a_norm_may_be_logged_in_inference_mode(comm, device):
+    def script(model, optimizer, backward):
+        backward(1)
+        with torch.inference_mode():
+            getattr(optimizer, "grad_norm", list)()
+        for p in model.parameters():
+            zero_as_old_scripts_do(p)
+            assert not p.grad.is_inference()
+        backward(2)
+
+    compare(comm, device, script, overlap_grad_sync=False)
+
+
 def a_clip_by_hand_is_refused(comm, device):
     def by_norm(gradients):
         total = sum(g.data.norm() ** 2 for g in gradients) ** 0.5
@@ -184,6 +197,7 @@ CASES = [
     other_work_between_backward_and_the_step_drops_nothing,
     giving_back_the_views_drops_nothing,
     a_model_is_converted_after_a_backward_pass_with_no_step,
+    a_norm_may_be_logged_in_inference_mode,
     a_clip_by_hand_is_refused,
     dropping_only_some_is_refused,
     an_abandoned_optimizer_leaves_nothing_in_grad,

@@ -18,6 +18,12 @@ def hookable(parameter: torch.Tensor) -> Iterator[Any]:
         parameter.requires_grad_(required)
 
 
+def reconnect(tensor: torch.Tensor) -> None:
+    """torch.utils.swap_tensors keeps the dict of a tensor's hooks, but autograd then ignores it."""
+    if tensor._backward_hooks:
+        tensor._backward_hooks = tensor._backward_hooks
+
+
 def left_out_of_pickles(hook: Any) -> Any:
     """Saving a tensor drops its hooks, with a warning unless they are marked so."""
     return hooks.unserializable_hook(hook)  # type: ignore[no-untyped-call, unused-ignore]

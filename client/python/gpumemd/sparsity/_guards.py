@@ -82,8 +82,7 @@ def _hook(weight: nn.Parameter, module: nn.Module, key: str) -> None:
         with _tensor_hooks.hookable(weight) as hooked:
             hooked.register_hook(_tensor_hooks.left_out_of_pickles(_Guard(module, key)))
         return
-    # torch.utils.swap_tensors keeps this dict but disconnects it, and assigning it connects it.
-    weight._backward_hooks = weight._backward_hooks
+    _tensor_hooks.reconnect(weight)
     if present.place[0]() is None:
         present.place = weakref.ref(module), key
 

@@ -33,9 +33,10 @@ class ShardedGradient(torch.Tensor):
         device: torch.device | None = None,
     ) -> "ShardedGradient":
         dtype, device = dtype or tensor.dtype, device or tensor.device
-        made: Any = cls._make_wrapper_subclass(
-            cls, tensor.shape, tensor.stride(), dtype=dtype, device=device
-        )
+        with torch.inference_mode(False):  # It is kept for later steps.
+            made: Any = cls._make_wrapper_subclass(
+                cls, tensor.shape, tensor.stride(), dtype=dtype, device=device
+            )
         made._shared = shared
         return made  # type: ignore[no-any-return]
 
