@@ -159,6 +159,22 @@ def test_a_model_that_was_loaded_before_the_import_keeps_its_masks(tmp_path):
     assert not torch.equal(trained[0].weight, model[0].weight)
 
 
+def test_a_job_that_was_built_on_the_meta_device_masks_its_gradients(daemon, device):
+    layer = torch.nn.Linear(16, 16, device="meta")
+    model = torch.nn.Sequential(layer)
+    ASP.init_model_for_pruning(model)
+
+    def initialize(_model):
+        layer.reset_parameters()
+        mask_of(layer).fill_(True)
+
+    with gpumemd.resume("job", model, None, initialize=initialize, device=device):
+        ASP.compute_sparse_masks(model)
+        model(torch.ones(16, device=device)).sum().backward()
+        assert not mask_of(layer).all()
+        assert torch.equal(layer.weight.grad, mask_of(layer).float())
+
+
 def test_pruning_is_refused_while_a_sharded_optimizer_holds_gradients():
     models = [mlp(), mlp()]
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from gpumemd import _tensor_hooks
+
 Storage = torch.UntypedStorage
 
 # A kernel's choice of algorithm, and so its rounding, may depend on an address up to this.
@@ -119,3 +121,4 @@ def rebind(tensor: torch.Tensor, home: torch.Tensor) -> None:
     if getattr(tensor, "grad_dtype", tensor.dtype) != tensor.dtype:
         twin.grad_dtype = tensor.grad_dtype
     torch.utils.swap_tensors(tensor, twin)  # type: ignore[no-untyped-call, unused-ignore]
+    _tensor_hooks.reconnect(tensor)
