@@ -4,6 +4,7 @@
 #include "daemon/ledger/names.h"
 #include "daemon/ledger/pools.h"
 #include "platform/errors.h"
+#include "platform/local_device.h"
 #include "platform/status_macros.h"
 #include "platform/text.h"
 
@@ -21,12 +22,16 @@ absl::Status Evict(Node& node, const PoolEntry* pool, const std::string& why) {
 }  // namespace
 
 bool EvictCache(Node& node, const Sleeper& sleeper, const absl::Status& failure,
-                const Need& need) {
+                Need need) {
   // A limit on a count is no lack of memory.
   if (!absl::IsResourceExhausted(failure) ||
       DetailOf(failure).reason.ends_with("_LIMIT_REACHED")) {
     return false;
   }
+  // The quota counts whole units, so it may be in the way only once rounded.
+  const auto backend = node.backends().find(need.device);
+  if (backend == node.backends().end()) return false;
+  need.bytes = RoundUp(need.bytes, backend->second->info().granularity);
   const PoolEntry* pool =
       ChooseCacheToEvict(node.ledger(), node.policy(), need,
                          [&](Id id) { return sleeper.IsMoving(id); });

@@ -13,7 +13,7 @@ namespace gpumemd {
 
 // Deletes one, if that may cure `failure`. Returns whether it did.
 bool EvictCache(Node& node, const Sleeper& sleeper, const absl::Status& failure,
-                const Need& need);
+                Need need);
 
 // Deletes the pool if it is a cache that a GPU's fault may have damaged, so
 // that the next process to ask for it loads it again.

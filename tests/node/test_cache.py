@@ -52,6 +52,22 @@ def test_a_tenant_takes_anothers_cache_for_the_budget_but_not_for_its_quota(host
     assert host_node.pools().keys() == {"a2", "p"}
 
 
+def test_a_request_that_exceeds_the_quota_once_rounded_takes_no_cache(host_node):
+    homes = {name: {"GPUMEMD_DIR": str(host_node.root / name)} for name in "ab"}
+    host_node.start(
+        "".join(
+            f'[tenants.{name}]\nsocket_directory = "{host_node.root / name}"\n'
+            'quota = { host = "7MiB" }\n'
+            for name in homes
+        )
+    )
+    leave(host_node, "a1", **homes["a"])
+    writer = host_node.opener(**homes["b"])
+    with pytest.raises(RefusedError, match="RESOURCE_EXHAUSTED"):
+        writer(f"create x {13 * MIB // 2}")
+    assert host_node.pools().keys() == {"a1", "p"}
+
+
 def test_a_cache_gives_way_when_the_driver_has_no_memory(fake_node):
     leave(fake_node, "cache")
     (gpu,) = [each for each in fake_node.status()["devices"] if int(each["usedBytes"])]
