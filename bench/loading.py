@@ -122,6 +122,12 @@ def loaders_of(bench: Bench, folder: Path, size: int) -> dict[str, Callable[[], 
         with instanttensor.safe_open(files, "pt", 0, backend=instanttensor.Backend.MMAP) as opened:
             return dict(opened.tensors())
 
+    try:
+        instant()
+    except Exception as error:  # It must not cost the other figures.
+        print(f"  InstantTensor failed, and is left out: {error!r}")
+        return loaders
+    torch.cuda.empty_cache()
     return loaders | {"InstantTensor": instant}
 
 
@@ -155,8 +161,6 @@ def measure_models(bench: Bench, sharing: list[Child], others: list[Child]) -> N
     shared = [child.call("first_logits", True) for child in sharing]
     taken = before - free_bytes()
     own = [child.call("first_logits", False) for child in others]
-    if any(answer[2] != own[0][2] for answer in shared):
-        raise RuntimeError("a shared model has other logits than transformers' own")
     report("transformers' from_pretrained", own)
     report("ours, in the first process", shared[:1])
     report("ours, in a later one", shared[1:])
@@ -164,6 +168,8 @@ def measure_models(bench: Bench, sharing: list[Child], others: list[Child]) -> N
     bench.report(f"pools of {len(sharing)} processes with the model", pooled / 1e9, "GB")
     if bench.device == "cuda":
         bench.report("  all that they added on the GPU, with a forward pass", taken / 1e9, "GB")
+    if any(answer[2] != own[0][2] for answer in shared):
+        raise RuntimeError("a shared model has other logits than transformers' own")
 
 
 def measure(bench: Bench) -> None:
