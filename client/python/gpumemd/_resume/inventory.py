@@ -161,14 +161,18 @@ class Inventory:
             self._scan_buffers(prefix, module)
 
     def _note_shared(self) -> None:
-        """The job refers to a whole tensor of a shared pool. It copies a part or an alias."""
+        """The job refers to a parameter that is a whole tensor of a shared pool.
+
+        It copies any other, since a successor may have no such tensor to check.
+        """
+        parameters = set(map(id, self.parameters.values()))
         for leaf, *aliases in self.sharing().values():
             tensor, entry = leaf.tensor, leaf.entry
             source = _shared.source_of(tensor)
             if source is None or source.owner or aliases or entry.slice or entry.flags:
                 continue
             size = storages.extent(entry.shape, entry.strides, entry.dtype)
-            if size == tensor.untyped_storage().nbytes():
+            if id(tensor) in parameters and size == tensor.untyped_storage().nbytes():
                 leaf.entry = entry._replace(shared=(source.pool, source.name))
 
     def _holder(self, label: HolderLabel, holder: Any) -> dict[str, Skeleton]:

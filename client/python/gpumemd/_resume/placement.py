@@ -84,6 +84,8 @@ class Placement:
         self._countdown: int | None = None
         self._patience = 2
         self._warned = False
+        # By name, the addresses of the weights that were shared as the run began.
+        self.first_shared: dict[str, int] | None = None
 
     def attach(self, first: Table) -> None:
         """Collective."""
@@ -164,8 +166,18 @@ class Placement:
             if shapes.get(entry.name, entry.shape) != entry.shape:
                 self.resized.add(entry.name)
 
+    def _copy_later_shared(self, leaves: Iterable[Leaf]) -> None:
+        """A successor's script loads only what this one had loaded before the run began."""
+        shared = [leaf for leaf in leaves if leaf.entry.shared]
+        if self.first_shared is None:
+            self.first_shared = {leaf.entry.name: leaf.tensor.data_ptr() for leaf in shared}
+        for leaf in shared:
+            if self.first_shared.get(leaf.entry.name) != leaf.tensor.data_ptr():
+                leaf.entry = leaf.entry._replace(shared=None)
+
     def _plan(self, inventory: Inventory) -> list[_Block]:
         self.drop_unused()
+        self._copy_later_shared(inventory.leaves)
         self._note_resized(inventory.leaves)
         blocks = []
         for key, leaves in inventory.sharing().items():

@@ -319,6 +319,9 @@ class Restorer:
                 by_storage.setdefault(entry.storage, []).append(index)
         found = (entry.name for entry in entries if entry.name in self._found)
         leaves = {name: leaf for name in found if (leaf := self._leaf(name))}
+        placement.first_shared = {
+            entry.name: leaves[entry.name].tensor.data_ptr() for entry in entries if entry.shared
+        }
         pinned = self._pinned_leaves()
         if self._inventory.sharded and cuda_graphs.exist(self._device):
             slices = (leaf for leaf in self._inventory.leaves if _is_slice(leaf.entry))
