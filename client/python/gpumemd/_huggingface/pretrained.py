@@ -41,7 +41,6 @@ _INCIDENTAL = ("_name_or_path", "use_cache")
 class _Request:
     device: torch.device
     ttl: float | None
-    options: dict[str, Any]
     is_served: bool = False
 
 
@@ -85,7 +84,7 @@ def from_pretrained(
             )
     if dtype == "auto" and options.get("torch_dtype") is not None:
         dtype = options.pop("torch_dtype")
-    request = _Request(_parse_device(device), ttl, options)
+    request = _Request(_parse_device(device), ttl)
     with _lock:
         _intercept()
     token = _request.set(request)
@@ -202,10 +201,18 @@ def _key(request: _Request, model: Any, config: Any, identity: object) -> str:
         _essential(settings),
         config.dtype,
         sorted(config.dtype_plan.items()),
-        request.options.get("key_mapping"),
+        [_describe(each) for each in config.weight_mapping or ()],
         [(name, t.dtype, t.shape) for name, t in _tensors_of(model).items()],
     )
     return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()[:24]
+
+
+def _describe(conversion: Any) -> object:
+    """Besides transformers' own, there are those of `key_mapping` and those that a script adds."""
+    steps = [(type(each), vars(each)) for each in getattr(conversion, "operations", ())]
+    # Another object's text may have its address, which would keep processes from sharing.
+    names = json.dumps(steps, default=lambda x: getattr(x, "__qualname__", type(x).__qualname__))
+    return repr(conversion), names
 
 
 def _essential(settings: Any) -> Any:
