@@ -269,3 +269,51 @@ def test_loaded_tensors_are_guarded_and_a_shared_base(tmp_path, device):
             run.commit()
         assert frozen.weight.data_ptr() == tensors["weight"].data_ptr()
     assert all(int(pools()[name]["sizeBytes"]) < 12 * MIB for name in ("job", "job.copies"))
+
+
+class Holder:
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def state_dict(self):
+        return {"tensor": self.tensor}
+
+    def load_state_dict(self, state):
+        self.tensor = state["tensor"]
+
+
+def test_a_job_copies_the_shared_tensors_that_a_successor_would_lack(tmp_path, device):
+    saved = {name: torch.full([4], float(i)) for i, name in enumerate("abcde")}
+    save_file(saved, tmp_path / "base.safetensors")
+    for step in range(3):
+        tensors = gpumemd.load("base", tmp_path, device).tensors()
+        model, holder = torch.nn.Linear(4, 1, device=device), Holder(tensors["a"])
+        model.kept = torch.nn.Parameter(tensors["b"], False)
+        model.swapped = torch.nn.Parameter(tensors["c"], False)
+        model.late = torch.nn.Parameter(torch.zeros(4, device=device), False)
+        optimizer = torch.optim.SGD(model.parameters())
+        with gpumemd.resume("job", model, optimizer, extra={"holder": holder}) as run:
+            assert run.step == step
+            if step == 0:
+                model.late.data = tensors["e"]
+            if step == 1:
+                model.swapped.data = tensors["d"]
+            found = holder.tensor, model.kept, model.swapped, model.late
+            assert [each[0].item() for each in found] == [0, 1, 3 if step else 2, 4]
+            assert model.kept.data_ptr() == tensors["b"].data_ptr()
+            run.commit()
+
+
+def halve(tensors: list[torch.Tensor]) -> None:
+    torch._foreach_mul_(tensors, 0.5)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_foreach_functions_are_guarded_and_can_still_be_compiled(tmp_path):
+    save_file({"w": torch.ones(2)}, tmp_path / "model.safetensors")
+    own, weight = torch.ones(2), gpumemd.load("m", tmp_path, "cpu").tensor("w")
+    with pytest.raises(gpumemd.Error, match="_foreach_mul_ would write to 'w'"):
+        halve([own, weight])
+    torch.compile(halve, backend="aot_eager", fullgraph=True)([own])
+    (torch.jit.script(halve) if hasattr(torch.jit, "script") else halve)([own])
+    assert own.tolist() == [0.25, 0.25]

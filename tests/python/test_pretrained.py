@@ -15,7 +15,8 @@ import pytest
 import torch
 from node_harness import eventually
 from safetensors.torch import load_file, save_file
-from snapshot_jobs import pools
+from snapshot_jobs import control, pools
+from torch.optim import swa_utils
 
 import gpumemd
 
@@ -144,6 +145,48 @@ def test_the_files_the_dtype_and_the_options_choose_the_pool(llama, tmp_path):
     assert not torch.equal(logits(model), first)
 
 
+def load_with_a_conversion(folder):
+    from transformers import conversion_mapping, core_model_loading  # noqa: PLC0415
+
+    results = []
+    for dimensions in (0, 1), (1, 1):
+        step = core_model_loading.Transpose(*dimensions)
+        conversion = core_model_loading.WeightConverter("q_proj.weight", "q_proj.weight", [step])
+        conversion_mapping.register_checkpoint_conversion_mapping("llama", [conversion], True)
+        assert_same(model := shared(folder), CAUSAL.from_pretrained(folder))
+        results.append(logits(model))
+    return torch.equal(*results)
+
+
+def test_a_conversion_that_a_script_registers_chooses_the_pool(forks, llama):
+    shared(llama)
+    assert forks.run(load_with_a_conversion, (llama,), (llama,)) == [False, False]
+    assert len(pools()) == 3
+
+
+def test_a_key_mapping_chooses_the_pool(llama):
+    shared(llama)
+    options = {"key_mapping": {r"layers\.0\.": "layers.9."}, "output_loading_info": True}
+    assert shared(llama, **options)[1] == CAUSAL.from_pretrained(llama, **options)[1]
+
+
+def test_an_adapters_folder_shares_its_base(llama, tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(CAUSAL.from_pretrained(llama), config).save_pretrained(tmp_path / "lora")
+    base, model = shared(llama), shared(tmp_path / "lora")
+    assert torch.equal(logits(model), logits(CAUSAL.from_pretrained(tmp_path / "lora")))
+    assert not torch.equal(logits(model), logits(base))
+    assert model.lm_head.weight.data_ptr() == base.lm_head.weight.data_ptr()
+
+
+def test_a_discarded_pool_is_loaded_again(llama):
+    expected = logits(shared(llama))
+    gc.collect()
+    control("sleep", *pools(), "--discard")
+    assert torch.equal(logits(shared(llama)), expected)
+
+
 def test_an_idle_pool_expires(llama):
     model = shared(llama, ttl=0.1)
     time.sleep(0.7)
@@ -243,13 +286,30 @@ def add_to_a_row(model):
         model.lm_head.weight[3] += 1
 
 
+def average_in(model):
+    weights = list(model.parameters())
+    with torch.no_grad():
+        torch._foreach_lerp_(weights, [torch.ones_like(each) for each in weights], 0.5)
+
+
+def update_an_average(model):
+    averaged = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.5))
+    other, averaged.module = averaged.module, model
+    torch._foreach_mul_([each.data for each in other.parameters()], 2)
+    averaged.n_averaged += 1
+    averaged.update_parameters(other)
+
+
 WRITES = {
     "AdamW": step_with(torch.optim.AdamW, fused=True),
     "SGD": step_with(torch.optim.SGD, foreach=True),
     "LBFGS": step_with(torch.optim.LBFGS, max_iter=1),
     "FusedAdam": step_with(gpumemd.optimizers.FusedAdam),
     "merge": merge_an_adapter,
+    "foreach": average_in,
+    "average": update_an_average,
     "data": add_in_place,
+    "mT": lambda model: model.lm_head.weight.data.mT.movedim(0, 1).ravel().zero_(),
     "row": add_to_a_row,
     "view": lambda model: model.lm_head.weight.detach().T[0].view(-1).zero_(),
     "rows": lambda model: [row.unsqueeze(0).zero_() for row in model.lm_head.weight.data],
@@ -276,6 +336,15 @@ def test_a_write_raises_until_the_model_is_unshared(llama, device, write):
     write(model)
     assert not torch.equal(logits(model), before)
     assert torch.equal(logits(other), before)
+
+
+def test_a_parameter_that_is_made_of_a_shared_one_is_shared(llama):
+    weight = shared(llama).lm_head.weight
+    made = torch.nn.Parameter(weight, requires_grad=False)
+    assert isinstance(made, torch.nn.Parameter)
+    assert (made.data_ptr(), made.requires_grad) == (weight.data_ptr(), False)
+    with pytest.raises(gpumemd.Error, match="unshare"):
+        made.zero_()
 
 
 def prune(folder):

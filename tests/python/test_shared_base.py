@@ -7,7 +7,7 @@ import signal
 import pytest
 import torch
 from node_harness import MIB
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from snapshot_jobs import control, pools
 
 import gpumemd
@@ -220,6 +220,23 @@ def test_ranks_compare_a_shared_base_where_they_would_overwrite_it(
     assert launch("second", STEPS) == launch("reference", STEPS, True)
     errors = forks.run(wrap_in_ddp, (0, tmp_path / "odd", base), (1, tmp_path / "odd", other_base))
     assert "load one model on all ranks" in errors[1]
+
+
+def forward_with_shared_buffers(rank, store, path):
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    frozen = torch.nn.BatchNorm1d(4).eval().requires_grad_(False)
+    frozen.load_state_dict(gpumemd.load("norm", path, "cpu").tensors(), assign=True)
+    model = torch.nn.Sequential(frozen, torch.nn.Linear(4, 1))
+    wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    model.register_buffer("own", torch.tensor(rank + 5.0))
+    wrapped(torch.ones(2, 4)).sum().backward()
+    return model.own.item()
+
+
+def test_ddp_broadcasts_only_the_buffers_that_are_not_shared(forks, tmp_path):
+    save_file(torch.nn.BatchNorm1d(4).state_dict(), path := tmp_path / "norm.safetensors")
+    calls = ((rank, tmp_path / "store", path) for rank in (0, 1))
+    assert forks.run(forward_with_shared_buffers, *calls) == [5, 5]
 
 
 def test_the_trainer_goes_on_with_a_shared_base(base, tmp_path):

@@ -32,7 +32,8 @@ _OPERATORS = (
 _VIEWS = (
     *("__getitem__", "detach", "view", "view_as", "reshape", "flatten"),
     *("t", "transpose", "permute", "narrow", "select", "squeeze", "unsqueeze", "unflatten"),
-    *("chunk", "split", "unbind", "diagonal", "as_strided"),
+    *("chunk", "split", "unbind", "diagonal", "as_strided", "tensor_split", "split_with_sizes"),
+    *("ravel", "reshape_as", "movedim", "moveaxis", "swapaxes", "swapdims", "expand", "unfold"),
 )
 
 
@@ -109,7 +110,8 @@ def _guarded(kind: Any) -> Any:
     for name in _VIEWS:
         setattr(kind, name, _viewing(getattr(torch.Tensor, name)))
     kind.data = property(_viewing(_DATA.__get__), _set_data)
-    kind.T = property(_viewing(torch.Tensor.T.__get__))  # type: ignore[attr-defined, unused-ignore]
+    for name in "T", "mT":
+        setattr(kind, name, property(_viewing(getattr(torch.Tensor, name).__get__)))
     return kind
 
 
@@ -180,12 +182,55 @@ def in_use() -> bool:
 
 @functools.cache
 def _guard_process() -> None:
-    """Optimizers and DistributedDataParallel write from C++, past a tensor's methods."""
+    """Guards what writes from C++, past a tensor's methods."""
     register_optimizer_step_pre_hook(torch._disable_dynamo(_check_step))  # type: ignore[attr-defined, unused-ignore]
+    for name in dir(torch):
+        if name.startswith("_foreach_") and name.endswith("_"):
+            setattr(torch, name, _writing_each(name))
+    _accept_as_data()
     if torch.distributed.is_available():
-        from torch.distributed import utils  # noqa: PLC0415
+        _guard_ddp()
 
-        utils._sync_params_and_buffers = functools.partial(_sync, utils._sync_params_and_buffers)
+
+def _writing_each(name: str) -> Callable[..., Any]:
+    stock = getattr(torch, name)
+
+    @functools.wraps(stock)
+    def write(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # Every optimizer of the process comes here, so the usual case looks only at types.
+        if not torch.compiler.is_compiling() and not _PLAIN.keys().isdisjoint(map(type, self)):
+            for tensor in self:
+                refuse_write(tensor, f"torch.{name}")
+        return stock(self, *args, **kwargs)
+
+    torch.jit._builtins._register_builtin(write, f"aten::{name}")  # type: ignore[no-untyped-call, unused-ignore]
+    return write
+
+
+def _accept_as_data() -> None:
+    """Parameter(weight) refuses a subclass whose detach() gives another class."""
+    stock: Any = torch.nn.Parameter.__new__
+
+    @functools.wraps(stock)
+    def new(cls: type, data: Any = None, requires_grad: bool = True) -> Any:
+        return stock(cls, data.detach() if type(data) is SharedParameter else data, requires_grad)
+
+    torch.nn.Parameter.__new__ = staticmethod(new)  # type: ignore[method-assign, assignment, unused-ignore]
+
+
+def _guard_ddp() -> None:
+    from torch.distributed import utils  # noqa: PLC0415
+
+    utils._sync_params_and_buffers = functools.partial(_sync, utils._sync_params_and_buffers)
+    wrapper: Any = torch.nn.parallel.DistributedDataParallel
+    stock = wrapper._distributed_broadcast_coalesced
+
+    @functools.wraps(stock)
+    def broadcast_buffers(self: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
+        """Each forward pass calls it. A shared buffer is still as `_sync` compared it."""
+        stock(self, [each for each in tensors if not source_of(each)], *args, **kwargs)
+
+    wrapper._distributed_broadcast_coalesced = broadcast_buffers
 
 
 # For each optimizer, how many parameters it had when last searched, and the shared ones.
