@@ -15,6 +15,7 @@ from gpumemd.optimizers import (
     FusedAdam,
     FusedSGD,
     LossScaler,
+    Muon,
 )
 
 CASES = {
@@ -87,3 +88,12 @@ def test_a_gradient_that_two_parameters_share_is_not_unscaled_twice(device):
     with pytest.raises(gpumemd.InvalidArgumentError, match="give one of them a copy"):
         scaler.step(optimizer)
     assert weights[0].grad.tolist() == [4] * 8
+
+
+@pytest.mark.parametrize("make", [AdamW, Muon])
+def test_lightning_clips_for_it_in_mixed_precision(make):
+    plugins = pytest.importorskip("lightning.pytorch.plugins.precision")
+    weight = nn.Parameter(torch.ones(2, 2))
+    weight.grad = torch.full((2, 2), 3.0)
+    plugins.MixedPrecision("bf16-mixed", "cpu").clip_gradients(make([weight]), 1.0)
+    torch.testing.assert_close(weight.grad.norm(), torch.tensor(1.0))

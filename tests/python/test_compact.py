@@ -10,6 +10,11 @@ import torch
 from loops import Script, bits_of
 from ranks import in_threads
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 import gpumemd
 from gpumemd import optimizers
@@ -208,6 +213,18 @@ def test_a_state_dict_continues_the_run_bit_for_bit(device, rule, options):
     )
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("rule", ["adamw", "muon"])
+def test_a_flattened_distributed_checkpoint_keeps_every_moment(device, rule):
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    model = network(device)
+    optimizer, successor = (OURS[rule](model.parameters(), compact=True) for _ in range(2))
+    train(model, optimizer, range(3))
+    saved = copy.deepcopy(get_optimizer_state_dict(model, optimizer, options=options))
+    set_optimizer_state_dict(model, successor, saved, options=options)
+    assert bits_of(successor.state_dict()["state"]) == bits_of(optimizer.state_dict()["state"])
+
+
 def test_storing_what_was_loaded_changes_no_value():
     generator = torch.Generator().manual_seed(3)
     spans = torch.rand(2000, 1, generator=generator) ** 3 * 60
@@ -268,13 +285,15 @@ def test_a_state_reaches_a_model_of_another_memory_format(device):
     assert error_of(after["exp_avg"], before["exp_avg"]) < 0.03
 
 
-@pytest.mark.parametrize("damage", ["cast", "no scales"])
+@pytest.mark.parametrize("damage", ["cast", "made contiguous", "no scales"])
 def test_codes_that_were_changed_are_refused(damage):
-    _, optimizer = stepped(AdamW, torch.ones(8, 64))
+    _, optimizer = stepped(AdamW, torch.ones(30, 8).T)
     saved = copy.deepcopy(optimizer.state_dict())
     state = saved["state"][0]
     if damage == "cast":
         state["exp_avg_codes"] = state["exp_avg_codes"].float()
+    elif damage == "made contiguous":
+        state["exp_avg_codes"] = state["exp_avg_codes"].contiguous()
     else:
         del state["exp_avg_scales"]
     with pytest.raises(gpumemd.InvalidArgumentError, match="float32=True"):
@@ -393,6 +412,25 @@ def test_it_has_the_same_bits_under_resume(daemon, device, tmp_path, rule):
         return Script(model, optimizer, lambda step: train(model, optimizer, [step]))
 
     loops.check(script, device, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Muon"])
+def test_a_job_of_pytorchs_optimizer_goes_on_with_ours(daemon, name):
+    def run(makers):
+        for make in makers:
+            torch.manual_seed(0)
+            model = network("cpu", torch.float32)
+            start = model[0].weight.detach().clone()
+            optimizer = make(model.parameters())
+            with gpumemd.resume(f"{len(set(makers))} kinds", model, optimizer) as job:
+                for step in range(job.step, job.step + 5):
+                    train(model, optimizer, [step])
+                    job.commit()
+        return model[0].weight.detach() - start
+
+    theirs, ours = getattr(torch.optim, name), getattr(optimizers, name)
+    switched = run([theirs, functools.partial(ours, compact=True), ours])
+    assert error_of(switched, run([theirs] * 3)) < 0.1
 
 
 def test_ranks_share_compact_state_out_and_hand_it_to_other_ranks():

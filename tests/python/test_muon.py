@@ -205,6 +205,20 @@ def test_one_optimizer_trains_a_whole_model_as_two_of_pytorchs_do(device, dtype)
         assert error_of(master - start, its.detach() - start) < (0.04 if its.dim() == 2 else 1e-4)
 
 
+def test_a_schedule_cycles_the_momentum_of_an_adamw_group_too():
+    weights = [nn.Parameter(torch.ones(5)) for _ in range(2)]
+    pair = (
+        Muon([{"params": weights[:1], "use_muon": False}]),
+        torch.optim.AdamW(weights[1:], weight_decay=0.1),
+    )
+    for weight, optimizer in zip(weights, pair, strict=True):
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10)
+        for weight.grad in random([(5,)] * 9, "cpu"):
+            optimizer.step()
+            schedule.step()
+    torch.testing.assert_close(*weights)
+
+
 def test_an_overflow_skips_the_whole_step(device):
     model = network(device)
     optimizer, scaler = whole(model), LossScaler()

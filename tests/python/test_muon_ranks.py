@@ -252,3 +252,37 @@ def check_resume(state, daemon, folder):
 
 def test_compact_muon_under_fsdp2_has_the_same_bits_under_resume(crew, daemon, tmp_path):
     crew.run(check_resume, daemon, tmp_path)
+
+
+def check_other_sharding(state, daemon, folder):
+    os.environ["GPUMEMD_DIR"] = str(daemon)
+
+    def start(name, mesh=None, **options):
+        model = network(state["device"]).bfloat16()
+        if mesh is not None:
+            fully_shard(model, mesh=state[mesh])
+        optimizer = AdamW(model.parameters(), compact=True)
+        return model, optimizer, gpumemd.resume(name, model, optimizer, **options)
+
+    model, optimizer, run = start("whole")
+    with run:
+        train(model, optimizer, range(2))
+        run.commit()
+        run.snapshot(folder / "job").wait()
+    with pytest.raises(gpumemd.Error, match="shard the model as it was"):
+        start("whole", "line")
+    other, successor, run = start("sharded", "line", fallback=folder / "job")
+    with run:
+        train(other, successor, [2])
+        run.commit()
+    with pytest.raises(gpumemd.Error, match="shard the model as it was"):
+        start("sharded")
+    train(model, optimizer, [2])
+    ours, theirs = (each.state_dict(float32=True)["state"] for each in (successor, optimizer))
+    for number, expected in theirs.items():
+        error = ours[number]["exp_avg"].full_tensor() - expected["exp_avg"]
+        assert error.norm() < 0.1 * expected["exp_avg"].norm()
+
+
+def test_a_compact_job_goes_to_fsdp2_by_its_snapshot_and_not_by_its_pools(crew, daemon, tmp_path):
+    crew.run(check_other_sharding, daemon, tmp_path)

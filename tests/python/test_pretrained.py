@@ -338,6 +338,13 @@ def test_a_write_raises_until_the_model_is_unshared(llama, device, write):
     assert torch.equal(logits(other), before)
 
 
+def test_a_model_loads_a_checkpoint_of_its_own_and_stays_shared(llama, device):
+    model = shared(llama, device)
+    address = model.lm_head.weight.data_ptr()
+    model.load_state_dict({name: each.cpu().clone() for name, each in model.state_dict().items()})
+    assert model.lm_head.weight.data_ptr() == address
+
+
 def test_a_parameter_that_is_made_of_a_shared_one_is_shared(llama):
     weight = shared(llama).lm_head.weight
     made = torch.nn.Parameter(weight, requires_grad=False)

@@ -263,3 +263,30 @@ def test_the_trainer_goes_on_with_a_shared_base(base, tmp_path):
 
     train("out", False, stop_at=2)
     assert train("out", False) == train("reference", True)
+
+
+def use_native_code(rank, store, folder, case):
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    job = Lora(folder, "cpu")
+    weight, optimizers = job.model.get_input_embeddings().weight, gpumemd.optimizers
+    weight.requires_grad_(case == "thawed")
+    try:
+        if case == "collective":
+            gpumemd.create_communicator().all_reduce(weight.data)
+        elif case == "scale":
+            gpumemd.multi_tensor.scale([weight], 2)
+        elif case == "mask":
+            mask = torch.zeros(weight.numel() // 8, dtype=torch.uint8)
+            optimizers.FusedAdam([weight]).set_masks({weight: mask})
+        else:
+            job.optimizer = optimizers.DistributedFusedAdam(job.model.parameters())
+            job.update()
+    except gpumemd.Error as error:
+        return "refused" if "gpumemd.unshare" in str(error) else str(error)
+    return "shared" if job.is_shared() else "copied"
+
+
+@pytest.mark.parametrize("case", ["frozen", "thawed", "collective", "scale", "mask"])
+def test_native_code_does_not_write_to_a_shared_weight(forks, base, tmp_path, case):
+    results = forks.run(use_native_code, *((n, tmp_path / "store", base, case) for n in (0, 1)))
+    assert results == ["shared" if case == "frozen" else "refused"] * 2

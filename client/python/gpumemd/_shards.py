@@ -28,6 +28,18 @@ def placed_like(tensor: Any, model: Any) -> Any:
     return tensor
 
 
+def whole(tensor: Any) -> torch.Tensor:
+    """Collective. All of a DTensor."""
+    return local(tensor.full_tensor())
+
+
+def split_like(tensor: torch.Tensor, model: Any) -> Any:
+    """This rank's part of a tensor that all ranks have, as a DTensor like `model`."""
+    mesh = model.device_mesh
+    copies = [sys.modules["torch.distributed.tensor"].Replicate()] * mesh.ndim
+    return placed_like(type(model).from_local(tensor, mesh, copies), model)
+
+
 def widest_mesh(tensors: Iterable[Any]) -> Any:
     """The mesh that covers those of all the DTensors; None if there are none."""
     meshes = {tensor.device_mesh for tensor in tensors if is_sharded(tensor)}

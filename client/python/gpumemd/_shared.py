@@ -73,10 +73,20 @@ def _guard_view(tensor: Any) -> Any:
     return tensor
 
 
+def _holds(tensor: torch.Tensor, values: Any) -> bool:
+    """Whether copying `values` into it would change no bit."""
+    if not torch.is_tensor(values) or values.shape != tensor.shape or values.is_meta:
+        return False
+    pair = (torch.Tensor.detach(each).to(tensor.device, tensor.dtype) for each in (tensor, values))
+    return torch.equal(*(each.contiguous().view(-1).view(torch.uint8) for each in pair))
+
+
 def _writing(name: str) -> Callable[..., Any]:
     method = getattr(torch.Tensor, name)
 
     def write(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if name == "copy_" and args and source_of(self) and _holds(self, args[0]):
+            return self  # As when a job loads a checkpoint of its own.
         refuse_write(self, name)
         return method(self, *args, **kwargs)
 
@@ -257,7 +267,7 @@ def receive(tensor: torch.Tensor, broadcast: Callable[[torch.Tensor], object]) -
     """Where a broadcast would overwrite a shared weight, it compares."""
     received = torch.Tensor.detach(tensor).clone()
     broadcast(received)
-    if not torch.equal(*(each.reshape(-1).view(torch.uint8) for each in (received, tensor))):
+    if not _holds(tensor, received):
         refuse_write(tensor, "taking another rank's values", "load one model on all ranks, or ")
 
 

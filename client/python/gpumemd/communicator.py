@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from gpumemd import _native, _torch
+from gpumemd import _native, _shared, _torch
 from gpumemd._collectives import abi, averaging, interleaving, process_group, torch_groups
 from gpumemd._collectives.buckets import Settings
 from gpumemd._collectives.group import Group, members_of
@@ -228,6 +228,7 @@ class Communicator(Group):
 
     def _in_place(self, kind: int, tensor: torch.Tensor, **details: int) -> torch.Tensor:
         data = _input(tensor)
+        _shared.refuse_write(tensor, "a collective in place")
         self._run(kind, data, data, data.numel(), **details)
         if data.data_ptr() != tensor.data_ptr():
             tensor.detach().copy_(data)
@@ -336,6 +337,7 @@ def _output(out: torch.Tensor | None, like: torch.Tensor, shape: Any) -> torch.T
         raise InvalidArgumentError(
             f"out must be contiguous, with {count} elements of {like.dtype} on {like.device}"
         )
+    _shared.refuse_write(out, "a collective")
     return out
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
-from gpumemd import _abi, _tensor_list, _torch
+from gpumemd import _abi, _shared, _tensor_list, _torch
 from gpumemd._native import library
 from gpumemd._tensor_list import TensorList
 from gpumemd.errors import InvalidArgumentError
@@ -59,6 +59,8 @@ def _axpby(
         raise InvalidArgumentError(f"the lists differ in length; give {len(xs)} tensors in each")
     if not xs:
         return torch.tensor(False)
+    for each in outs if _shared.in_use() else ():
+        _shared.refuse_write(each, "multi_tensor")
     target = TensorList(outs)
     x, y = (t if t is None else target if t is outs else TensorList(t, target) for t in (xs, ys))
     overflow = torch.zeros((), dtype=torch.float32, device=target.device)

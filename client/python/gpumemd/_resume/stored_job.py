@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from gpumemd import _shards
 from gpumemd._resume.inventory import Group, HolderLabel, Inventory, short_name
 from gpumemd._resume.table import Table
 from gpumemd._resume.trees import Skeleton
@@ -68,6 +69,24 @@ class MismatchError(Error):
         self.what, self.was = what, was
 
 
+# Our optimizers go on from the state of PyTorch's, though not the reverse.
+_TAKE_OVER = (("a AdamW", "a FusedAdam"), ("a Muon", "a fused Muon"))
+
+
+def check_shards(stored: StoredJob, inventory: Inventory) -> None:
+    """Pools hold each rank's own part of a weight, so only a snapshot fits another sharding."""
+    shapes = {entry.name: entry.shape for entry in stored.table.entries}
+    for name, parameter in inventory.parameters.items():
+        was_sharded = "placements" in stored.description.forms.get(name, {})
+        own = tuple(_shards.local(parameter).shape)
+        if (was_sharded or _shards.is_sharded(parameter)) and shapes.get(name, own) != own:
+            raise Error(
+                f"this rank's part of {short_name(name)} was {list(shapes[name])} and is now "
+                f"{list(own)}. The job's state is untouched: shard the model as it was, or give "
+                "its snapshot as `fallback` to a job of another name"
+            )
+
+
 def full_signature(inventory: Inventory) -> dict[str, str]:
     flags = {name: parameter.requires_grad for name, parameter in inventory.parameters.items()}
     return inventory.signature | _frozen_or_not(flags)
@@ -113,6 +132,6 @@ def check_signature(stored: StoredJob, inventory: Inventory, is_same_objects: bo
             varies = kind == "buffer" and first != then
             allowed = now == first or is_same_objects or varies
         else:
-            allowed = False
+            allowed = (then, now) in _TAKE_OVER
         if not allowed:
             raise MismatchError(what, then, now)

@@ -170,6 +170,8 @@ def _check_format2(stored: StoredJob, job: Job, inventory: Inventory, same_objec
         adam_kinds.convert(stored, inventory, label, optimizer)
     groups.match_loose_parameters(stored, inventory, same_objects)
     stored_job.check_signature(stored, inventory, same_objects)
+    if not stored.from_snapshot:
+        stored_job.check_shards(stored, inventory)
     groups.match(stored, inventory, same_objects)
     job.edits.load(stored.description.settings, stored.record["varying"], stored.group_orders)
 

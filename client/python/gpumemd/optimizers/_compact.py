@@ -36,7 +36,9 @@ def fits(parameter: Any) -> bool:
 def _scale_shape(codes: torch.Tensor) -> tuple[int, ...]:
     if has_whole_rows(codes):
         return len(codes), math.prod(codes.shape[1:]) // GROUP
-    return (-(-codes.numel() // GROUP),)
+    count = -(-codes.numel() // GROUP)
+    # This shape shows if codes of another order in memory have since been made contiguous.
+    return (count,) if codes.is_contiguous() else (1, 1, count)
 
 
 def zeros(parameter: Any, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
@@ -57,8 +59,7 @@ def check(codes: Any, scales: Any, key: str) -> None:
         torch.is_tensor(scales)
         and codes.dtype in (torch.int8, torch.uint8)
         and (scales.dtype, scales.shape) == (torch.float32, _scale_shape(codes))
-        and _shards.is_sharded(scales) == _shards.is_sharded(codes)
-        and fits(codes)
+        and (not _shards.is_sharded(scales) or (_shards.is_sharded(codes) and fits(codes)))
     )
     if not is_whole:
         raise InvalidArgumentError(
@@ -73,7 +74,9 @@ def _native_array(codes: torch.Tensor, scales: torch.Tensor) -> Any:
 
 
 def decoded(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """In float32, and otherwise like `codes`."""
+    """In float32, and otherwise like `codes`. Collective, if only the codes are sharded."""
+    if _shards.is_sharded(codes) and not _shards.is_sharded(scales):
+        return _shards.split_like(decoded(_shards.whole(codes), scales), codes)
     own = _shards.local(codes).cpu()
     own = own if _torch.is_dense(own) else own.contiguous()
     own_scales = _shards.local(_shards.placed_like(scales, codes)).cpu().contiguous()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpumemd import _abi, _shards, _torch
+from gpumemd import _abi, _shards, _shared, _torch
 from gpumemd.errors import InvalidArgumentError
 from gpumemd.optimizers import _compact
 from gpumemd.optimizers._compact import CODES, SCALES
@@ -80,7 +80,8 @@ def _conform_compact(parameter: torch.Tensor, state: State, key: str, dtype: tor
     if state.get(key) is None and (codes := state.get(key + CODES)) is not None:
         _compact.check(codes, state.get(key + SCALES), key)
         placed = _like(parameter, codes, key + CODES, dtype)
-        if codes.dtype == dtype and _torch.same_layout(placed, codes):
+        alike = _shards.is_sharded(state[key + SCALES]) == _shards.is_sharded(placed)
+        if alike and codes.dtype == dtype and _torch.same_layout(placed, codes):
             scales = _shards.placed_like(state[key + SCALES], placed)
             if (own := _shards.local(scales)).device != placed.device or not own.is_contiguous():
                 scales = scales.to(placed.device).contiguous()
@@ -173,6 +174,7 @@ def in_float32(parameter: torch.Tensor, state: Mapping[str, Any]) -> dict[str, A
 
 def checked_mask(parameter: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     """Allows padding to a multiple of 4 bytes."""
+    _shared.refuse_write(parameter, "pruning")
     size = mask_bytes(parameter)
     if mask.dtype != torch.uint8 or mask.dim() != 1 or not size <= len(mask) < size + 4:
         raise InvalidArgumentError(
@@ -208,14 +210,7 @@ def _like(
 
 
 def to_saved(state: Mapping[str, Any]) -> dict[str, Any]:
-    """With the count as torch.optim keeps it: a float on the CPU.
-
-    Codes that would be misread once they are resharded, or made contiguous, give their values.
-    """
-    state = dict(state)
-    for key in [key for key in state if isinstance(key, str) and key.endswith(CODES)]:
-        if not _compact.has_whole_rows(state[key]):
-            _expand(state, key.removesuffix(CODES))
+    """With the count as torch.optim keeps it: a float on the CPU."""
     steps = int(state.get("step", 0))
     dtype = torch.float32 if steps <= 2**24 else torch.float64
     return {**state, "step": torch.tensor(steps, dtype=dtype, device="cpu")}

@@ -184,6 +184,8 @@ class FusedOptimizer(CheckingOptimizer):
 
     def _check_group(self, group: Group) -> None:
         check_group(type(self).__name__, group, self._takes)
+        if group.get("compact", self.compact) != self.compact:
+            raise InvalidArgumentError("compact is the optimizer's option, not a group's; move it")
         if self.compact and group.get("amsgrad"):
             raise InvalidArgumentError(
                 "amsgrad's maximum would grow with the rounding errors of compact state; use one "

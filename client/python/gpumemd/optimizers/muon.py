@@ -36,6 +36,8 @@ class Muon(FusedOptimizer):
 
     _rule = _abi.RULE_MUON
     _takes = ("amsgrad",)
+    # As in PyTorch. Lightning refuses to clip for an optimizer that unscales by itself.
+    _step_supports_amp_scaling = False
     _unsaved = ("process_group", "share_work")
 
     def __init__(
@@ -115,7 +117,10 @@ class Muon(FusedOptimizer):
 
     def _options(self, group: Group) -> Options:
         if not _uses_muon(group):
-            return moment_options(group, decoupled_decay=True)
+            options = moment_options(group, decoupled_decay=True)
+            # OneCycleLR and CyclicLR set every group's `momentum`, and leave this mark.
+            cycles = "base_momentum" in group
+            return options._replace(beta1=float(group["momentum"])) if cycles else options
         return Options(
             beta1=float(group["momentum"]),
             epsilon=float(group["eps"]),

@@ -102,6 +102,8 @@ class FusedAdam(FusedOptimizer):
 class AdamW(FusedAdam):
     """FusedAdam with the arguments, defaults and groups of torch.optim.AdamW."""
 
+    _unsaved = ("_step_supports_amp_scaling",)
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -123,6 +125,8 @@ class AdamW(FusedAdam):
                 "autograd cannot follow a fused step; use torch.optim.AdamW for differentiable=True"
             )
         self.adam_w_mode = True
+        # As in PyTorch. Lightning refuses to clip for an optimizer that unscales by itself.
+        self._step_supports_amp_scaling = bool(fused)
         defaults = {
             "lr": lr,
             "betas": betas,
@@ -130,6 +134,11 @@ class AdamW(FusedAdam):
             "weight_decay": weight_decay,
             "amsgrad": amsgrad,
             "maximize": maximize,
+            # These change nothing here, but PyTorch's checkpoints and optimizer expect them.
+            "foreach": foreach,
+            "capturable": capturable,
+            "differentiable": False,
+            "fused": fused,
         }
         FusedOptimizer.__init__(self, params, defaults, True, capturable=capturable, **shared)
 

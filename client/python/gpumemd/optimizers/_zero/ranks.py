@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gpumemd import _native, _torch
+from gpumemd import _native, _shared, _torch
 from gpumemd._collectives import abi, batch_norms, interleaving
 from gpumemd._collectives.group import members_of, native_communicator
 from gpumemd._native import library
@@ -68,6 +68,9 @@ class Grid:
             return
         byte, stream = _native.dtype_code("uint8"), _torch.current_stream(self._device)
         for tensor in tensors:
+            if _shared.source_of(tensor):
+                _shared.receive(tensor, lambda received: self.broadcast([received]))
+                continue
             at = tensor.data_ptr()
             call = abi.Collective(abi.BROADCAST, byte, at, at, tensor.nbytes, stream=stream)
             library.gpumemd_communicator_run(self.everyone, ctypes.byref(call))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpumemd import _log, _native, _torch, _torch_reader
+from gpumemd import _log, _native, _shared, _torch, _torch_reader
 from gpumemd._collectives.native import NativeCommunicator
 from gpumemd._native import library
 from gpumemd._slices import StateSlice
@@ -85,6 +85,8 @@ class Shards:
         device: torch.device,
         state: list[StateSlice] | None = None,
     ) -> None:
+        for p in members:
+            _shared.refuse_write(p, "a sharded optimizer", "freeze it before you make that, or ")
         self.members = members
         self.parameters = list(members)
         self.index = {p: i for i, p in enumerate(members)}
