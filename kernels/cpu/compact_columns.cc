@@ -76,23 +76,23 @@ GPUMEMD_PORTABLE void Encode(const Column& column, Extent extent,
   });
 }
 
-}  // namespace
-
-GPUMEMD_WIDEST_VECTORS void LoadCodes(const Column& column, Extent extent,
-                                      Sign sign, float* values) {
+// Clang cannot clone a function that a header has declared, so these four are
+// the file's own.
+GPUMEMD_WIDEST_VECTORS void DecodeEither(const Column& column, Extent extent,
+                                         Sign sign, float* values) {
   if (sign == Sign::kAny) return Decode<true>(column, extent, values);
   Decode<false>(column, extent, values);
 }
 
-GPUMEMD_WIDEST_VECTORS void StoreCodes(const Column& column, Extent extent,
-                                       Sign sign, const float* values,
-                                       Rounding rounding) {
+GPUMEMD_WIDEST_VECTORS void EncodeEither(const Column& column, Extent extent,
+                                         Sign sign, const float* values,
+                                         Rounding rounding) {
   if (sign == Sign::kAny) return Encode<true>(column, extent, values, rounding);
   Encode<false>(column, extent, values, rounding);
 }
 
-GPUMEMD_WIDEST_VECTORS void LoadShortHalves(const TensorEntry& tensor,
-                                            Extent extent, float* values) {
+GPUMEMD_WIDEST_VECTORS void JoinEach(const TensorEntry& tensor, Extent extent,
+                                     float* values) {
   const auto* weights =
       static_cast<const uint16_t*>(tensor.weight.data) + extent.start;
   const auto* remainders =
@@ -103,9 +103,8 @@ GPUMEMD_WIDEST_VECTORS void LoadShortHalves(const TensorEntry& tensor,
   }
 }
 
-GPUMEMD_WIDEST_VECTORS void StoreShortHalves(const TensorEntry& tensor,
-                                             Extent extent, const float* values,
-                                             Rounding rounding) {
+GPUMEMD_WIDEST_VECTORS void SplitEach(const TensorEntry& tensor, Extent extent,
+                                      const float* values, Rounding rounding) {
   auto* weights = static_cast<uint16_t*>(tensor.weight.data) + extent.start;
   auto* remainders = static_cast<uint8_t*>(tensor.master.data) + extent.start;
   ForEachGroup(extent.size, [&](size_t at, uint32_t size) GPUMEMD_INLINED {
@@ -117,6 +116,26 @@ GPUMEMD_WIDEST_VECTORS void StoreShortHalves(const TensorEntry& tensor,
       remainders[at + i] = static_cast<uint8_t>(halves.remainder >> 8);
     }
   });
+}
+
+}  // namespace
+
+void LoadCodes(const Column& column, Extent extent, Sign sign, float* values) {
+  DecodeEither(column, extent, sign, values);
+}
+
+void StoreCodes(const Column& column, Extent extent, Sign sign,
+                const float* values, Rounding rounding) {
+  EncodeEither(column, extent, sign, values, rounding);
+}
+
+void LoadShortHalves(const TensorEntry& tensor, Extent extent, float* values) {
+  JoinEach(tensor, extent, values);
+}
+
+void StoreShortHalves(const TensorEntry& tensor, Extent extent,
+                      const float* values, Rounding rounding) {
+  SplitEach(tensor, extent, values, rounding);
 }
 
 }  // namespace gpumemd::kernels::cpu

@@ -424,7 +424,11 @@ def test_a_job_of_pytorchs_optimizer_goes_on_with_ours(daemon, name):
             optimizer = make(model.parameters())
             with gpumemd.resume(f"{len(set(makers))} kinds", model, optimizer) as job:
                 for step in range(job.step, job.step + 5):
-                    train(model, optimizer, [step])
+                    # Of full rank. Muon magnifies any rounding in the directions that one lacks.
+                    generator = torch.Generator().manual_seed(step)
+                    model[0].weight.grad = torch.randn(40, 64, generator=generator)
+                    optimizer.step()
+                    optimizer.zero_grad()
                     job.commit()
         return model[0].weight.detach() - start
 

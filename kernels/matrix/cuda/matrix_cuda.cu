@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kThreads) SquaresKernel(Normalization job) {
 // It has the grid of SquaresKernel.
 __global__ void __launch_bounds__(kThreads) ScaleKernel(Normalization job) {
   __shared__ float shared_factor;
-  const double* parts = job.scratch + blockIdx.y * kThreads;
+  const double* parts = job.scratch + uint64_t{blockIdx.y} * kThreads;
   const double sum = BlockSum(threadIdx.x < gridDim.x ? parts[threadIdx.x] : 0);
   if (threadIdx.x == 0) {
     const double divisor =
@@ -185,7 +185,7 @@ absl::Status Normalize(int ordinal, const Normalization& job, Stream stream) {
                                           uint64_t{kThreads} * 8 * kDepth),
                                   Normalization::kParts);
   const cuda::LaunchGrid grid = {{parts, batch.count}, kThreads, stream};
-  const absl::Status status =
+  absl::Status status =
       Launch(ordinal, "measure the matrices", SquaresKernel, grid, job);
   if (!status.ok()) return status;
   return Launch(ordinal, "scale the matrices", ScaleKernel, grid, job);
