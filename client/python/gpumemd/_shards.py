@@ -33,11 +33,12 @@ def whole(tensor: Any) -> torch.Tensor:
     return local(tensor.full_tensor())
 
 
-def split_like(tensor: torch.Tensor, model: Any) -> Any:
+def split_like(tensor: torch.Tensor, model: Any) -> torch.Tensor:
     """This rank's part of a tensor that all ranks have, as a DTensor like `model`."""
     mesh = model.device_mesh
     copies = [sys.modules["torch.distributed.tensor"].Replicate()] * mesh.ndim
-    return placed_like(type(model).from_local(tensor, mesh, copies), model)
+    part: torch.Tensor = placed_like(type(model).from_local(tensor, mesh, copies), model)
+    return part
 
 
 def widest_mesh(tensors: Iterable[Any]) -> Any:
