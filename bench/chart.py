@@ -1,4 +1,4 @@
-"""Draws the README's chart from chart.txt, the output of `./dev bench optimizers step`."""
+"""Draws the README's chart from chart.txt, the output of `./dev bench optimizers`."""
 
 import argparse
 import re
@@ -9,10 +9,8 @@ from xml.sax.saxutils import escape
 HERE = Path(__file__).resolve().parent
 
 # Each row's label, and the benchmark's lines for gpumemd and for PyTorch. All time one call.
-ONE_CALL = " / one call on an idle device"
 ROWS = [
     ("AdamW", "FusedAdam", "PyTorch's counterpart of FusedAdam"),
-    ("Clip, AdamW", "FusedAdam with clipping" + ONE_CALL, "clip_grad_norm_ and AdamW" + ONE_CALL),
     (
         "Unscale, clip, AdamW",
         "LossScaler and FusedAdam, clipping",
@@ -65,7 +63,7 @@ def draw(output: str) -> str:
     setting = re.search(r"PyTorch (\d+\.\d+).* Shapes: (.+)\.$", output, re.MULTILINE)
     names = [name for _, *pair in ROWS for name in pair]
     if not gpu or not setting or not times.keys() >= {*names}:
-        raise ValueError("this is not the whole output of `./dev bench optimizers step` on a GPU")
+        raise ValueError("this is not the whole output of `./dev bench optimizers` on a GPU")
     scale = (WIDTH - LEFT - RIGHT) / max(times[name] for name in names)
     height = TOP + ROW * len(ROWS) + 4
     title = f"One optimizer step of {setting[2]} on an {gpu[1]}"
