@@ -85,6 +85,15 @@ AROUND = {
         SAVE_A_FOLDER,
         'assert model[0].weight.data_ptr() == tensors["0.weight"].data_ptr()',
     ),
+    "muon.md#muon python": (
+        "model.blocks = model[:2]",
+        "del model.blocks\ntrain(model, optimizer)\n" + TRAINED,
+    ),
+    "optimizers.md#compact-state python": (
+        "",
+        "model(data.tensors[0].bfloat16()).sum().backward()\noptimizer.step()\n"
+        'assert "exp_avg_codes" in optimizer.state[model[0].weight]',
+    ),
     "optimizers.md#optimizers-and-mixed-precision python": ("", TRAINED),
     "registration.md#registration-and-pytorchs-allocator python": (
         'os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")\n'

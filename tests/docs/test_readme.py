@@ -72,4 +72,4 @@ def test_the_chart_is_drawn_from_the_benchmarks_output(tmp_path):
     output = (ROOT / "bench/chart.txt").read_text()
     assert draw(output) == (ROOT / "docs/chart.svg").read_text()
     assert ">12.3 ms<" in draw("  FusedAdam    12.34 ms\n" + output)
-    assert "not the whole output" in draw(output.partition("\nstep\n")[0])
+    assert "not the whole output" in draw(output.partition("  bf16: ")[0])
