@@ -15,7 +15,7 @@ chmod 1777 "$findings"
 finish() {
   local status=$?
   if compgen -G "$findings/*" >/dev/null; then
-    cat "$findings"/* >&2
+    tail -v -n +1 "$findings"/* >&2
     status=1
   fi
   rm -r "$findings"
