@@ -81,13 +81,15 @@ def test_adamw_has_pytorchs_arguments():
         AdamW(ones(), differentiable=True)
 
 
-def test_a_gradient_that_two_parameters_share_is_not_unscaled_twice(device):
+@pytest.mark.parametrize("offset", [0, 3])
+def test_a_gradient_that_two_parameters_share_is_not_unscaled_twice(device, offset):
     weights = [nn.Parameter(torch.ones(8, device=device)) for _ in range(2)]
-    optimizer, scaler = AdamW(weights), LossScaler(init_scale=4.0)
-    weights[0].grad = weights[1].grad = scaler.scale(torch.ones(8, device=device))
-    with pytest.raises(gpumemd.InvalidArgumentError, match="give one of them a copy"):
-        scaler.step(optimizer)
-    assert weights[0].grad.tolist() == [4] * 8
+    optimizer, scaler = FusedSGD(weights, lr=0.25), LossScaler(init_scale=4.0)
+    shared = scaler.scale(torch.ones(11, device=device))
+    weights[0].grad, weights[1].grad = shared[:8], shared[offset:][:8]
+    scaler.step(optimizer)
+    for weight in weights:
+        assert (weight.grad.tolist(), weight.tolist()) == ([1] * 8, [0.75] * 8)
 
 
 @pytest.mark.parametrize("make", [AdamW, Muon])

@@ -244,16 +244,42 @@ class Plan:
             if lends
             else None
         )
-        self._call(
+        launch = functools.partial(
+            self._call,
             library.gpumemd_optimizer_step_with,
             self._input(groups, gradients, max_grad_norm, scalars),
             _native.struct_array(_abi.NamedOption, named) if named else None,
             len(named),
             None if scratch is None else scratch.data_ptr(),
         )
+        try:
+            launch()
+        except InvalidArgumentError:
+            # A refused step has changed nothing.
+            if scalars.loss_scale is None or not self._separate(gradients):
+                raise
+            launch()
         if scalars.loss_scale is not None:
             for gradient in gradients.originals:
                 gradient.detach().div_(scalars.loss_scale)
+
+    def _separate(self, gradients: Gradients) -> bool:
+        """Gives a copy to each parameter whose gradient overlaps another's, if there is one.
+
+        Autograd leaves them so where two parameters get views of one result, and a loss scale
+        must not divide that twice.
+        """
+        addresses, end, found = gradients.addresses, 0, False
+        for address, i in sorted((addresses[i], i) for i in range(len(self.parameters))):
+            parameter = self.parameters[i]
+            if parameter.grad is None or _shards.local(parameter.grad).data_ptr() != address:
+                continue
+            if address < end:
+                parameter.grad = parameter.grad.clone()
+                addresses[i], found = _shards.local(parameter.grad).data_ptr(), True
+            else:
+                end = address + _shards.local(parameter.grad).nbytes
+        return found
 
     def set_mask(self, parameter: torch.Tensor, mask: torch.Tensor | None) -> None:
         address = None if mask is None else mask.data_ptr()
