@@ -43,7 +43,10 @@ install_build_packages() {
     libcli11-dev libdlpack-dev libgloo-dev libspdlog-dev libsqlite3-dev libsystemd-dev
     libssl-dev libtomlplusplus-dev nlohmann-json3-dev prometheus-cpp-dev zlib1g-dev
   )
-  if [[ $1 == ON ]]; then packages+=(libbenchmark-dev libgmock-dev libgtest-dev openssl procps util-linux); fi
+  if [[ $1 == ON ]]; then
+    # Muon's C++ tests load a BLAS at run time.
+    packages+=(libbenchmark-dev libblas3 libgmock-dev libgtest-dev openssl procps util-linux)
+  fi
   install_packages "${packages[@]}"
 }
 
