@@ -73,7 +73,24 @@ function(gpumemd_choose_architectures)
   gpumemd_report("GPU architectures" "${words}" "${reason}")
 endfunction()
 
+# Sets GPUMEMD_HAS_CUTLASS. Muon is faster with it on compute capability 9.0.
+macro(gpumemd_find_cutlass)
+  find_path(GPUMEMD_CUTLASS_INCLUDE_DIR
+    cutlass/gemm/collective/collective_mma_decl.hpp
+    HINTS ENV GPUMEMD_CUTLASS_INCLUDE_DIR)
+  if(NOT "${CMAKE_CUDA_ARCHITECTURES}" MATCHES "(^|;)(90|all)")
+    gpumemd_report("CUTLASS" OFF "only architecture 90 uses it")
+  elseif(NOT GPUMEMD_CUTLASS_INCLUDE_DIR)
+    gpumemd_report("CUTLASS" OFF
+      "set GPUMEMD_CUTLASS_INCLUDE_DIR for a faster Muon on H100 and H200")
+  else()
+    set(GPUMEMD_HAS_CUTLASS ON)
+    gpumemd_report("CUTLASS" ON "found ${GPUMEMD_CUTLASS_INCLUDE_DIR}")
+  endif()
+endmacro()
+
 set(GPUMEMD_HAS_CUDA OFF)
+set(GPUMEMD_HAS_CUTLASS OFF)
 set(missing "")
 if(NOT GPUMEMD_CUDA)
   gpumemd_report("GPU back end" OFF "${GPUMEMD_CUDA_REASON}")
@@ -102,6 +119,7 @@ endif()
 
 gpumemd_report("GPU back end" ON "found CUDA ${cuda_version}")
 gpumemd_choose_architectures()
+gpumemd_find_cutlass()
 gpumemd_report("nvcc threads" ${GPUMEMD_NVCC_THREADS}
   "${GPUMEMD_NVCC_THREADS_REASON}")
 if(NOT CMAKE_CUDA_COMPILER)

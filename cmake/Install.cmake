@@ -31,6 +31,19 @@ install(TARGETS gpumemd_shared gpumemd_client EXPORT gpumemd-targets
   LIBRARY COMPONENT runtime NAMELINK_COMPONENT development
   INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 
+# CUTLASS's licence, with which each of its headers begins, goes with its code.
+set(notice ${PROJECT_BINARY_DIR}/cutlass.txt)
+file(REMOVE ${notice})
+if(GPUMEMD_HAS_CUTLASS)
+  file(READ ${GPUMEMD_CUTLASS_INCLUDE_DIR}/cutlass/cutlass.h header)
+  string(FIND "${header}" "*/" end)
+  string(SUBSTRING "${header}" 0 ${end} header)
+  file(WRITE ${notice} "${header}*/\n")
+  if(NOT SKBUILD)
+    install(FILES ${notice} TYPE DOC COMPONENT runtime)
+  endif()
+endif()
+
 install(DIRECTORY client/include/gpumemd TYPE INCLUDE COMPONENT development)
 set(kernel_headers ${CMAKE_INSTALL_INCLUDEDIR}/gpumemd-kernels)
 install(TARGETS gpumemd_kernels EXPORT gpumemd-kernels-targets

@@ -50,7 +50,7 @@ install_build_packages() {
   install_packages "${packages[@]}"
 }
 
-# install_python SET [VENV] installs scripts/requirements-SET.txt.
+# install_python SET [VENV [PIP_OPTION...]] installs scripts/requirements-SET.txt.
 install_python() {
   local requirements=$scripts/requirements-$1.txt into=${2:-$venv}
   if cmp -s "$requirements" "$into/requirements-$1.txt" && [[ -x $into/bin/python ]]; then
@@ -59,7 +59,7 @@ install_python() {
   install_packages ca-certificates python3-venv
   [[ -x $into/bin/python ]] || python3 -m venv --clear "$into"
   say "installing the Python packages of ${requirements##*/} into $into"
-  "$into/bin/python" -m pip install --quiet -r "$requirements" >&2
+  "$into/bin/python" -m pip install --quiet "${@:3}" -r "$requirements" >&2
   cp "$requirements" "$into/"
 }
 
@@ -102,6 +102,13 @@ install_test_tools() {
     etcd grpcurl kubernetes-client kubernetes-helm kubernetes-server >&2
 }
 
+# Adds CUTLASS to cuda_options. Only its headers are used, so its Python needs are left out.
+add_cutlass() {
+  install_python cutlass "$cache/cutlass" --no-deps
+  local headers=("$cache"/cutlass/lib/python3*/site-packages/cutlass_library/source/include)
+  cuda_options+=("-DGPUMEMD_CUTLASS_INCLUDE_DIR=${headers[0]}")
+}
+
 # Sets cuda_options for CMake. A machine that has a GPU and lacks the toolkit or NCCL gets
 # NVIDIA's from PyPI, as does any machine under GPUMEMD_CUDA=ON.
 find_cuda() {
@@ -121,6 +128,7 @@ find_cuda() {
     toolkit=$(dirname "$(dirname "$(readlink -f "$nvcc")")")
     if [[ -f $toolkit/include/nccl.h || -f /usr/include/nccl.h ]]; then
       cuda_options=(-DGPUMEMD_CUDA=ON "${cuda_options[@]:1}" "-DCUDAToolkit_ROOT=$toolkit")
+      add_cutlass
       return
     fi
   fi
@@ -140,4 +148,5 @@ find_cuda() {
   export GPUMEMD_NCCL_LIBRARY=${GPUMEMD_NCCL_LIBRARY:-${wheels[0]}/nccl/lib/libnccl.so.2}
   cuda_options=(-DGPUMEMD_CUDA=ON "${cuda_options[@]:1}" "-DCUDAToolkit_ROOT=$toolkit"
     "-DGPUMEMD_NCCL_INCLUDE_DIR=${wheels[0]}/nccl/include")
+  add_cutlass
 }

@@ -84,6 +84,9 @@ def main(tree: Path, build: Path) -> None:
     if licence := cuda_licence(build):
         shutil.copyfile(licence, folder / "cuda.txt")
         lines += ["", "NVIDIA's CUDA runtime is linked in, under the terms of cuda.txt."]
+    if (notice := build / "cutlass.txt").exists():
+        shutil.copy(notice, folder)
+        lines += ["", "Parts of NVIDIA's CUTLASS are compiled in, under the terms of cutlass.txt."]
     (folder / "README.txt").write_text("\n".join(lines) + "\n")
 
 

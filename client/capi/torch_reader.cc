@@ -9,8 +9,10 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory_resource>
 #include <new>
+#include <utility>
 #include <vector>
 
 #include "platform/step_heap.h"
@@ -90,6 +92,45 @@ Object Visit(const Objects& objects, size_t at) {
   return objects[at];
 }
 
+// Where PyTorch kept its records of some tensors when they were last read, so
+// that the processor can fetch each before it is needed. After a backward pass
+// none is in the cache. These are hints only: nothing is read through them.
+class Trail {
+ public:
+  // A list is known by its first tensor. There must be one.
+  explicit Trail(const Objects& tensors) {
+    if (lists_.size() > kMostLists) lists_.clear();
+    own_ = lists_.extract(lists_.try_emplace(tensors[0]).first);
+    own_.mapped().resize(tensors.size() + kLead);
+  }
+  ~Trail() { lists_.insert(std::move(own_)); }
+  Trail(const Trail&) = delete;
+  Trail& operator=(const Trail&) = delete;
+
+  // Notes where tensor `at` has its shape, and fetches what lies around that of
+  // a later one.
+  void Pass(size_t at, const void* shape) {
+    constexpr int kLineBytes = 64;
+    own_.mapped()[at] = static_cast<const char*>(shape);
+    const char* later = own_.mapped()[at + kLead];
+    if (later == nullptr) return;
+    for (ptrdiff_t line = -3; line < 3; ++line) {
+      __builtin_prefetch(later + line * kLineBytes);
+    }
+  }
+
+ private:
+  static constexpr size_t kLead = 4;
+  static constexpr size_t kMostLists = 32;
+
+  using Lists = std::map<Object, std::vector<const char*>>;
+
+  static inline thread_local Lists lists_;
+  // Out of `lists_` meanwhile, since PyTorch may call Python, which may come
+  // here.
+  Lists::node_type own_;
+};
+
 void AppendItems(const Reader& reader, Object list, Objects& to) {
   for (ptrdiff_t i = 0, size = reader.list_size(list); i < size; ++i) {
     to.push_back(reader.list_item(list, i));
@@ -101,6 +142,7 @@ struct Layout {
   uint64_t digest = 0;  // Of dtype, device, shape and strides; 0 if unreadable.
   uint64_t address = 0;
   bool has_neighbours = false;  // Whether a dimension steps by one element.
+  const void* shape = nullptr;  // See Trail.
 };
 
 // A tensor is unreadable if its memory may not be its values: a subclass, a
@@ -132,6 +174,7 @@ Layout ReadLayout(const Reader& reader, Object object) {
     return {};
   }
   layout.digest = digest.Finish(true);
+  layout.shape = view.shape;
   layout.address =
       empty ? reader.empty_address
             : reinterpret_cast<uintptr_t>(view.data) + view.byte_offset;
@@ -197,9 +240,12 @@ Objects AddContents(const Reader& reader, Object list, Digest& digest) {
 }
 
 bool AddTensors(const Reader& reader, const Objects& tensors, Digest& digest) {
+  if (tensors.empty()) return true;
+  Trail trail(tensors);
   for (size_t i = 0; i < tensors.size(); ++i) {
     const Layout layout = ReadLayout(reader, Visit(tensors, i));
     if (layout.digest == 0) return false;
+    trail.Pass(i, layout.shape);
     digest.Add(layout.digest);
     digest.Add(layout.address);
   }

@@ -16,3 +16,5 @@ target_link_libraries(gpumemd_worker
 # It reproduces the roundings of release 0.1.0, so the compiler may fuse none.
 set_source_files_properties(resume/v1/repair.cc PROPERTIES
   COMPILE_OPTIONS "-fno-math-errno;-ffp-contract=off")
+set_source_files_properties(optimizer/muon/cuda_matrix_math.cc PROPERTIES
+  COMPILE_DEFINITIONS GPUMEMD_HAS_CUTLASS=$<BOOL:${GPUMEMD_HAS_CUTLASS}>)

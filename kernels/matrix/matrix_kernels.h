@@ -63,6 +63,24 @@ struct TriangleListing {
   void** addresses;
 };
 
+// A product that is known to be symmetric: scale * left * right', or if `tall`
+// scale * left' * right, plus the other terms of `result`. The factors have one
+// shape, and their `leading` is a multiple of 8.
+struct SymmetricProduct {
+  Mirroring result;
+  Batch left;
+  Batch right;
+  bool tall;
+  float scale;
+  // Starts at the last matrix, which the product before may have left in cache.
+  bool backwards;
+};
+
+inline constexpr uint32_t kHopperTileSide = 128;
+
+// For compute capability 9.0, and only in a build that has CUTLASS.
+absl::Status MultiplyOnHopper(int ordinal, const SymmetricProduct& job,
+                              uint32_t multiprocessors, Stream stream);
 absl::Status Normalize(int ordinal, const Normalization& job, Stream stream);
 absl::Status Mirror(int ordinal, const Mirroring& job, Stream stream);
 absl::Status ListTriangle(int ordinal, const TriangleListing& job,

@@ -80,6 +80,7 @@ def like_build():
         "CUDAARCHS": cached("CMAKE_CUDA_ARCHITECTURES"),
         "CUDAToolkit_ROOT": cached("CUDAToolkit_ROOT"),
         "GPUMEMD_NCCL_INCLUDE_DIR": cached("GPUMEMD_NCCL_INCLUDE_DIR"),
+        "GPUMEMD_CUTLASS_INCLUDE_DIR": cached("GPUMEMD_CUTLASS_INCLUDE_DIR"),
     }
 
 

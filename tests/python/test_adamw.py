@@ -81,12 +81,15 @@ def test_adamw_has_pytorchs_arguments():
         AdamW(ones(), differentiable=True)
 
 
+@pytest.mark.parametrize("unscales_first", [False, True])
 @pytest.mark.parametrize("offset", [0, 3])
-def test_a_gradient_that_two_parameters_share_is_not_unscaled_twice(device, offset):
+def test_a_gradient_that_two_parameters_share_is_not_unscaled_twice(device, offset, unscales_first):
     weights = [nn.Parameter(torch.ones(8, device=device)) for _ in range(2)]
     optimizer, scaler = FusedSGD(weights, lr=0.25), LossScaler(init_scale=4.0)
     shared = scaler.scale(torch.ones(11, device=device))
     weights[0].grad, weights[1].grad = shared[:8], shared[offset:][:8]
+    if unscales_first:
+        scaler.unscale_(optimizer)
     scaler.step(optimizer)
     for weight in weights:
         assert (weight.grad.tolist(), weight.tolist()) == ([1] * 8, [0.75] * 8)

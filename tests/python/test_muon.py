@@ -10,12 +10,13 @@ from loops import bits_of
 from torch import nn
 
 import gpumemd
-from gpumemd.optimizers import LossScaler, Muon
+from gpumemd.optimizers import FusedSGD, LossScaler, Muon
 
 # Square, wide and tall; with sides that fill no whole vector; and with a side of 1.
 SHAPES = [(64, 64), (48, 200), (200, 48), (33, 45), (131, 7), (1, 19), (19, 1), (200, 400)]
-# The products of these are made in blocks on a GPU.
+# On a GPU, one triangle of their products is made. CUTLASS cannot take rows of an odd length.
 LARGE = [(1024, 1024)] * 8 + [(1280, 3840)] * 4 + [(4096, 1024)] * 2 + [(1600, 4001)]
+LARGE += [(1280, 4001)] * 4 + [(333, 1000), (1000, 648)] * 3
 
 
 def orthogonalised(matrix, steps=5, coefficients=(3.4445, -4.7750, 2.0315)):
@@ -126,6 +127,19 @@ def test_it_has_pytorchs_arguments():
     ours, theirs = (inspect.signature(each).parameters for each in (Muon, torch.optim.Muon))
     expected = [(name, each.default) for name, each in theirs.items()]
     assert [(name, each.default) for name, each in ours.items()][: len(theirs)] == expected
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [(Muon, torch.optim.Muon), (FusedSGD, torch.optim.SGD)]
+)
+def test_pytorch_cannot_go_on_from_compact_state_without_its_momentum(device, ours, theirs):
+    weight = nn.Parameter(torch.ones(4, 64, device=device))
+    weight.grad = torch.ones_like(weight)
+    own, peer = ours([weight], lr=0.1, momentum=0.5, compact=True), theirs([weight], lr=0.1)
+    own.step()
+    peer.load_state_dict(own.state_dict())
+    with pytest.raises(RuntimeError, match=r"shape|size"):
+        peer.step()
 
 
 def test_groups_of_one_shape_keep_their_own_options(device):

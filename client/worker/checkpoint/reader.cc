@@ -16,8 +16,9 @@
 namespace gpumemd::snapshot {
 namespace {
 
-// Of a file without checksums, a thread reads this much at a time.
-constexpr uint64_t kReadBytes = 2 * kBlockBytes;
+// Of a file without checksums, a thread reads this much at a time. A GPU
+// loses a few microseconds between two copies, and larger blocks were slower.
+constexpr uint64_t kReadBytes = 4 * kBlockBytes;
 
 absl::Status NoSafetensors(std::string_view start) {
   std::string text = "it does not begin as a safetensors file does";

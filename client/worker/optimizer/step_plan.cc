@@ -157,7 +157,7 @@ absl::StatusOr<CheckedStep> StepPlan::Check(const StepInput& input,
   }
   for (const GroupOptions& options : input.groups.first(groups)) {
     ASSIGN_OR_RETURN(step.groups.emplace_back(), Describe(rule_, options));
-    step.options.push_back(options);
+    if (muon_.has_value()) step.options.push_back(options);
   }
   step.tensors.resize(parameters_.size());
   for (size_t i = 0; i < parameters_.size(); ++i) {

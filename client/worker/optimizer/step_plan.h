@@ -23,7 +23,7 @@ namespace gpumemd {
 // A StepInput, checked and copied.
 struct CheckedStep {
   std::vector<kernels::Group> groups;
-  std::vector<GroupOptions> options;  // Those of `groups`, as given.
+  std::vector<GroupOptions> options;  // Muon's `groups`, as given.
   // In the tables' order.
   std::pmr::vector<kernels::TensorInput> tensors{StepHeap()};
   std::vector<Communicator> mesh;

@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/quad.cuh"
+#include "kernels/matrix/cuda/triangle.cuh"
 #include "kernels/matrix/matrix_kernels.h"
 
 namespace gpumemd::kernels::matrix {
@@ -82,12 +83,6 @@ __global__ void __launch_bounds__(kThreads) ScaleKernel(Normalization job) {
   ForEachElement<true>(job.matrices, [&](uint16_t& bits) {
     bits = Float16::Narrow(BFloat16::Widen(bits) * factor);
   });
-}
-
-// The row and column of entry `index` of a lower triangle, counted by rows.
-__device__ __forceinline__ uint2 InTriangle(uint32_t index) {
-  const auto row = static_cast<uint32_t>((sqrt(8.0 * index + 1) - 1) / 2);
-  return {row, index - row * (row + 1) / 2};
 }
 
 constexpr uint32_t kSide = 64;

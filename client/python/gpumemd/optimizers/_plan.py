@@ -15,6 +15,7 @@ from gpumemd._collectives.group import native_communicator
 from gpumemd._native import Handle, library
 from gpumemd.errors import InvalidArgumentError
 from gpumemd.optimizers._compact import CODES, SCALES
+from gpumemd.optimizers._overlap import separate_gradients
 from gpumemd.optimizers._skipped import SkippedSteps
 from gpumemd.optimizers._state import Keys, State
 
@@ -264,22 +265,17 @@ class Plan:
                 gradient.detach().div_(scalars.loss_scale)
 
     def _separate(self, gradients: Gradients) -> bool:
-        """Gives a copy to each parameter whose gradient overlaps another's, if there is one.
-
-        Autograd leaves them so where two parameters get views of one result, and a loss scale
-        must not divide that twice.
-        """
-        addresses, end, found = gradients.addresses, 0, False
-        for address, i in sorted((addresses[i], i) for i in range(len(self.parameters))):
-            parameter = self.parameters[i]
-            if parameter.grad is None or _shards.local(parameter.grad).data_ptr() != address:
-                continue
-            if address < end:
-                parameter.grad = parameter.grad.clone()
-                addresses[i], found = _shards.local(parameter.grad).data_ptr(), True
-            else:
-                end = address + _shards.local(parameter.grad).nbytes
-        return found
+        """Whether gradients that the step reads where they lie have had to be copied."""
+        own = (
+            p
+            for p, address in zip(self.parameters, gradients.addresses, strict=False)
+            if p.grad is not None and _shards.local(p.grad).data_ptr() == address
+        )
+        copied = separate_gradients(own)
+        for parameter in copied:
+            address = _shards.local(parameter.grad).data_ptr()
+            gradients.addresses[self.index_of[id(parameter)]] = address
+        return bool(copied)
 
     def set_mask(self, parameter: torch.Tensor, mask: torch.Tensor | None) -> None:
         address = None if mask is None else mask.data_ptr()

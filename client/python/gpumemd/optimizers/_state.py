@@ -1,5 +1,6 @@
 """One parameter's state: which tensors it has, and their form."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ State = dict[str, torch.Tensor]
 
 MASTERS = {"master": torch.float32, "remainder": torch.int16, "short_remainder": torch.int8}
 _CODE_DTYPES = torch.int8, torch.uint8, torch.uint8  # By Keys.moments.
+_MOMENTUM = "momentum_buffer"
 
 
 class Keys(NamedTuple):
@@ -213,14 +215,21 @@ def to_saved(state: Mapping[str, Any]) -> dict[str, Any]:
     """With the count as torch.optim keeps it: a float on the CPU."""
     steps = int(state.get("step", 0))
     dtype = torch.float32 if steps <= 2**24 else torch.float64
-    return {**state, "step": torch.tensor(steps, dtype=dtype, device="cpu")}
+    saved = {**state, "step": torch.tensor(steps, dtype=dtype, device="cpu")}
+    # PyTorch's SGD and Muon would take a missing momentum for a new one. This makes them fail.
+    if _MOMENTUM + CODES in state and state.get(_MOMENTUM) is None:
+        saved[_MOMENTUM] = torch.tensor(math.nan, device="cpu")
+    return saved
 
 
 class Loaded:
     """Keeps state from Optimizer.load_state_dict, which would cast it to the parameter's dtype."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
-        self._state = state
+        self._state = dict(state)
+        mark = state.get(_MOMENTUM) if _MOMENTUM + CODES in state else None
+        if mark is not None and mark.dim() == 0 and mark.isnan():
+            del self._state[_MOMENTUM]
 
     def copy(self) -> State:
         return {

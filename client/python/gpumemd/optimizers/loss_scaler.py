@@ -10,6 +10,7 @@ import torch
 from gpumemd import _abi, _native, _shards, _tensor_list, _torch
 from gpumemd._native import library
 from gpumemd.errors import Error, InvalidArgumentError
+from gpumemd.optimizers._overlap import separate_gradients
 
 OPTIONS = ("growth_factor", "backoff_factor", "growth_interval", "hysteresis", "min_scale")
 _LENT = ("grad_scale", "found_inf", "overflow_flag")
@@ -132,6 +133,8 @@ class LossScaler:
                     "small float16 gradients would be zero once unscaled; leave unscaling and "
                     "clipping to a fused optimizer's step (max_grad_norm), or keep them in float32"
                 )
+            if separate_gradients(parameters):
+                gradients = [p.grad for p in parameters if p.grad is not None]
             found = _divide(gradients, self._state[0])
             _shards.all_reduce(found, _shards.widest_mesh(gradients), largest=True)
         self._state[1].clamp_(min=found)

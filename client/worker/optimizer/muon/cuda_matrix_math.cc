@@ -96,6 +96,18 @@ uint32_t BlockSide(const Product& product) {
   return 0;
 }
 
+// Whether MultiplyOnHopper can make the product, and gains by it. It gives each
+// tile to one multiprocessor, where cuBLAS would share out a few deep ones.
+[[maybe_unused]] bool SuitsHopper(const Product& product,
+                                  uint32_t multiprocessors) {
+  if (multiprocessors == 0 || product.left.matrices.leading % 8 != 0)
+    return false;
+  constexpr uint64_t kSide = kernels::matrix::kHopperTileSide;
+  const uint64_t across = (product.result.rows + kSide - 1) / kSide;
+  const uint64_t tiles = across * (across + 1) / 2 * product.result.count;
+  return tiles >= multiprocessors / 3 || product.left.columns() <= 1024;
+}
+
 class CudaMatrixMath final : public MatrixMath {
  public:
   CudaMatrixMath(int ordinal, const Cublas& api)
@@ -110,12 +122,20 @@ class CudaMatrixMath final : public MatrixMath {
   CudaMatrixMath& operator=(const CudaMatrixMath&) = delete;
 
   absl::Status Start() {
+    if constexpr (GPUMEMD_HAS_CUTLASS) {
+      cudaDeviceProp gpu = {};
+      RETURN_IF_ERROR(kernels::cuda::ToStatus(
+          cudaGetDeviceProperties(&gpu, ordinal_), "describe the GPU"));
+      if (gpu.major == 9) hopper_multiprocessors_ = gpu.multiProcessorCount;
+    }
     RETURN_IF_ERROR(Call("start", api_.create, &handle_));
     return Call("set its precision", api_.set_math_mode, handle_,
                 Cublas::kFullPrecisionReductions);
   }
 
-  std::string name() const override { return api_.name; }
+  std::string name() const override {
+    return hopper_multiprocessors_ > 0 ? api_.name + " and CUTLASS" : api_.name;
+  }
   kernels::FloatType input_type() const override {
     return kernels::FloatType::kBFloat16;
   }
@@ -155,6 +175,25 @@ class CudaMatrixMath final : public MatrixMath {
                 a.stride, b.data, Cublas::kFloat16, b.leading, b.stride, &kZero,
                 result.data, Cublas::kFloat16, result.leading, result.stride,
                 result.count, Cublas::kCompute32F, Cublas::kDefaultAlgorithm);
+  }
+
+  absl::Status MultiplySymmetric(const Product& product, Terms terms) override {
+    if constexpr (GPUMEMD_HAS_CUTLASS) {
+      if (SuitsHopper(product, hopper_multiprocessors_)) {
+        const auto& [result, left, right, scale] = product;
+        backwards_ = !backwards_;
+        return kernels::matrix::MultiplyOnHopper(
+            ordinal_,
+            {{result, terms.addend, terms.factor, terms.diagonal},
+             left.matrices,
+             right.matrices,
+             left.transposed,
+             scale,
+             backwards_},
+            hopper_multiprocessors_, stream_);
+      }
+    }
+    return MatrixMath::MultiplySymmetric(product, terms);
   }
 
   absl::StatusOr<bool> MultiplyLower(const Product& product) override {
@@ -218,6 +257,8 @@ class CudaMatrixMath final : public MatrixMath {
 
   int ordinal_;
   const Cublas& api_;
+  uint32_t hopper_multiprocessors_ = 0;  // 0 on any other GPU.
+  bool backwards_ = false;
   pid_t process_ = getpid();
   void* handle_ = nullptr;
   Stream stream_ = nullptr;

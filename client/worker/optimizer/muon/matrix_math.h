@@ -10,6 +10,7 @@
 #include "gpumemd/device.h"
 #include "gpumemd/tensor.h"
 #include "kernels/matrix/matrix_kernels.h"
+#include "platform/status_macros.h"
 
 namespace gpumemd::muon {
 
@@ -35,8 +36,16 @@ struct Product {
   float scale;
 };
 
-// One device's products, which are cuBLAS's or a BLAS's, and its kernels around
-// them. Each call is ordered on `stream`, and none waits for the GPU.
+// What is added to a symmetric product: factor * addend + diagonal * I.
+struct Terms {
+  const void* addend = nullptr;  // Laid out as the result. Null for no terms.
+  float factor = 0;
+  float diagonal = 0;
+};
+
+// One device's products, which are cuBLAS's, CUTLASS's or a BLAS's, and its
+// kernels around them. Each call is ordered on `stream`, and none waits for the
+// GPU.
 class MatrixMath {
  public:
   // The most matrices in a batch.
@@ -55,10 +64,17 @@ class MatrixMath {
 
   // It brings the job's scratch itself.
   virtual absl::Status Normalize(kernels::matrix::Normalization job) = 0;
-  virtual absl::Status Mirror(const kernels::matrix::Mirroring& job) = 0;
   virtual absl::Status Multiply(const Product& product) = 0;
-  // For a result that is symmetric. Returns true if it has saved work by
-  // leaving the upper triangle to Mirror.
+  // For a result that is known to be symmetric. Just one factor is transposed.
+  virtual absl::Status MultiplySymmetric(const Product& product, Terms terms) {
+    ASSIGN_OR_RETURN(const bool half, MultiplyLower(product));
+    if (!half && terms.addend == nullptr) return absl::OkStatus();
+    return Mirror({product.result, terms.addend, terms.factor, terms.diagonal});
+  }
+
+ private:
+  virtual absl::Status Mirror(const kernels::matrix::Mirroring& job) = 0;
+  // Returns true if it has saved work by leaving the upper triangle to Mirror.
   virtual absl::StatusOr<bool> MultiplyLower(const Product& product) = 0;
 };
 

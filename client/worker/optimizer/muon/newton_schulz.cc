@@ -90,16 +90,15 @@ class Iteration {
   }
 
   absl::Status Symmetric(const Product& product) {
-    ASSIGN_OR_RETURN(const bool half, math_.MultiplyLower(product));
-    return half ? math_.Mirror({product.result}) : absl::OkStatus();
+    return math_.MultiplySymmetric(product, {});
   }
 
   absl::Status Polynomial(Batch z) {
     const auto& [a, b, c, steps] = polynomial_;
     const auto scale = static_cast<float>(c / (kScaleOfR * kScaleOfR));
-    RETURN_IF_ERROR(math_.MultiplyLower(Of(z, r_, r_, scale)).status());
-    return math_.Mirror(
-        {z, r_.data, static_cast<float>(b / kScaleOfR), static_cast<float>(a)});
+    return math_.MultiplySymmetric(
+        Of(z, r_, r_, scale),
+        {r_.data, static_cast<float>(b / kScaleOfR), static_cast<float>(a)});
   }
 
   MatrixMath& math_;
