@@ -62,6 +62,17 @@ def code_spans(page):
     return [child.content for child in _inline(page) if child.type == "code_inline"]
 
 
+def prose(page):
+    """The text of each paragraph and cell, without its code, after its heading's anchor."""
+    heading = ""
+    for before, token in _with_previous(page):
+        if before and before.type == "heading_open":
+            heading = _anchor(token)
+        elif token.type == "inline":
+            words = (child.content for child in token.children if child.type == "text")
+            yield heading, " ".join(words)
+
+
 def blocks(page):
     heading = ""
     for before, token in _with_previous(page):

@@ -94,7 +94,8 @@ AROUND = {
         "model(data.tensors[0].bfloat16()).sum().backward()\noptimizer.step()\n"
         'assert "exp_avg_codes" in optimizer.state[model[0].weight]',
     ),
-    "optimizers.md#optimizers-and-mixed-precision python": ("", TRAINED),
+    "optimizers.md#get-started python": ("", "assert loss < 0.1"),
+    "optimizers.md#loss-scaling python": ("", TRAINED),
     "registration.md#registration-and-pytorchs-allocator python": (
         'os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")\n'
         'os.environ["LOCAL_RANK"] = "0"',

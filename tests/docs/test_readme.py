@@ -56,9 +56,10 @@ def test_the_loop_survives_a_kill(daemon, dies_before, source):
     assert found == (source, list(range(first, STEPS)), weights)
 
 
-def test_it_links_every_page():
-    pages = {f"docs/{path.name}" for path in ROOT.glob("docs/*.md")}
-    assert pages - {link.partition("#")[0] for link in links(README)} == set()
+def test_it_leads_to_every_page():
+    assert "docs/README.md" in links(README)
+    pages = {path.name for path in ROOT.glob("docs/*.md")} - {"README.md"}
+    assert pages - set(links("docs/README.md")) == set()
 
 
 @pytest.mark.skipif(not (ROOT / "bench/chart.txt").exists(), reason="needs the source tree")
