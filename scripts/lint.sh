@@ -9,6 +9,7 @@ mapfile -t shell < <(files dev .ci/run '*.sh')
 
 if [[ ${1:-} == --fix ]]; then
   clang-format-19 -i "${native[@]}"
+  python scripts/generate_abi.py
   ruff check --fix-only --quiet .
   ruff format --quiet .
 fi
@@ -20,5 +21,6 @@ ruff check .
 shellcheck --external-sources "${shell[@]}"
 buf lint
 python scripts/layers.py
+python scripts/generate_abi.py --check
 mypy
 python scripts/tidy.py build

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from snapshot_jobs import control, pool_names, pools
 
 import gpumemd
-from gpumemd import _load, _native
+from gpumemd import _abi, _native
 
 pytestmark = pytest.mark.usefixtures("daemon")
 
@@ -210,7 +210,7 @@ def test_a_snapshots_checksums_are_checked(tmp_path):
 def load_in_c(path, device, progress):
     """Calls `progress` once the pool has its memory, and returns the pool."""
     arguments = _native.connect(), b"m", os.fsencode(path), device.encode()
-    callback = _load._Progress(lambda done, total, _: total == 0 or done > 0 or progress())
+    callback = _abi.LoadCallback(lambda done, total, _: total == 0 or done > 0 or progress())
     handle = _native.Handle("pool", _native.library.gpumemd_pool_load, *arguments, callback, None)
     return gpumemd.Pool(handle, "m")
 

@@ -18,7 +18,7 @@ from test_rank_aborts import Job
 from test_registration import floats
 
 import gpumemd
-from gpumemd import nccl_allocator
+from gpumemd import _abi, nccl_allocator
 from gpumemd._collectives import torch_groups
 from gpumemd._resume import abort_watch
 
@@ -82,7 +82,7 @@ def test_watched_groups_still_end():
 def sleep_beside_nccl2(_state, errors):
     os.dup2(os.open(errors, os.O_WRONLY | os.O_CREAT), 2)
     # A MemPool needs a GPU, but its source can be on the host.
-    slots = nccl_allocator._Slot(0), nccl_allocator._Slot(nccl_allocator._CACHING)
+    slots = nccl_allocator._Slot(0), nccl_allocator._Slot(_abi.ALLOCATOR_CACHING)
     source, unknown_to_torch = (slot.pool(-1) for slot in slots)
     source.tensor("x", 8)
     source.sleep()

@@ -1,17 +1,12 @@
 """gpumemd.load: a model's safetensors files as a pool."""
 
-import ctypes
 import os
 import time
 from typing import Any
 
-from gpumemd import _native
+from gpumemd import _abi, _native
 from gpumemd._native import Handle, library
 from gpumemd.pool import Pool
-
-_Progress = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint64, ctypes.c_uint64, ctypes.c_void_p)
-_P, _TEXT = ctypes.c_void_p, ctypes.c_char_p
-_native.declare({"pool_load": [_P, _TEXT, _TEXT, _TEXT, _Progress, _P, _P]}, {})
 
 
 def load(name: str, path: str | os.PathLike[str], device: object = None) -> Pool:
@@ -36,7 +31,7 @@ def load(name: str, path: str | os.PathLike[str], device: object = None) -> Pool
             state = f"{done * 10 // total * 10}% loaded" if total else "being written by another"
             return int(on_wait(f"pool {name!r} is {state}".encode(), None))
 
-        client = _native.connect()
-        return Handle("pool", library.gpumemd_pool_load, client, *target, _Progress(report), None)
+        client, progress = _native.connect(), _abi.LoadCallback(report)
+        return Handle("pool", library.gpumemd_pool_load, client, *target, progress, None)
 
     return Pool(_native.waiting(call), name)

@@ -3,12 +3,12 @@
 import ctypes
 import functools
 import os
+import struct
 import sys
 import threading
 import weakref
 from array import array
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from gpumemd import _abi, _log
@@ -47,8 +47,9 @@ def _raise_on_failure(code: Any, _function: Any, _arguments: Any) -> Any:
 
 
 def _load() -> ctypes.CDLL:
-    beside = Path(__file__).with_name("libgpumemd.so.0")
-    path = os.environ.get("GPUMEMD_LIBRARY") or (str(beside) if beside.exists() else beside.name)
+    name = "libgpumemd.so.0"
+    beside = os.path.join(os.path.dirname(__file__), name)
+    path = os.environ.get("GPUMEMD_LIBRARY") or (beside if os.path.exists(beside) else name)
     mode = os.RTLD_LOCAL
     # Where PyTorch's symbols are global, its Gloo and protobuf would replace ours.
     if os.environ.get("TORCH_USE_RTLD_GLOBAL") or sys.getdlopenflags() & os.RTLD_GLOBAL:
@@ -75,19 +76,21 @@ def _function(name: str) -> Any:
         raise ImportError(f"{library._name} lacks gpumemd_{name}: {remedy}") from None
 
 
-def declare(fallible: dict[str, list[Any]], infallible: dict[str, tuple[Any, list[Any]]]) -> None:
-    """Gives C functions their signatures: those that return a status code, and the others."""
-    for name, arguments in fallible.items():
-        function = _function(name)
-        function.argtypes, function.errcheck = arguments, _raise_on_failure
-    for name, (result, arguments) in infallible.items():
-        function = _function(name)
-        function.argtypes, function.restype = arguments, result
+def declare(sparsity: bool) -> None:
+    """Gives signatures to the C functions of sparsity, which a build may lack, or to the rest."""
+    for name, arguments in _abi.FALLIBLE.items():
+        if name.startswith("sparse_") == sparsity:
+            function = _function(name)
+            function.argtypes, function.errcheck = arguments, _raise_on_failure
+    for name, (result, arguments) in _abi.INFALLIBLE.items():
+        if name.startswith("sparse_") == sparsity:
+            function = _function(name)
+            function.argtypes, function.restype = arguments, result
 
 
 # Loaded on import, so that its fork handler is in place before a DataLoader forks.
 library: Any = _load()
-declare(_abi.FALLIBLE, _abi.INFALLIBLE)
+declare(sparsity=False)
 
 
 def release_with(
@@ -165,6 +168,20 @@ def dtype_code(dtype: Any) -> int:
 
 def struct_array(kind: Any, rows: Sequence[tuple[Any, ...]]) -> Any:
     return (kind * len(rows))(*rows)
+
+
+def packer(kind: Any) -> Callable[..., bytes]:
+    """Returns a function that takes a struct's fields in order, and gives the struct's bytes.
+
+    A field that is a struct is given as its bytes.
+    """
+    codes = ""
+    for name, field in kind._fields_:
+        codes += f"{getattr(kind, name).offset - struct.calcsize(codes)}x"
+        is_struct = issubclass(field, ctypes.Structure)
+        codes += f"{ctypes.sizeof(field)}s" if is_struct else field._type_
+    codes += f"{ctypes.sizeof(kind) - struct.calcsize(codes)}x"
+    return struct.Struct(codes).pack
 
 
 class Spec(NamedTuple):

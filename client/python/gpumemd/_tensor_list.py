@@ -137,7 +137,7 @@ def reduce(
             each[list(places)] = own.to(home)
     if mesh is None and len(lists) == 1:
         return total, each
-    squares = measure == _abi.SUM_OF_SQUARES
+    squares = measure == _abi.MEASURE_SUM_OF_SQUARES
     if mesh is not None:
         if squares:
             _replicas.require_alike([t for t in tensors if not _shards.is_sharded(t)], mesh)

@@ -13,7 +13,7 @@ from gpumemd.optimizers._zero.guards import require_true_gradients
 
 __all__ = ["clip_grad_norm_"]
 
-_MEASURES = {2.0: _abi.SUM_OF_SQUARES, math.inf: _abi.LARGEST_MAGNITUDE}
+_MEASURES = {2.0: _abi.MEASURE_SUM_OF_SQUARES, math.inf: _abi.MEASURE_LARGEST_MAGNITUDE}
 
 
 @_torch.not_compiled
@@ -65,7 +65,7 @@ def clip_grad_norm_(
         here = total.to(part.device)
         part.call(library.gpumemd_multi_tensor_clip, measure, here, float(max_norm), part)
         part.write_back()
-    return (total.sqrt() if measure == _abi.SUM_OF_SQUARES else total).float()
+    return (total.sqrt() if measure == _abi.MEASURE_SUM_OF_SQUARES else total).float()
 
 
 def _may_get_a_gradient(parameter: torch.Tensor, beside: torch.Tensor) -> bool:

@@ -42,7 +42,7 @@ def l2norm(
     total, each = torch.zeros(()), torch.zeros(0)
     if tensors:
         lists = _tensor_list.by_device(tensors)
-        total, each = _tensor_list.reduce(tensors, lists, _abi.SUM_OF_SQUARES, per_tensor)
+        total, each = _tensor_list.reduce(tensors, lists, _abi.MEASURE_SUM_OF_SQUARES, per_tensor)
     return (total.sqrt().float(), each.sqrt().float()) if per_tensor else total.sqrt().float()
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gpumemd import _native, registration
+from gpumemd import _abi, _native, registration
 from gpumemd._collectives import abi, process_group, torch_groups
 from gpumemd._native import Handle, library
 from gpumemd.errors import Error, InvalidArgumentError
@@ -26,9 +26,6 @@ __all__ = [
     "nccl_mem",
 ]
 
-_CACHING, _ORDERED = 1, 2
-_P = ctypes.c_void_p
-
 
 @dataclasses.dataclass(frozen=True)
 class Statistics:
@@ -43,21 +40,6 @@ class Statistics:
     last_failure: str
 
 
-class _Counters(ctypes.Structure):
-    _fields_ = (("numbers", ctypes.c_uint64 * 6), ("last_failure", ctypes.c_char * 1024))
-
-
-_native.declare(
-    {
-        "allocator_create": [ctypes.c_uint32, _P],
-        "allocator_get_hooks": [_P, _P],
-        "allocator_get_counters": [_P, _P],
-        "allocator_pool": [_P, ctypes.c_int32, ctypes.c_char_p, _P],
-        "allocator_keep": [_P, _P],
-        "allocator_set_sleep_check": [_P, _P],
-    },
-    {"allocator_release": (None, [_P]), "allocators_stop": (None, [])},
-)
 atexit.register(library.gpumemd_allocators_stop)
 
 # PyTorch's objects, by the addresses of their hooks.
@@ -76,9 +58,7 @@ def _require_unregistered() -> None:
         )
 
 
-_sleep_check = ctypes.CFUNCTYPE(ctypes.c_int, _P)(
-    lambda error: abi.answer(error, _require_unregistered)
-)
+_sleep_check = _abi.AllocatorSetSleepCheck(lambda error: abi.answer(error, _require_unregistered))
 
 
 class _MemPoolSource(Pool):
@@ -94,12 +74,12 @@ class _Slot:
 
     def __init__(self, flags: int) -> None:
         self.handle = Handle("allocator", library.gpumemd_allocator_create, flags)
-        self._serves_mem_pools = flags != _CACHING
+        self._serves_mem_pools = flags != _abi.ALLOCATOR_CACHING
         if self._serves_mem_pools:
             library.gpumemd_allocator_set_sleep_check(self.handle, _sleep_check)
-        addresses = (_P * 4)()
-        library.gpumemd_allocator_get_hooks(self.handle, addresses)
-        self.hooks = tuple(addresses)
+        hooks = _abi.AllocatorHooks()
+        library.gpumemd_allocator_get_hooks(self.handle, ctypes.byref(hooks))
+        self.hooks = hooks.allocate, hooks.free, hooks.record_stream, hooks.empty_cache
 
     def pluggable(self) -> Any:
         if self.hooks not in _pluggables:
@@ -120,10 +100,11 @@ class _Slot:
         return (_MemPoolSource if self._serves_mem_pools else Pool)(handle, name.value.decode())
 
     def statistics(self) -> Statistics:
-        counters = _Counters()
+        counters = _abi.AllocatorCounters()
         library.gpumemd_allocator_get_counters(self.handle, ctypes.byref(counters))
-        fields = [*counters.numbers, counters.last_failure.decode(errors="replace")]
-        return Statistics(*fields)
+        found = {each.name: getattr(counters, each.name) for each in dataclasses.fields(Statistics)}
+        found["last_failure"] = counters.last_failure.decode(errors="replace")
+        return Statistics(**found)
 
 
 class Allocator:
@@ -134,7 +115,7 @@ class Allocator:
     """
 
     def __init__(self, caching: bool = True) -> None:
-        self._slot = _Slot(_CACHING if caching else 0)
+        self._slot = _Slot(_abi.ALLOCATOR_CACHING if caching else 0)
         self._pools: dict[torch.device, Pool] = {}
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
@@ -158,7 +139,7 @@ class NcclMemPool(torch.cuda.MemPool):
     def __init__(self, symmetric: bool = False, device: Any = None) -> None:
         self.device = _gpu(device)
         self.symmetric = bool(symmetric)
-        self._slot = _Slot(_ORDERED if symmetric else 0)
+        self._slot = _Slot(_abi.ALLOCATOR_ORDERED if symmetric else 0)
         self.source = self._slot.pool(self.device.index)
         with torch.cuda.device(self.device):
             super().__init__(self._slot.pluggable())

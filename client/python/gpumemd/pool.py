@@ -13,10 +13,7 @@ from gpumemd._native import Handle, library
 from gpumemd.errors import Error, InvalidArgumentError
 from gpumemd.tensor import TensorHandles, has_torch, wrap
 
-_P = ctypes.c_void_p
-_native.declare(
-    {"client_safe_point": [_P, ctypes.c_double], "pool_label": [_P, ctypes.c_char_p, _P]}, {}
-)
+CACHE_LABEL, SOURCE_LABEL = "gpumemd/cache", "gpumemd/source"  # See proto/pool_labels.h.
 
 
 class Pool:
@@ -89,7 +86,7 @@ class Pool:
     def _wrap(self, names: Sequence[str], handles: TensorHandles) -> dict[str, Any]:
         tensors = dict(zip(names, wrap(handles), strict=True))
         source = ctypes.c_char_p()
-        library.gpumemd_pool_label(self._handle, _abi.SOURCE_LABEL.encode(), ctypes.byref(source))
+        library.gpumemd_pool_label(self._handle, SOURCE_LABEL.encode(), ctypes.byref(source))
         if source.value is not None and self.read_only and has_torch():
             from gpumemd import _shared  # noqa: PLC0415
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gpumemd import _native
+from gpumemd import _abi
 from gpumemd._collectives import process_group, torch_groups
 from gpumemd._collectives.group import Group, native_communicator
 from gpumemd._collectives.native import NativeCommunicator, resolve_device
@@ -30,32 +30,6 @@ _UNORDERED = (
     "this MemPool's blocks may lie in another order on each rank; create it with symmetric=True"
 )
 _PATHS = ("not used yet", "unknown", "staged", "network", "peer", "NVLS", "symmetric")
-
-
-class _BufferReport(ctypes.Structure):
-    _fields_ = (
-        ("pool", ctypes.c_char_p),
-        ("data", ctypes.c_void_p),
-        ("bytes", ctypes.c_uint64),
-        ("kind", ctypes.c_int32),
-        ("path", ctypes.c_int32),
-        ("calls", ctypes.c_uint64),
-        ("calls_on_path", ctypes.c_uint64),
-        ("reason", ctypes.c_char_p),
-    )
-
-
-_P = ctypes.c_void_p
-_ReportCallback = ctypes.CFUNCTYPE(None, ctypes.POINTER(_BufferReport), _P)
-_native.declare(
-    {
-        "registration_create": [_P, _P, ctypes.c_int32, _P, _P],
-        "registration_may_use_nvls": [_P, _P],
-        "registration_end": [_P],
-        "registration_report": [_P, _ReportCallback, _P],
-    },
-    {"registration_release": (None, [_P])},
-)
 
 # By a torch group's native handle, the group on which its ranks compare their windows and sleeps.
 _agreements: "weakref.WeakKeyDictionary[NativeCommunicator, NativeCommunicator]" = (
@@ -167,7 +141,7 @@ def registration_report(of: Any = None) -> Report:
             Buffer(pool, row.data, row.bytes, kind, path, row.calls, row.calls_on_path, reason)
         )
 
-    library.gpumemd_registration_report(None, _ReportCallback(add), None)
+    library.gpumemd_registration_report(None, _abi.ReportCallback(add), None)
     if isinstance(of, torch.Tensor):
         return Report(each for each in report if 0 <= of.data_ptr() - each.address < each.bytes)
     if of is not None:

@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Iterator, Mapping
-from ctypes import c_char_p, c_double, c_int32, c_uint64, c_void_p
+from ctypes import c_uint64, c_void_p
 from typing import Any
 
 import torch
@@ -19,35 +19,6 @@ StrPath = str | os.PathLike[str]
 
 _POLL_SECONDS = 0.1
 _PROGRESS_SECONDS = 5.0
-
-
-class _Info(ctypes.Structure):
-    _fields_ = (
-        *((name, c_uint64) for name in ("written_bytes", "total_bytes", "step")),
-        *((name, c_int32) for name in ("done", "reserved")),
-    )
-
-
-class _CopyOptions(ctypes.Structure):
-    _fields_ = (
-        ("owner", c_char_p),
-        ("timeout_seconds", c_double),
-        ("on_wait", _abi.WaitCallback),
-        ("on_wait_context", c_void_p),
-        ("stream", c_void_p),
-    )
-
-
-_P = c_void_p
-_native.declare(
-    {
-        "snapshot_writer_create": [_P],
-        "snapshot_writer_start": [_P, _P, c_char_p, c_int32, _P],
-        "snapshot_writer_wait": [_P, c_double, _P],
-        "copy_weights": [_P, c_char_p, _P, _P, c_uint64, c_char_p, _P, _P],
-    },
-    {"snapshot_writer_release": (None, [_P])},
-)
 
 
 def _absolute_path(path: StrPath) -> bytes:
@@ -92,7 +63,7 @@ class Snapshot:
     def _poll(self, seconds: float) -> None:
         if self._writer is None:
             return
-        info = _Info()
+        info = _abi.SnapshotInfo()
         try:
             library.gpumemd_snapshot_writer_wait(self._writer, seconds, ctypes.byref(info))
         except Error as error:
@@ -169,7 +140,7 @@ def copy_weights(
     stream, step = _torch.current_stream(device), c_uint64()
 
     def call(on_wait: Any) -> None:
-        options = _CopyOptions(tenant, timeout, on_wait, None, stream)
+        options = _abi.CopyOptions(tenant, timeout, on_wait, None, stream)
         rest = _native.device_name(device), ctypes.byref(options), ctypes.byref(step)
         library.gpumemd_copy_weights(_native.connect(), *arguments, *rest)
 

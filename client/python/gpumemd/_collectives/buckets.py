@@ -5,12 +5,12 @@ import dataclasses
 import math
 import uuid
 from collections.abc import Sequence
-from ctypes import c_char_p, c_int32, c_uint64, c_void_p
+from ctypes import c_uint64, c_void_p
 from typing import Any
 
 import torch
 
-from gpumemd import _native, _torch
+from gpumemd import _abi, _native, _torch
 from gpumemd._collectives.raw_memory import view_bytes
 from gpumemd._native import Handle, library
 from gpumemd.errors import InvalidArgumentError
@@ -18,37 +18,6 @@ from gpumemd.pool import Pool, open_pool
 from gpumemd.registration import register_mem_pool
 
 _WIRES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-class _Spec(ctypes.Structure):
-    _fields_ = (("name", c_char_p), ("count", c_uint64), ("dtype", c_int32))
-
-
-class _Options(ctypes.Structure):
-    _fields_ = (
-        ("wire", c_int32),
-        ("unbatched_copy", c_int32),
-        ("keep_in_buckets", c_int32),
-        ("symmetric", c_int32),
-        ("bucket_bytes", c_uint64),
-        ("pool", c_void_p),
-        ("memory", c_void_p),
-    )
-
-
-_native.declare(
-    {
-        "averager_bytes_needed": [c_int32, c_void_p, c_uint64, c_void_p, c_void_p],
-        "averager_create": [c_void_p, c_void_p, c_uint64, c_void_p, c_void_p, c_void_p],
-        "averager_home": [c_void_p, c_uint64, c_void_p],
-        "averager_progress": [c_void_p, c_void_p, c_void_p],
-        "averager_ready": [c_void_p, c_uint64, c_void_p, c_void_p],
-        "averager_finish": [c_void_p, c_void_p, c_uint64, c_void_p, c_void_p, c_void_p],
-        "averager_fetch": [c_void_p, c_void_p, c_uint64, c_void_p],
-        "averager_cancel": [c_void_p, c_void_p],
-    },
-    {"averager_release": (None, [c_void_p])},
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,9 +99,9 @@ class Buckets:
             label = f"{name} {list(layout.shape)}{order}".encode(errors="backslashreplace")
             count = layout.numel() * (2 if layout.is_complex() else 1)
             rows.append((label, count, _native.dtype_code(layout.dtype.to_real())))
-        specs = _native.struct_array(_Spec, rows), len(rows)
+        specs = _native.struct_array(_abi.GradientSpec, rows), len(rows)
         wire = settings.allreduce_grad_dtype
-        options = _Options(
+        options = _abi.AveragerOptions(
             wire=0 if wire is None else _native.dtype_code(wire),
             unbatched_copy=not settings.batched_copy,
             keep_in_buckets=settings.gradient_as_bucket_view,

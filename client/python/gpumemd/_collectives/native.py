@@ -24,7 +24,7 @@ class NativeCommunicator(_native.Handle):
 
     def __init__(self, create: Callable[..., None], *arguments: Any) -> None:
         super().__init__("communicator", create, *arguments)
-        info = abi.Info()
+        info = abi.CommunicatorInfo()
         library.gpumemd_communicator_describe(self, ctypes.byref(info))
         self.rank: int = info.rank
         self.size: int = info.size

@@ -228,10 +228,10 @@ def _release(key: int, forget: Callable[..., Any] = _lent.pop) -> None:
 
 
 _CALLBACKS = (
-    abi.RunCallback(_run),
-    abi.SplitCallback(_split),
-    abi.CommCallback(_nccl_comm),
-    abi.ReleaseCallback(_release),
+    abi.ExternalGroupRun(_run),
+    abi.ExternalGroupSplit(_split),
+    abi.ExternalGroupNcclComm(_nccl_comm),
+    abi.ExternalGroupRelease(_release),
 )
 
 

@@ -40,7 +40,7 @@ def join(
     address: str | None,
     timeout: Any,
 ) -> NativeCommunicator:
-    options = abi.Options(timeout_seconds=seconds(timeout))
+    options = abi.CommunicatorOptions(timeout_seconds=seconds(timeout))
     if (rank is None) != (size is None) and size != 1:
         raise InvalidArgumentError("give both rank and size, or neither to take the launcher's")
     if size is not None:
@@ -68,7 +68,7 @@ def join(
     return _create(options)
 
 
-def _create(options: abi.Options) -> NativeCommunicator:
+def _create(options: abi.CommunicatorOptions) -> NativeCommunicator:
     def create(on_wait: Any) -> NativeCommunicator:
         options.on_wait = on_wait
         arguments = b"host", ctypes.byref(options)
@@ -83,7 +83,9 @@ def join_beside(group: Any, name: str, timeout: float = 600.0) -> NativeCommunic
     placement = (ctypes.c_int32 * 4)()
     library.gpumemd_communicator_placement(lent, placement)
     store = dist.distributed_c10d._get_process_group_store(group)
-    options = abi.Options(lent.rank, lent.size, name=name.encode(), timeout_seconds=timeout)
+    options = abi.CommunicatorOptions(
+        lent.rank, lent.size, name=name.encode(), timeout_seconds=timeout
+    )
     options.rendezvous_board = _store_board(lambda: store, f"gpumemd/{name}")
     if lent.rank == 0 and placement[3] > 1:
         is_master = dist.get_rank() == 0 and "MASTER_ADDR" in os.environ

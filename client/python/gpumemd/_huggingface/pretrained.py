@@ -21,10 +21,10 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from gpumemd import _abi, _log, _native, _shared, _torch
+from gpumemd import _log, _native, _shared, _torch
 from gpumemd._resume import collector
 from gpumemd.errors import Error, InvalidArgumentError
-from gpumemd.pool import Pool, open_shared
+from gpumemd.pool import CACHE_LABEL, SOURCE_LABEL, Pool, open_shared
 
 # The pool's tensor that has, as JSON, all else that the step has found out.
 _RECORD = "gpumemd/record"
@@ -168,7 +168,7 @@ def _share(
             raise
 
     key = _key(request, model, config, identity)
-    labels = {_abi.CACHE_LABEL: "", _abi.SOURCE_LABEL: key, "model": ascii(source)[1:-1][-200:]}
+    labels = {CACHE_LABEL: "", SOURCE_LABEL: key, "model": ascii(source)[1:-1][-200:]}
     name = f"huggingface/{model.config.model_type}-{key}"
     with _lock:
         pool = open_shared(name, request.device, fill, True, labels=labels, ttl=request.ttl)

@@ -18,7 +18,6 @@ import torch.distributed as dist
 from gpumemd import _log, _native
 from gpumemd._collectives import torch_groups
 from gpumemd._native import library
-from gpumemd._resume import abi  # noqa: F401  It declares gpumemd_poison_runs.
 
 _PERIOD_SECONDS = 0.1
 

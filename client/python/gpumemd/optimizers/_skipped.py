@@ -37,7 +37,7 @@ class SkippedSteps:
         gradients = _abi.Operands(addresses.buffer_info()[0], self._dtypes.buffer_info()[0])
         library.gpumemd_multi_tensor_clip(
             self._handle,
-            _abi.LARGEST_MAGNITUDE,
+            _abi.MEASURE_LARGEST_MAGNITUDE,
             norm.data_ptr(),
             1.0,
             ctypes.byref(gradients),

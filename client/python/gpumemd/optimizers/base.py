@@ -40,14 +40,14 @@ class Options(NamedTuple):
 
     def unscaling(self, unscales: bool) -> "Options":
         """If `unscales`, the update also writes the unscaled gradients back."""
-        flag = _abi.GROUP_FLAGS["unscale_gradients"]
+        flag = _abi.GROUP_UNSCALE_GRADIENTS
         return self._replace(flags=self.flags | flag) if unscales else self
 
 
 def flags_of(group: Group, **switches: object) -> int:
     """Those of the switches that are on, and of the group's `maximize`."""
     switches["maximize"] = group.get("maximize")
-    return sum(_abi.GROUP_FLAGS[name] for name, on in switches.items() if on)
+    return sum(getattr(_abi, f"GROUP_{name.upper()}") for name, on in switches.items() if on)
 
 
 def those_set(**options: Any) -> Group:

@@ -1,35 +1,23 @@
 """What one layer's calls share while its tensors and its input's layout stay the same."""
 
 import ctypes
-import struct
 import threading
 import weakref
 from typing import Any
 
 import torch
 
-from gpumemd import _native
+from gpumemd import _abi, _native
 from gpumemd._collectives.native import NativeCommunicator
 from gpumemd._native import library
 from gpumemd._torch import require_plain
 from gpumemd.errors import InvalidArgumentError
 
-_POINTER, _STRUCT = ctypes.c_void_p, ctypes.c_char_p
-_native.declare(
-    {
-        "batch_norm_create": [_POINTER, _POINTER],
-        "batch_norm_workspace_bytes": [_POINTER, _STRUCT, _POINTER],
-        "batch_norm_forward": [_POINTER, _STRUCT, _STRUCT, _POINTER],
-        "batch_norm_backward": [_POINTER, _STRUCT, _STRUCT, _POINTER],
-    },
-    {"batch_norm_release": (None, [_POINTER])},
-)
-
-# The structs of c/batch_norm.h. Packing bytes is several times quicker than a ctypes.Structure.
-_pack_shape = struct.Struct("qqqi0q").pack
-pack_input = struct.Struct("32sPPPPii").pack
-pack_forward = struct.Struct("PPPPPPddii").pack
-pack_backward = struct.Struct("PPPPPP").pack
+# Packing bytes is several times quicker than making a ctypes.Structure.
+_pack_shape = _native.packer(_abi.BatchShape)
+pack_input = _native.packer(_abi.BatchNormInput)
+pack_forward = _native.packer(_abi.BatchNormForwardArguments)
+pack_backward = _native.packer(_abi.BatchNormBackwardArguments)
 
 _ALL_RANKS, _THIS_RANK, _RUNNING = range(3)
 _SAVED_PER_CHANNEL = 3

@@ -1,6 +1,5 @@
-"""gpumemd/c/sparsity.h, in ctypes, and the way to call it with tensors."""
+"""The way to call the functions of c/sparsity.h with tensors."""
 
-from ctypes import CFUNCTYPE, Structure, c_char_p, c_double, c_int, c_int32, c_uint64, c_void_p
 from typing import Any
 
 import torch
@@ -10,47 +9,7 @@ from gpumemd.errors import InvalidArgumentError
 
 WEIGHT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
-ProgressCallback = CFUNCTYPE(c_int, c_double, c_void_p)
-
-
-class Weight(Structure):
-    _fields_ = (
-        ("data", c_void_p),
-        ("dtype", c_int32),
-        ("size", c_uint64),
-        ("channel_stride", c_uint64),
-        ("row_stride", c_uint64),
-    )
-
-
-class SearchOptions(Structure):
-    _fields_ = (
-        ("seed", c_uint64),
-        ("effort", c_double),
-        ("seconds", c_double),
-        ("progress", ProgressCallback),
-        ("progress_context", c_void_p),
-    )
-
-
-_D, _P, _I, _N = c_char_p, c_void_p, c_int32, c_uint64
-_native.declare(
-    {
-        "sparse_compute_mask": [_D, _P, _I, _P, _P, _P],
-        "sparse_pack_mask": [_D, _P, _N, _P, _P],
-        "sparse_unpack_mask": [_D, _P, _N, _P, _P],
-        "sparse_apply_masks": [_D, _P, _N, _P],
-        "sparse_search": [_D, _P, _N, _N, _P, _P, _P, _P],
-        "sparse_compress": [_D, _P, _I, _N, _P, _P, _P, _P],
-        "sparse_decompress": [_D, _P, _P, _I, _N, _P, _P, _P],
-        "sparse_quantize": [_D, _P, _I, _N, _N, _P, _P, _P, _P],
-        "sparse_dequantize": [_D, _P, _P, _N, _N, _I, _P, _P],
-        "sparse_linear_create": [_D, _P, _P, _I, _N, _N, _P, _P],
-        "sparse_linear_tune": [_P, _P, _P, _N, _P, _P, _P],
-        "sparse_linear_forward": [_P, _P, _P, _N, _I, _P],
-    },
-    {"sparse_linear_release": (None, [_P])},
-)
+_native.declare(sparsity=True)
 
 
 def call(name: str, device: torch.device, *arguments: Any) -> None:

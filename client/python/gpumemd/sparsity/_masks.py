@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
-from gpumemd import _native, _shared, _torch
+from gpumemd import _abi, _native, _shared, _torch
 from gpumemd.errors import InvalidArgumentError
 from gpumemd.sparsity import _calls
 
@@ -41,7 +41,7 @@ def packed_mask(
             f"shape {list(weight.shape)} has no 4x4 blocks for {pattern}; use m4n2_1d"
         )
     size = weight.numel()
-    described = _calls.Weight(
+    described = _abi.SparseWeight(
         weight.data_ptr(),
         _native.dtype_code(weight.dtype),
         size,

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from gpumemd import _native, _torch
+from gpumemd import _abi, _native, _torch
 from gpumemd.errors import InvalidArgumentError
-from gpumemd.sparsity import _calls
 
 
 @dataclass(frozen=True)
@@ -81,11 +80,11 @@ def search_channel_order(
         done = share
         return not cancelled
 
-    options = _calls.SearchOptions(
+    options = _abi.SearchOptions(
         seed % 2**64,
         effort,
         -1 if seconds is None else seconds,
-        _calls.ProgressCallback(on_progress),
+        _abi.ProgressCallback(on_progress),
     )
     # In a thread, since neither Ctrl-C nor an error of `progress` can leave a ctypes callback.
     with ThreadPoolExecutor(1, "gpumemd-search") as pool:
