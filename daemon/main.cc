@@ -23,6 +23,7 @@
 #include "platform/socket.h"
 #include "platform/status_macros.h"
 #include "platform/text.h"
+#include "proto/command_description.h"
 
 namespace gpumemd {
 namespace {
@@ -142,6 +143,7 @@ int Main(int argc, char** argv) {
   app.add_option("--role", flags.role)
       ->check(CLI::IsMember({"agent", "doctor", "keeper", "watch"}))
       ->group("");
+  AddDescriptionFlag(app);
   CLI11_PARSE(app, argc, argv);
   if (std::error_code ignored; !flags.config.empty()) {
     flags.config = std::filesystem::absolute(flags.config, ignored);

@@ -14,6 +14,7 @@
 #include "platform/files.h"
 #include "platform/status_macros.h"
 #include "platform/text.h"
+#include "proto/command_description.h"
 
 namespace gpumemd::bench {
 namespace {
@@ -69,6 +70,7 @@ void Declare(CLI::App& app, Options& options, Role& role) {
   app.add_option("--dir", options.directory,
                  "The daemon's directory (or GPUMEMD_DIR)");
   app.add_option("--as-rank", role)->group("");
+  AddDescriptionFlag(app);
 }
 
 // Gives the one size that was named to both ends, if the other is in its way.

@@ -18,6 +18,7 @@
 #include "platform/errors.h"
 #include "platform/files.h"
 #include "platform/text.h"
+#include "proto/command_description.h"
 
 namespace gpumemd {
 namespace {
@@ -68,6 +69,7 @@ class CommandLine {
     AddSnapshots();
     AddBench();
     AddSelfTest();
+    AddDescriptionFlag(app_);
   }
 
   int Run(int argc, char** argv) {

@@ -1,9 +1,10 @@
-"""The programs' command lines, as their own --help gives them."""
+"""The programs' command lines, as CLI11 describes them through proto/command_description.h."""
 
 import dataclasses
+import json
 import pathlib
-import re
 import subprocess
+from typing import Any
 
 # What the shells offer for a value, by the name of its option or positional.
 _KINDS = {
@@ -18,11 +19,6 @@ _KINDS = {
 _PLACEHOLDERS = {"dir": "DIRECTORY", "share": "TENANT"} | dict.fromkeys(
     ["interval", "timeout", "ttl"], "DURATION"
 )
-# CLI11 starts a description in this column, or on the next line.
-_COLUMN = 30
-_NAMES = r"(?P<names>-[\w-]+(?:, *-[\w-]+)*|\w[\w-]*)"
-_VALUE = r"(?P<type>KEY=VALUE|[A-Z]+)(?::\{(?P<choices>[^}]*)\})?(?:(?:=| (?=\[))(?P<default>\S+))?"
-_ENTRY = re.compile(rf"{_NAMES}(?: {_VALUE})?(?P<marks>(?: +(?:\.\.\.|REQUIRED))*)")
 
 
 @dataclasses.dataclass
@@ -35,6 +31,7 @@ class Parameter:
     kind: str
     choices: list[str]
     default: str
+    required: bool
     repeats: bool
 
 
@@ -42,67 +39,56 @@ class Parameter:
 class Command:
     name: str
     help: str
-    usage: str
     options: list[Parameter]
     positionals: list[Parameter]
     commands: list["Command"]
 
+    @property
+    def usage(self) -> str:
+        """Its name and its positionals, with the optional ones in brackets."""
+        words = [self.name]
+        for positional in self.positionals:
+            word = positional.names[0] + "..." * positional.repeats
+            words.append(word if positional.required else f"[{word}]")
+        return " ".join(words)
 
-def _parameter(entry: str, description: str) -> Parameter:
-    found = _ENTRY.fullmatch(entry)
-    if not found:
-        raise ValueError(f"cannot read {entry!r} in --help; has CLI11 changed its format?")
-    names = re.split(", *", found["names"])
-    key = names[-1].lstrip("-").lower()
-    placeholder = found["type"] or ""
+
+def _parameter(found: dict[str, Any]) -> Parameter:
+    key = found["names"][-1].lstrip("-").lower()
+    # CLI11 gives a value's choices only as part of its type, as in TEXT:{auto,host}.
+    placeholder, _, check = found["type"].partition(":")
     if placeholder == "TEXT":
         placeholder = _PLACEHOLDERS.get(key, key.upper())
     return Parameter(
-        names,
-        description,
+        found["names"],
+        found["help"],
         placeholder,
         _KINDS.get(key, "") if placeholder else "",
-        found["choices"].split(",") if found["choices"] else [],
-        (found["default"] or "").strip("[]"),
-        "..." in found["marks"],
+        check.strip("{}").split(",") if check.startswith("{") else [],
+        found["default"].strip("[]"),
+        found["required"],
+        found["repeats"],
     )
 
 
-def _sections(text: str) -> dict[str, list[list[str]]]:
-    """Under each heading in lower case, its entries and their descriptions."""
-    sections: dict[str, list[list[str]]] = {}
-    entries = None
-    for line in text.splitlines():
-        if re.fullmatch(r"\w+:", line):
-            entries = sections.setdefault(line[:-1].lower(), [])
-        elif entries is None or not line.startswith("  "):
-            entries = None
-        elif line[:_COLUMN].isspace():
-            entries[-1][1] = f"{entries[-1][1]} {line.strip()}".strip()
-        elif line[_COLUMN - 1 : _COLUMN] == " " and not _ENTRY.fullmatch(line.strip()):
-            entries.append([line[:_COLUMN].strip(), line[_COLUMN:].strip()])
-        else:
-            entries.append([line.strip(), ""])
-    return sections
+def _ask(program: pathlib.Path, *words: str) -> Any:
+    return json.loads(subprocess.check_output([program, *words, "--describe-commands"]))
 
 
-def describe(program: pathlib.Path, *words: str) -> Command:
-    text = subprocess.check_output([program, *words, "--help"], text=True)
-    sections = _sections(text)
-    usage = re.search(r"\[OPTIONS\](.*)", text)
-    if not usage or not sections.get("options"):
-        raise ValueError(f"cannot read {program.name}'s --help; has CLI11 changed its format?")
+def _command(program: pathlib.Path, found: dict[str, Any]) -> Command:
+    # A command that passes its arguments on has the parameters of the program that it runs.
+    own = _ask(program, found["name"]) if found["forwards"] else found
     return Command(
-        words[-1] if words else program.name,
-        "",
-        usage[1].strip(),
-        [_parameter(*entry) for entry in sections["options"]],
-        [_parameter(*entry) for entry in sections.get("positionals", [])],
-        [
-            dataclasses.replace(describe(program, name), help=description)
-            for name, description in sections.get("subcommands", [])
-        ],
+        found["name"],
+        found["help"],
+        [_parameter(each) for each in own["options"]],
+        [_parameter(each) for each in own["positionals"]],
+        [_command(program, each) for each in own["commands"]],
     )
+
+
+def describe(program: pathlib.Path) -> Command:
+    return _command(program, _ask(program))
 
 
 def options_of(program: Command, command: Command) -> list[Parameter]:

@@ -6,7 +6,7 @@ import string
 
 from commands import Command, Parameter, options_of
 
-_BASH = r"""# Generated from `@program --help`.
+_BASH = r"""# Generated from @program's description of its commands.
 
 # Sets options, takes (what each option's value is) and positionals for the command $1.
 _@{program}_grammar() {
@@ -63,7 +63,7 @@ complete -F _@program @program
 """
 
 _ZSH = r"""#compdef @program
-# Generated from `@program --help`.
+# Generated from @program's description of its commands.
 
 local curcontext=$curcontext state state_descr line
 local -A opt_args
@@ -224,6 +224,7 @@ def fish(program: Command) -> str:
     # -f is a flag of one command and takes a value in another, which has no positionals.
     valued = {name for name in valued if name.startswith("--")}
     helpers = _Template(_FISH_HELPERS).substitute(valued=" ".join(sorted(valued)))
-    lines = [f"# Generated from `{program.name} --help`.", helpers if program.commands else ""]
+    lines = [f"# Generated from {program.name}'s description of its commands."]
+    lines.append(helpers if program.commands else "")
     lines += [shlex.join(["complete", "-c", program.name, *rule]) for rule in rules]
     return "\n".join(lines) + "\n"

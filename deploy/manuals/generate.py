@@ -1,4 +1,4 @@
-"""Writes the man pages and the shells' completions from the programs' own --help.
+"""Writes the man pages and the shells' completions from the programs' own descriptions.
 
 Usage: generate.py BIN_DIRECTORY SHARE_DIRECTORY
 """
@@ -34,7 +34,7 @@ def _man_page(template: str, program: Command, version: str) -> str:
     commands = []
     for command in program.commands:
         own = [option for option in command.options if "--help" not in option.names]
-        commands += [f'.SS "{_roff(f"{command.name} {command.usage}".strip())}"']
+        commands += [f'.SS "{_roff(command.usage)}"']
         commands += [_roff(command.help + "."), *_entries(command.positionals + own)]
     return (
         template.replace("@VERSION@", version)

@@ -119,6 +119,22 @@ def test_man_page_has_every_command_and_option(root, page):
         assert described == help_of(root, program, command)[0] - {"--help"}
 
 
+def test_man_page_has_arguments_choices_and_defaults_and_nothing_hidden(root):
+    need("man", "groff")
+    page = root / "usr/share/man/man1/gpumemctl.1.gz"
+    text = " ".join(output("man", "-l", page, env=os.environ | {"LC_ALL": "C"}).split())
+    for words in (
+        "delete POOL... Delete pools",
+        "quota [TENANT] [DEVICE] [SIZE] Show the quotas",
+        "snapshot POOL PATH Write a pool",
+        "--label KEY=VALUE",
+        "One of auto, host. Default: auto.",
+        "-o, --op OP The reduction. One of sum, min, max. Default: sum.",
+    ):
+        assert words in text
+    assert not re.search("describe-commands|as-rank|For shell completion", text)
+
+
 # Each prints, for each line that it is given, the completions and then a line with a dot.
 BASH = r"""
 source /usr/share/bash-completion/bash_completion
