@@ -4,9 +4,7 @@ import contextlib
 import gc
 import os
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -15,8 +13,11 @@ from typing import Any
 
 import torch
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
+sys.path.extend(
+    str(Path(__file__).resolve().parents[1] / folder) for folder in ("examples", "tests/support")
+)
 from gpt2 import GPT2, SIZES
+from private_daemon import running_daemon
 
 # Read: weight, gradient and two moments. Written: all but the gradient.
 ADAM_BYTES_PER_PARAMETER = 28
@@ -90,10 +91,7 @@ def free_memory() -> None:
 
 @contextlib.contextmanager
 def private_daemon() -> Iterator[None]:
-    with tempfile.TemporaryDirectory(prefix="gpumemd-bench-", dir="/tmp") as directory:
-        os.environ["GPUMEMD_DIR"] = directory
-        subprocess.run(["gpumemctl", "up"], check=True, stdout=subprocess.DEVNULL)
-        try:
-            yield
-        finally:
-            subprocess.run(["gpumemctl", "down", "--force"], check=True, stdout=subprocess.DEVNULL)
+    """Starts a daemon, and points this process and its children at it."""
+    with running_daemon() as directory:
+        os.environ["GPUMEMD_DIR"] = str(directory)
+        yield

@@ -1,14 +1,11 @@
 """Fixtures for all the Python tests. Run them with ./dev test, which sets up the paths."""
 
-import contextlib
 import functools
 import os
-import shutil
-import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
+from private_daemon import running_daemon
 
 import gpumemd._native
 
@@ -32,21 +29,10 @@ def bin_dir():
     return Path(os.environ["GPUMEMD_LIBRARY"]).parent.parent / "bin"
 
 
-@contextlib.contextmanager
-def running_daemon(bin_dir):
-    # pytest's own temporary paths can be too long for a socket.
-    directory = Path(tempfile.mkdtemp(prefix="gpumemd-test-", dir="/tmp"))
-    control = functools.partial(subprocess.run, stdout=subprocess.DEVNULL)
-    control([bin_dir / "gpumemctl", "up", "--dir", directory], check=True)
-    yield directory
-    control([bin_dir / "gpumemctl", "down", "--force", "--dir", directory], check=False)
-    shutil.rmtree(directory)
-
-
 @pytest.fixture
 def daemon(bin_dir, monkeypatch):
-    """The directory of a running private daemon, which GPUMEMD_DIR names."""
-    with running_daemon(bin_dir) as directory:
+    """The directory of a running private daemon, which GPUMEMD_DIR names. Tests may kill it."""
+    with running_daemon(bin_dir, check_stop=False) as directory:
         monkeypatch.setenv("GPUMEMD_DIR", str(directory))
         yield directory
 
@@ -54,7 +40,7 @@ def daemon(bin_dir, monkeypatch):
 @pytest.fixture
 def other_node(bin_dir):
     """The directory of a second one."""
-    with running_daemon(bin_dir) as directory:
+    with running_daemon(bin_dir, check_stop=False) as directory:
         yield directory
 
 

@@ -10,6 +10,7 @@ import subprocess
 import pytest
 import tomllib
 from debian_package import ROOT, build_package, complaints, need, output
+from private_daemon import running_daemon
 
 UNIT = "gpumemd.service"
 pytestmark = pytest.mark.skipif(
@@ -45,19 +46,17 @@ def test_removal_stops_the_service_before_it_empties_the_store(package):
 
 
 def test_programs_find_each_other(root, tmp_path):
-    environment = {"GPUMEMD_DIR": str(tmp_path), "LD_LIBRARY_PATH": str(root / "usr/lib")}
+    environment = {"LD_LIBRARY_PATH": str(root / "usr/lib")}
 
     def control(*arguments):
         return output(root / "usr/bin/gpumemctl", *arguments, env=environment)
 
-    control("up")
-    try:
+    with running_daemon(root / "usr/bin", environment) as directory:
+        environment["GPUMEMD_DIR"] = str(directory)
         control("create", "p", "--device", "host")
         control("snapshot", "p", tmp_path / "p.safetensors")
         assert (tmp_path / "p.safetensors").exists()
         assert "--minbytes" in control("bench", "--help")
-    finally:
-        control("down", "--force")
 
 
 @pytest.mark.parametrize("drop_in", [False, True])

@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from private_daemon import running_daemon
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build"
@@ -93,14 +94,10 @@ def build_folder():
 @contextlib.contextmanager
 def daemon_from(programs):
     """Yields the environment of a private daemon that `programs`/gpumemctl has started."""
-    with tempfile.TemporaryDirectory(prefix="gpumemd-test-", dir="/tmp") as directory:
-        env = environment(programs, GPUMEMD_DIR=directory)
-        assert shutil.which("gpumemctl", path=env["PATH"]) == str(programs / "gpumemctl")
-        run("gpumemctl", "up", env=env)
-        try:
-            yield env
-        finally:
-            run("gpumemctl", "down", "--force", env=env)
+    env = environment(programs)
+    assert shutil.which("gpumemctl", path=env["PATH"]) == str(programs / "gpumemctl")
+    with running_daemon(programs, env) as directory:
+        yield env | {"GPUMEMD_DIR": str(directory)}
 
 
 def check_helper_programs(env, pool, folder):
