@@ -10,6 +10,7 @@ import subprocess
 import pytest
 import tomllib
 from debian_package import ROOT, build_package, complaints, need, output
+from private_daemon import running_daemon
 
 UNIT = "gpumemd.service"
 pytestmark = pytest.mark.skipif(
@@ -45,19 +46,17 @@ def test_removal_stops_the_service_before_it_empties_the_store(package):
 
 
 def test_programs_find_each_other(root, tmp_path):
-    environment = {"GPUMEMD_DIR": str(tmp_path), "LD_LIBRARY_PATH": str(root / "usr/lib")}
+    environment = {"LD_LIBRARY_PATH": str(root / "usr/lib")}
 
     def control(*arguments):
         return output(root / "usr/bin/gpumemctl", *arguments, env=environment)
 
-    control("up")
-    try:
+    with running_daemon(root / "usr/bin", environment) as directory:
+        environment["GPUMEMD_DIR"] = str(directory)
         control("create", "p", "--device", "host")
         control("snapshot", "p", tmp_path / "p.safetensors")
         assert (tmp_path / "p.safetensors").exists()
         assert "--minbytes" in control("bench", "--help")
-    finally:
-        control("down", "--force")
 
 
 @pytest.mark.parametrize("drop_in", [False, True])
@@ -117,6 +116,22 @@ def test_man_page_has_every_command_and_option(root, page):
     for command, section in zip(commands, sections, strict=True):
         described = set(re.findall(r"(?m)^ {7}(?:-\w, )?(--[\w-]+)", section))
         assert described == help_of(root, program, command)[0] - {"--help"}
+
+
+def test_man_page_has_arguments_choices_and_defaults_and_nothing_hidden(root):
+    need("man", "groff")
+    page = root / "usr/share/man/man1/gpumemctl.1.gz"
+    text = " ".join(output("man", "-l", page, env=os.environ | {"LC_ALL": "C"}).split())
+    for words in (
+        "delete POOL... Delete pools",
+        "quota [TENANT] [DEVICE] [SIZE] Show the quotas",
+        "snapshot POOL PATH Write a pool",
+        "--label KEY=VALUE",
+        "One of auto, host. Default: auto.",
+        "-o, --op OP The reduction. One of sum, min, max. Default: sum.",
+    ):
+        assert words in text
+    assert not re.search("describe-commands|as-rank|For shell completion", text)
 
 
 # Each prints, for each line that it is given, the completions and then a line with a dot.
