@@ -9,7 +9,6 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "kernels/cuda/quad.cuh"
 #include "kernels/cuda/runtime.h"
 #include "kernels/float_type.h"
 #include "kernels/matrix/cuda/triangle.cuh"
@@ -115,7 +114,8 @@ template <typename Sums>
 __device__ __forceinline__ Fragment Finish(const Sums& sums,
                                            const SymmetricProduct& job,
                                            Place place) {
-  const auto& [result, addend, factor, diagonal] = job.result;
+  const Batch& result = job.result.matrices;
+  const void* addend = job.result.addend;
   const uint32_t top = place.row * kSide + threadIdx.x % 32 / 4;
   const uint32_t left = place.column * kSide + threadIdx.x % 4 * 2;
   Fragment fragment = {};
@@ -135,15 +135,15 @@ __device__ __forceinline__ Fragment Finish(const Sums& sums,
   for (int i = 0; i < Fragment::kPairs; ++i) {
     const uint32_t row = top + Fragment::Top(i);
     const uint32_t column = left + Fragment::Left(i);
-    auto pair = BitCast<cuda::Pack<uint16_t, 2>>(fragment.pairs[i]);
-#pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      const float others = fmaf(factor, Float16::Widen(pair.values[j]),
-                                row == column + j ? diagonal : 0);
-      pair.values[j] =
-          Float16::Narrow(fmaf(job.scale, sums(2 * i + j), others));
-    }
-    fragment.pairs[i] = BitCast<uint32_t>(pair);
+    const uint32_t added = fragment.pairs[i];
+    const auto element = [&](int j) -> uint32_t {
+      const float others =
+          fmaf(job.result.factor,
+               Float16::Widen(static_cast<uint16_t>(added >> (16 * j))),
+               row == column + j ? job.result.diagonal : 0);
+      return Float16::Narrow(fmaf(job.scale, sums(2 * i + j), others));
+    };
+    fragment.pairs[i] = element(0) | element(1) << 16;
   }
   return fragment;
 }
