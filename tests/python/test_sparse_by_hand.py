@@ -7,9 +7,14 @@ import sys
 
 import pytest
 import torch
-from ranks import in_threads
+import torch.distributed as dist
+from ranks import Crew, in_threads
 from test_sparse_asp import example, mask_of, mlp
 from test_sparse_defaults import keeps_its_masks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.utils import parameters_to_vector, prune, vector_to_parameters
 from torch.testing import assert_close
 
@@ -123,14 +128,14 @@ def test_backward_leaves_the_gradients_of_an_optimizer_that_asp_was_given(device
 
 
 @pytest.mark.parametrize(("first", "noticed"), [(0, 1), (70, 127)])
-def test_an_update_that_moves_pruned_weights_is_refused(device, first, noticed):
+def test_compiled_training_that_moves_pruned_weights_is_refused(device, first, noticed):
     model = mlp(device)
     ASP.prune_trained_model(model)
-    x, steps = example(model), []
+    x, steps, compiled = example(model), [], torch.compile(model, backend="eager", fullgraph=True)
 
     def train():
         for step in range(200):
-            model(x).sum().backward()
+            compiled(x).sum().backward()
             steps.append(step)
             if step >= first:
                 model[0].weight.data += 1e-3 * torch.randn_like(model[0].weight)
@@ -140,14 +145,12 @@ def test_an_update_that_moves_pruned_weights_is_refused(device, first, noticed):
     assert len(steps) == noticed
 
 
-def test_a_model_that_was_loaded_before_the_import_keeps_its_masks(tmp_path):
-    model = mlp()
-    ASP.prune_trained_model(model)
+def test_a_process_that_only_unpickles_a_model_keeps_its_masks(tmp_path):
+    model, theirs = pruned_and_pytorchs("cpu")
     torch.save((model, example(model)), tmp_path / "model.pt")
     script = """if True:
         import torch
         model, x = torch.load("model.pt", weights_only=False)
-        import gpumemd.sparsity
         model(x).square().sum().backward()
         for p in model.parameters():
             p.data -= 0.01 * p.grad
@@ -156,7 +159,60 @@ def test_a_model_that_was_loaded_before_the_import_keeps_its_masks(tmp_path):
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120, cwd=tmp_path)
     trained = torch.load(tmp_path / "trained.pt", weights_only=False)
     assert keeps_its_masks(trained)
-    assert not torch.equal(trained[0].weight, model[0].weight)
+    theirs(x := example(model)).square().sum().backward()
+    for p in theirs.parameters():
+        p.data -= 0.01 * p.grad
+    assert_close(trained(x), theirs(x))
+
+
+def with_noise(model, x, mask_of_weight):
+    """Langevin dynamics, which moves a weight whose gradient is zero. Returns the last output."""
+    generator = torch.Generator().manual_seed(1)
+    for _ in range(3):
+        model.zero_grad()
+        model(x).square().mean().backward()
+        for p in model.parameters():
+            noise = torch.randn(p.shape, generator=generator)
+            if isinstance(p, DTensor):
+                noise = distribute_tensor(noise, p.device_mesh, p.placements)
+            p.data -= (0.1 * p.grad + 0.01 * noise) * mask_of_weight(p)
+    return model(x)
+
+
+def sharded_by_hand(state, store):
+    dist.init_process_group("gloo", f"file://{store}", rank=state["rank"], world_size=2)
+    mesh = init_device_mesh("cpu", (2,))
+
+    def fsdp2(model):
+        for module in (model[0], model[2], model):
+            fully_shard(module, mesh=mesh)
+
+    def tensor_parallel(model):
+        parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+
+    for shard in (fsdp2, tensor_parallel):
+        torch.manual_seed(0)
+        ours, plain = mlp(), mlp()
+        ASP.prune_trained_model(ours)
+        plain.load_state_dict(ours.state_dict(), strict=False)
+        masks = {mine.weight.shape: mask_of(mine) for mine in ours[::2]}
+        x = example(ours)
+        shard(ours)
+        expected = with_noise(plain, x, lambda p, masks=masks: masks.get(p.shape, 1))
+        assert_close(with_noise(ours, x, lambda _: 1), expected)
+        saved = ours.state_dict()
+        for name, p in plain.named_parameters():
+            assert_close(saved[name].full_tensor(), p)
+        ours.zero_grad()
+        ours(x).sum().backward()
+        gradient = ours[0].weight.grad.full_tensor()
+        assert gradient.any() and not gradient[~masks[gradient.shape]].any()
+        torch.optim.SGD(ours.parameters()).step()
+
+
+def test_dtensors_that_are_updated_by_hand_keep_their_masks(tmp_path):
+    with Crew(2) as crew:
+        crew.run(sharded_by_hand, tmp_path / "store")
 
 
 def test_a_job_that_was_built_on_the_meta_device_masks_its_gradients(daemon, device):

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import pickle
 
 import pytest
 import torch
@@ -109,7 +108,6 @@ def test_a_copy_of_a_pruned_model_keeps_its_masks(device, make):
     model = copy.deepcopy(copy.deepcopy(model))
     train(model, make(model.parameters()))
     assert keeps_its_masks(model)
-    assert b"gpumemd.sparsity" not in pickle.dumps(model)
 
 
 def test_a_whole_pruned_model_loads_with_only_its_own_classes_allowed():
@@ -167,6 +165,8 @@ def on_two_ranks(state, store):
         )
         with pytest.raises(gpumemd.Error, match="would train dense"):
             torch.optim.SGD(flat.parameters()).step()
+        with pytest.raises(gpumemd.Error, match="would train dense"):
+            flat(x)
 
     model = experts()
     before = copy.deepcopy(model.state_dict())
@@ -299,6 +299,41 @@ def test_a_sparse_linear_follows_every_write(request, memory):
         assert_product(layer, x)
         dense.bias.data.add_(8)
         assert_product(layer, x)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_sparse_linear_masks_a_dense_write_and_stays_sparse():
+    dense = nn.Linear(256, 128, device="cuda", dtype=torch.bfloat16)
+    ASP.prune_trained_model(dense)
+    layer, x = SparseLinear(dense, always_sparse=True), dense.weight.new_empty(64, 256).normal_()
+    layer(x)
+    values = torch.randn_like(dense.weight) / 16
+    dense.weight.data.copy_(values)
+    expected = functional.linear(x, values * mask_of(dense), dense.bias)
+    assert_close(layer(x), expected, atol=2e-2, rtol=2e-2)
+    kernel = layer._kernel
+    layer(x)
+    assert layer._kernel is kernel
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_sparse_linear_orders_its_calls_on_two_streams():
+    dense = nn.Linear(256, 128, device="cuda", dtype=torch.bfloat16)
+    ASP.prune_trained_model(dense)
+    layer, x = SparseLinear(dense, always_sparse=True), dense.weight.new_empty(64, 256).normal_()
+    expected, first, second = dense(x), torch.cuda.Stream(), torch.cuda.Stream()
+    layer(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(first):
+        torch.cuda._sleep(200_000_000)
+        early = layer(x)
+    with torch.cuda.stream(second):
+        late = layer(x)
+    second.synchronize()
+    assert first.query()
+    assert_close([early, late], [expected, expected], atol=2e-2, rtol=2e-2)
 
 
 @pytest.mark.gpu

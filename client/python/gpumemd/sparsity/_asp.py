@@ -11,7 +11,16 @@ from torch import nn
 from gpumemd import _log
 from gpumemd.errors import Error, InvalidArgumentError
 from gpumemd.optimizers._zero.stand_ins import ShardedGradient
-from gpumemd.sparsity import _analysis, _calls, _census, _guards, _layers, _masks, _optimizers
+from gpumemd.sparsity import (
+    _analysis,
+    _calls,
+    _census,
+    _guards,
+    _hooks,
+    _layers,
+    _masks,
+    _optimizers,
+)
 from gpumemd.sparsity._layers import Layer
 from gpumemd.sparsity._permute import Permutation
 from gpumemd.sparsity._report import LayerReport, Report
@@ -142,15 +151,22 @@ class _Pruning:
         elif self.permute and self.layers:
             inner = _layers.unwrap(model)
             holders = _census.holders_of(inner)
+            if holders.averages:
+                raise Error(
+                    "nothing was pruned, since an AveragedModel has a copy of this model, and "
+                    "would average channels in two orders once they are permuted; make it after "
+                    "pruning, or leave out example_inputs"
+                )
             for optimizer in holders.optimizers:
                 _optimizers.masking_of(optimizer)
             optimizers = _optimizers.masked_optimizers(inner)
             others = (other for other in ASP._prunings if other is not inner)
             declared = {tensor for other in others for tensor in _analysis.tensors_of(other)}
-            permutation = Permutation(
-                inner, self.layers, optimizers, holders.shared, declared, inputs
-            )
-            permutation.run(settings, group, show_progress=self._verbosity >= 2)
+            with _hooks.removed_from(inner):  # A trace would take them for uses of the weights.
+                permutation = Permutation(
+                    inner, self.layers, optimizers, holders.shared, declared, inputs
+                )
+                permutation.run(settings, group, show_progress=self._verbosity >= 2)
             permutation.describe(self._report)
             for index, layer in enumerate(self.layers):
                 if permutation.moved(layer.weight):
@@ -230,6 +246,7 @@ class ASP:
             layer.add_buffers(allow_recompute_mask)
             for module, _ in layer.places():
                 _guards.guard(module)
+        _guards.guard_parents(inner)
         _layers.exempt_from_broadcast(model)
         if not layers and verbosity >= 1:
             _log.warning(f"no layer of this model can be pruned\n{report}")

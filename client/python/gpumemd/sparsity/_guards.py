@@ -1,13 +1,15 @@
 """Keeps pruned weights zero where no optimizer that ASP can hook is there to do so.
 
 Backward gives a pruned weight a zero gradient, so any rule that starts from zero state leaves it
-zero: an update by hand, or one through copies of the weights, as DeepSpeed's. Any other rule is
-found out and refused. The hooks are on the weights, so copies and pickles of a model have none,
+zero: an update by hand, or one through copies of the weights, as DeepSpeed's. After any other rule,
+the module's hooks zero it again. Compiled code that trains does not run those, so backward also
+checks the weight. The gradient's hook is on the weight, so copies and pickles of a model have none,
 and a module is guarded again whenever it gets other weights.
 """
 
 import functools
 import gc
+import importlib
 import weakref
 from typing import Any
 
@@ -16,7 +18,7 @@ from torch import nn
 
 from gpumemd import _shards, _tensor_hooks, _torch
 from gpumemd.errors import Error
-from gpumemd.sparsity import _layers, _optimizers
+from gpumemd.sparsity import _hooks, _layers, _optimizers
 
 _CHECK_PERIOD = 64  # Backward passes. The powers of two below it are checked too.
 
@@ -26,6 +28,8 @@ class _Guard:
 
     def __init__(self, module: nn.Module, key: str) -> None:
         self.place = weakref.ref(module), key
+        # For a weight that FSDP2 has gathered, the shard that an optimizer would train.
+        self.shard: weakref.ref[torch.Tensor] | None = None
         self._passes = self._steps = 0
 
     @_torch.not_compiled
@@ -36,29 +40,35 @@ class _Guard:
         weight, mask = module._parameters.get(key), module._buffers.get(_layers.mask_key(key))
         if weight is None or mask is None or mask.shape != gradient.shape:
             return None
-        is_given = id(weight) in _optimizers.given_weights()
+        trained = None if self.shard is None else self.shard()
+        trained = weight if trained is None else trained
+        is_given = id(trained) in _optimizers.given_weights()
         self._passes += 1
         is_early = not is_given and self._passes > 1 and _CHECK_PERIOD % self._passes == 0
         if is_early or self._passes % _CHECK_PERIOD == 0:
-            self._check(weight, mask, f"{type(module).__name__}.{key}")
+            steps, self._steps = self._steps, _optimizers.steps_on(trained)
+            if steps == self._steps:  # No optimizer has applied the mask since the last check.
+                _require_pruned(weight, mask, f"{type(module).__name__}.{key}")
         if is_given:
             return None
-        mask = mask.to(gradient.device)
+        mask = _shards.local(mask).to(gradient.device)
+        if _shards.is_sharded(gradient):
+            mask = _shards.split_like(mask, weight)
         return gradient * mask if gradient.is_sparse else gradient.where(mask, 0)
 
-    def _check(self, weight: torch.Tensor, mask: torch.Tensor, name: str) -> None:
-        """It waits for the GPU, but only if no optimizer has applied the mask since last time."""
-        steps, self._steps = self._steps, _optimizers.steps_on(weight)
-        unreadable = weight.shape != mask.shape or weight.is_meta
-        if steps != self._steps or unreadable or _torch.is_capturing(weight.device):
-            return
-        if weight.detach().masked_fill(mask.to(weight.device), 0).any():
-            raise Error(
-                f"a {list(weight.shape)} {name} that ASP has pruned is dense again: something "
-                "other than its gradient moves it, such as noise, or momentum or master weights "
-                "from before the pruning; make that state after pruning, use a "
-                "torch.optim.Optimizer, or multiply the weight by its mask after each update"
-            )
+
+def _require_pruned(weight: torch.Tensor, mask: torch.Tensor, name: str) -> None:
+    """It waits for the GPU."""
+    if weight.shape != mask.shape or weight.is_meta or _torch.is_capturing(weight.device):
+        return
+    values = _shards.local(weight).detach()
+    if values.masked_fill(_layers.own_part(mask, weight).to(values.device), 0).any():
+        raise Error(
+            f"a {list(weight.shape)} {name} that ASP has pruned is dense again: something other "
+            "than its gradient moves it, such as noise, or momentum or master weights from before "
+            "the pruning, and compiled code does not zero it; make that state after pruning, use "
+            "a torch.optim.Optimizer, or multiply the weight by its mask after each update"
+        )
 
 
 def guard(module: nn.Module) -> None:
@@ -69,22 +79,78 @@ def guard(module: nn.Module) -> None:
     for key, weight in weights.items():
         if _layers.mask_key(key) in buffers:
             _layers.enrol(module)
+            _hooks.add_to_layer(module)
             _optimizers.watch_all_optimizers()
-            if isinstance(weight, nn.Parameter) and not _shards.is_sharded(weight):
+            _guard_fsdp2()
+            _hide_hooks_from_torchscript()
+            if isinstance(weight, nn.Parameter):
                 _hook(weight, module, key)
 
 
-def _hook(weight: nn.Parameter, module: nn.Module, key: str) -> None:
-    if not weight.is_leaf or not weight.is_floating_point() or weight.is_inference():
+def guard_parents(model: nn.Module) -> None:
+    """Hooks each module that could read a child's masked weight without calling that child."""
+    for module in model.modules():
+        is_container = type(module) in (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+        if not is_container and any(_layers.ENROLMENT in vars(c) for c in module.children()):
+            _hooks.add_to_reader(module)
+
+
+@functools.cache
+def _guard_fsdp2() -> None:
+    """FSDP2 swaps a module's shards and gathered weights with no call that a module can hook.
+
+    It gathers them again for backward, and computes the gradients of the gathered ones.
+    """
+    try:
+        fsdp: Any = importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_param")
+    except ImportError:  # This PyTorch has no FSDP2.
         return
+    swap = fsdp.unsafe_setattr_param
+
+    @functools.wraps(swap)
+    def guarded(module: nn.Module, key: str, weight: nn.Parameter) -> None:
+        before = module._parameters.get(key)
+        swap(module, key, weight)
+        if torch.compiler.is_compiling() or _layers.mask_key(key) not in module._buffers:
+            return
+        if not _shards.is_sharded(weight):
+            present = _hook(weight, module, key)
+            if present is not None and present.shard is None and before is not None:
+                present.shard = weakref.ref(before)
+        _hooks.zero_pruned(module, unless_stepped=module.training)
+
+    fsdp.unsafe_setattr_param = guarded
+
+
+@functools.cache
+def _hide_hooks_from_torchscript() -> None:
+    """TorchScript would try to compile them."""
+    recursive: Any = getattr(torch.jit, "_recursive", None)
+    if (create := getattr(recursive, "create_script_module", None)) is None:
+        return
+
+    @functools.wraps(create)
+    def without_hooks(nn_module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with _hooks.removed_from(nn_module):
+            return create(nn_module, *args, **kwargs)
+
+    recursive.create_script_module = without_hooks
+
+
+def _hook(weight: nn.Parameter, module: nn.Module, key: str) -> _Guard | None:
+    """Returns the hook, or None for a weight that can have no gradient."""
+    if not weight.is_leaf or not weight.is_floating_point() or weight.is_inference():
+        return None
     hooks = (weight._backward_hooks or {}).values()
     if (present := next((each for each in hooks if isinstance(each, _Guard)), None)) is None:
+        present = _Guard(module, key)
         with _tensor_hooks.hookable(weight) as hooked:
-            hooked.register_hook(_tensor_hooks.left_out_of_pickles(_Guard(module, key)))
-        return
+            hooked.register_hook(_tensor_hooks.left_out_of_pickles(present))
+        return present
     _tensor_hooks.reconnect(weight)
     if present.place[0]() is None:
         present.place = weakref.ref(module), key
+    return present
 
 
 def _guard_after(name: str) -> None:
@@ -103,6 +169,7 @@ def _guard_after(name: str) -> None:
 @functools.cache
 def guard_all_modules() -> None:
     """Those that exist, and from now on each that is unpickled, copied or given other weights."""
+    torch.serialization.add_safe_globals(list(_hooks.PICKLED))
     for name in ("__setstate__", "_apply", "register_parameter"):
         _guard_after(name)
     for each in gc.get_objects():

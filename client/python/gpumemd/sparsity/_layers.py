@@ -9,13 +9,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from gpumemd import _torch
+from gpumemd import _shards, _torch
 from gpumemd.errors import InvalidArgumentError
 from gpumemd.sparsity import _calls
 from gpumemd.sparsity._report import LayerReport, Report
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 ATTENTION_INPUTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+# Attributes that ASP gives to modules. The second lists the weights that compiled code has replaced
+# by masked copies, until the module's forward pass ends.
+ENROLMENT, ORIGINALS = "_gpumemd_masks", "_gpumemd_originals"
+FLATTENED = (
+    "a weight no longer has the shape of its ASP mask, as under FullyShardedDataParallel, so it "
+    "would train dense; shard the model with fully_shard, or prune after resizing"
+)
 
 
 def transposed_linear(kind: type) -> type | None:
@@ -31,9 +38,26 @@ def input_dim(module: nn.Module) -> int:
     return 0 if transposed_linear(type(vars(module).get("_stands_for", module))) else 1
 
 
+def is_stand_in(module: nn.Module) -> bool:
+    """Whether it is a SparseLinear."""
+    return "_stands_for" in vars(module)
+
+
+def own_part(mask: torch.Tensor, weight: Any) -> torch.Tensor:
+    """Returns the part of a mask that covers this rank's shard of the weight."""
+    if not _shards.is_sharded(weight):
+        return mask
+    # Tensor parallelism makes a module's buffers replicated DTensors.
+    return _shards.local(_shards.split_like(_shards.local(mask).to(weight.device), weight))
+
+
 def mask_key(key: str) -> str:
     """Apex's name for the buffer."""
     return f"__{key}_mma_mask"
+
+
+def is_mask(key: str) -> bool:
+    return key.startswith("__") and key.endswith("_mma_mask")
 
 
 def stash_key(key: str) -> str:
@@ -41,7 +65,7 @@ def stash_key(key: str) -> str:
 
 
 def is_pruning_buffer(key: str) -> bool:
-    return key.startswith("__") and key.endswith(("_mma_mask", "_mma_pruned_p"))
+    return is_mask(key) or (key.startswith("__") and key.endswith("_mma_pruned_p"))
 
 
 def qualified(path: str, key: str) -> str:
@@ -76,19 +100,21 @@ class _Enrolment:
         generation += 1
         _masked.add(module)
         self._module = weakref.ref(module)
+        # Whether the module's own forward pass applies its masks, so that its parent need not.
+        self.was_called = is_stand_in(module)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Enrolment | None":
         copied = memo.get(id(self._module()))
         return None if copied is None else _Enrolment(copied)
 
     def __reduce__(self) -> Any:
-        # A pickled model needs no gpumemd, and nothing that torch.load refuses by default.
+        # Unpickling enrols the module again. torch.load accepts this placeholder by default.
         return OrderedDict, ()
 
 
 def enrol(module: nn.Module) -> None:
     """For a module that has masks, and may have new weights."""
-    vars(module)["_gpumemd_masks"] = _Enrolment(module)
+    vars(module)[ENROLMENT] = _Enrolment(module)
 
 
 def masked_modules() -> list[nn.Module]:

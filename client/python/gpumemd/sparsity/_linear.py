@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, cast
@@ -12,8 +13,8 @@ from torch.nn import functional
 
 from gpumemd import _log, _native, _torch
 from gpumemd.errors import Error, InvalidArgumentError
-from gpumemd.sparsity import _layers, _modules
-from gpumemd.sparsity._writes import Watch
+from gpumemd.sparsity import _guards, _hooks, _layers, _modules
+from gpumemd.sparsity._writes import Watch, can_watch_freely
 
 _ROW_MULTIPLE = 8
 # Sparse must win by more than the noise of a timing.
@@ -21,6 +22,7 @@ _MARGIN = 0.97
 _NO_GAIN = "it is as fast at this size"
 _CAPTURING = "a graph is being captured; run this shape once before"
 _STALE_GRAPH = "a graph would miss later writes to the weight; always_sparse accepts that"
+_MASK = _layers.mask_key("weight")
 _library = _native.library
 
 # What cuSPARSELt answers when it lacks a GPU, a shape or an algorithm.
@@ -60,13 +62,16 @@ def _aligned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Kernel:
-    """cuSPARSELt's copy of one weight."""
+    """cuSPARSELt's copy of one weight. Its calls share a workspace, so they run one at a time."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         # Copies, since a Watch takes a request for a tensor's address for a write.
         weight = weight.detach().clone(memory_format=torch.contiguous_format)
         self._bias = None if bias is None else bias.detach().to(weight, copy=True)
         self._outputs = len(weight)
+        self._lock = threading.Lock()
+        # Of the last call. At first, the stream that compresses the weight.
+        self._stream = torch.cuda.current_stream(weight.device)
         self._handle = _native.Handle(
             "sparse_linear",
             _library.gpumemd_sparse_linear_create,
@@ -89,7 +94,11 @@ class _Kernel:
         batch = _aligned(batch)
         y = x.new_empty(rows + padding, self._outputs)
         stream = _torch.current_stream(x.device)
-        function(self._handle, batch.data_ptr(), y.data_ptr(), len(y), *arguments, stream)
+        with self._lock:
+            if stream != self._stream.cuda_stream and not _torch.is_capturing(x.device):
+                last, self._stream = self._stream, torch.cuda.current_stream(x.device)
+                self._stream.wait_stream(last)
+            function(self._handle, batch.data_ptr(), y.data_ptr(), len(y), *arguments, stream)
         return (y[:rows] if padding else y).view(*x.shape[:-1], self._outputs)
 
     def tune(self, x: torch.Tensor) -> int:
@@ -127,19 +136,23 @@ class SparseLinear(nn.Module):
         self.path = "not run yet"
         self._small: torch.Size | None = None
         self._watches: list[Watch] = []  # Of the weight and bias that the kernel has.
+        self._masked: Watch | None = None  # Of the weight, since its mask was last applied.
         self._trains_in_graph = False
         # The kernel, or why there is none.
         self._kernel: _Kernel | str = ""
         # CUDA graphs may replay these, even after the weight has changed.
         self._captured: set[_Kernel] = set()
+        _hooks.zero_pruned(self)
+        _guards.guard(self)
         if not _is_two_of_four(self._matrix()):
             raise InvalidArgumentError("the layer is not 2:4 along its inputs; prune it first")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_watches": [], "_kernel": "", "_captured": set(), "_small": None}
+        fresh = {"_watches": [], "_masked": None, "_kernel": "", "_captured": set(), "_small": None}
+        return vars(self) | fresh
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_watches": [], "_trains_in_graph": False, **state})  # type: ignore[no-untyped-call, unused-ignore]
+        super().__setstate__({"_watches": [], "_masked": None, "_trains_in_graph": False, **state})  # type: ignore[no-untyped-call, unused-ignore]
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, {self.path}"
@@ -149,6 +162,17 @@ class SparseLinear(nn.Module):
 
     def _dense(self, x: torch.Tensor) -> torch.Tensor:
         return functional.linear(x, self._matrix(), self.bias)
+
+    def _keep_mask(self) -> None:
+        """Zeroes the pruned weights again if anything may have written to them."""
+        weight = self._parameters["weight"] if _MASK in self._buffers else None
+        if weight is None or (self._masked is not None and self._masked.holds(weight)):
+            return
+        trains = torch.is_grad_enabled() and self.training
+        _hooks.zero_pruned(self, unless_stepped=trains)
+        is_settled = not trains and not _torch.is_capturing(weight.device)
+        watches = is_settled and weight.is_cuda and can_watch_freely(weight)
+        vars(self)["_masked"] = Watch(weight) if watches else None
 
     def _tensors(self) -> list[torch.Tensor]:
         return [self.weight] if self.bias is None else [self.weight, self.bias]
@@ -166,6 +190,7 @@ class SparseLinear(nn.Module):
             if capturing:
                 return _CAPTURING
             self._watches = []
+            self._keep_mask()
             try:
                 self._kernel = _Kernel(self._matrix(), self.bias)
             except Error as error:
@@ -251,6 +276,7 @@ class SparseLinear(nn.Module):
         vars(self)["path"] = f"dense: {result}"
         if result == _NO_GAIN:
             vars(self)["_small"] = x.shape
+        self._keep_mask()
         return self._dense(x)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -260,6 +286,7 @@ class SparseLinear(nn.Module):
         # Where products are this short, choosing again would show.
         if input.shape == self._small and not self.always_sparse:
             vars(self)["path"] = f"dense: {_NO_GAIN}"
+            self._keep_mask()
             return self._dense(input)
         return self._choose(input)
 
@@ -289,6 +316,7 @@ def accelerate(model: nn.Module, *, always_sparse: bool = False) -> dict[str, Sp
             linear = isinstance(layer, nn.Linear) or _layers.transposed_linear(type(layer))
             if not linear or not _modules.rule_for(layer):
                 continue
+            _hooks.zero_pruned(layer)
             weight = layer.get_parameter("weight").detach()
             if layer in made or _is_two_of_four(weight.movedim(_layers.input_dim(layer), 1)):
                 if layer not in made:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from gpumemd.errors import Error
-from gpumemd.sparsity import _layers, _spaces
+from gpumemd.sparsity import _hooks, _layers, _spaces
 from gpumemd.sparsity._rules import Channels, Opaque, Rules, Unknown
 from gpumemd.sparsity._spaces import fresh
 
@@ -153,7 +153,9 @@ _RULES = _table()
 def is_customized(module: nn.Module) -> bool:
     """Whether hooks, or a forward set on the instance, may see or change what it computes."""
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    return "forward" in vars(module) or any(hook is not check_flat_input for hook in hooks)
+    return "forward" in vars(module) or any(
+        hook is not check_flat_input and not _hooks.is_ours(hook) for hook in hooks
+    )
 
 
 def rule_for(module: nn.Module) -> Rule | None:

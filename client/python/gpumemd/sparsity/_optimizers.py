@@ -4,7 +4,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
@@ -67,6 +67,16 @@ def steps_on(weight: torch.Tensor) -> int:
     return sum(masking.steps for masking in maskings if masking.covers(weight))
 
 
+def wrote_last(module: nn.Module, key: str) -> bool:
+    """Whether an optimizer that keeps this weight's mask made the last write that PyTorch counted.
+
+    It asks by module, since FSDP2 puts another tensor there during a forward pass.
+    """
+    place = module, _layers.mask_key(key)
+    maskings = filter(None, (reference() for reference in _maskings.values()))
+    return any(masking.wrote_last(place) for masking in maskings)
+
+
 def masked_optimizers(model: nn.Module) -> list[Any]:
     """Those that train the model and have a Masking, oldest first."""
     return [each for each in _maskings if not trained_by(each).isdisjoint(model.parameters())]
@@ -111,22 +121,8 @@ def _masked_weights(optimizer: Any) -> dict[torch.Tensor, tuple[nn.Module, str]]
                 continue
         elif not flattened or set(modules).isdisjoint(flattened):
             continue
-        raise Error(
-            "a weight no longer has the shape of its ASP mask, as under FullyShardedDataParallel, "
-            "so it would train dense; shard the model with fully_shard, or prune after resizing"
-        )
+        raise Error(_layers.FLATTENED)
     return found
-
-
-def _own_part(mask: torch.Tensor, weight: Any) -> torch.Tensor:
-    """The part of a whole mask that covers this rank's shard of the weight."""
-    if not _shards.is_sharded(weight):
-        return mask
-    from torch.distributed.tensor import DTensor, Replicate  # noqa: PLC0415
-
-    mesh = weight.device_mesh
-    whole = DTensor.from_local(mask.to(weight.device), mesh, [Replicate()] * mesh.ndim)
-    return _shards.local(_shards.placed_like(whole, weight))
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -193,18 +189,24 @@ class Masking:
         # These keep the modules for as long as the optimizer may step their weights.
         self._places: dict[torch.Tensor, tuple[nn.Module, str]] = {}
         self._seen: dict[torch.Tensor, tuple[Any, ...]] = {}
+        # For each place, its weight and that weight's version after the last step.
+        self._written: dict[tuple[nn.Module, str], tuple[torch.Tensor, int]] = {}
         self.steps = 0
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_load_state_dict_post_hook(self._after_load)
-        if not self._fused:
-            optimizer.register_step_post_hook(self._after_step)
+        optimizer.register_step_post_hook(self._after_step)
 
     def covers(self, weight: torch.Tensor) -> bool:
         return weight in self._places
 
+    def wrote_last(self, place: tuple[nn.Module, str]) -> bool:
+        weight, version = self._written.get(place, (None, 0))
+        is_current = self._extent is not None and self._extent[0] == _layers.generation
+        return is_current and weight is not None and weight._version == version
+
     def _mask_of(self, weight: torch.Tensor) -> torch.Tensor:
         module, name = self._places[weight]
-        return cast(torch.Tensor, module._buffers[name])
+        return _shards.local(module._buffers[name])
 
     @torch.no_grad()
     def synchronize(self, optimizer: Any) -> None:
@@ -221,7 +223,7 @@ class Masking:
                 continue
             old = self._packed.get(weight)
             if not mask.all():
-                new = _masks.pack(_own_part(mask, weight), _shards.local(weight))
+                new = _masks.pack(_layers.own_part(mask, weight), _shards.local(weight))
                 if not _same(old, new):
                     changed[weight] = new
                 self._packed[weight] = new
@@ -255,7 +257,9 @@ class Masking:
             if tensor.stride() == shard.stride() and tensor.device == shard.device:
                 alike.append((tensor, self._packed[weight]))
             else:
-                tensor.masked_fill_(~_own_part(self._mask_of(weight), weight).to(tensor.device), 0)
+                tensor.masked_fill_(
+                    ~_layers.own_part(self._mask_of(weight), weight).to(tensor.device), 0
+                )
         _masks.apply_masks(alike)
 
     def _mask_gradients(self) -> None:
@@ -287,4 +291,6 @@ class Masking:
         self._seen, self._packed = {}, {}
 
     def _after_step(self, *_: Any) -> None:
-        _masks.apply_masks((_shards.local(weight), mask) for weight, mask in self._packed.items())
+        if not self._fused:
+            _masks.apply_masks((_shards.local(w), mask) for w, mask in self._packed.items())
+        self._written = {place: (weight, weight._version) for weight, place in self._places.items()}

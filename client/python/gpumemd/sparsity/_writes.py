@@ -33,6 +33,11 @@ def _mark(tensor: torch.Tensor) -> object:
     return marking
 
 
+def can_watch_freely(tensor: torch.Tensor) -> bool:
+    """Whether a Watch of this tensor needs no copy of it."""
+    return _mark(tensor) is not None
+
+
 def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
     # The version shows a write through a pointer that was taken earlier, as our optimizers make.
     version = 0 if tensor.is_inference() else tensor._version

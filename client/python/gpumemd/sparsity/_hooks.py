@@ -1,0 +1,171 @@
+"""Module hooks that zero a layer's pruned weights before anything reads them.
+
+An update that needs no gradient, such as a moving average or the load of a dense checkpoint, can
+write through `.data`, which nothing reports. So a forward pass applies the masks again, unless it
+trains and an optimizer has just applied them. `state_dict` always does.
+
+A pickled model refers to these functions by name. Loading it therefore imports gpumemd.sparsity,
+which guards the model in that process too. Do not rename or move them.
+"""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from gpumemd import _shards, _shared
+from gpumemd.errors import Error
+from gpumemd.sparsity import _layers, _optimizers
+
+# Of each hook in a module's tables. PyTorch numbers hooks from 0 in every process, so a number from
+# it could be given out again, and our hook replaced, where the model is unpickled.
+_KEY = -1
+
+
+def _masked_weights(module: nn.Module) -> list[tuple[str, torch.Tensor, torch.Tensor]]:
+    """Returns the key, weight and mask of each of the module's own parameters that has a mask.
+
+    A tensor that stands in for a parameter, as under `functional_call`, belongs to the caller.
+    """
+    found = []
+    for key, weight in module._parameters.items():
+        mask = module._buffers.get(_layers.mask_key(key))
+        if mask is not None and isinstance(weight, nn.Parameter) and weight.shape == mask.shape:
+            found.append((key, weight, mask))
+    return found
+
+
+def zero_pruned(module: nn.Module, unless_stepped: bool = False) -> None:
+    """Applies the module's own masks in place, without waiting for the GPU.
+
+    The weights keep their versions, so a backward pass that has saved them still runs.
+    """
+    for key, weight, mask in _masked_weights(module):
+        if unless_stepped and _optimizers.wrote_last(module, key):
+            continue
+        with torch.inference_mode(weight.is_inference()), torch.no_grad():
+            values = _shards.local(weight).data
+            if _is_writable(values) and not mask.is_meta:
+                values.masked_fill_(~_layers.own_part(mask, weight).to(values.device), 0)
+
+
+def _is_writable(values: torch.Tensor) -> bool:
+    is_real = type(values).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return is_real and not values.is_meta and _shared.source_of(values) is None
+
+
+def _layers_read_by(module: nn.Module) -> list[nn.Module]:
+    """Returns the module, and its children that have never run a forward pass of their own.
+
+    MultiheadAttention, for one, reads the weight of its `out_proj` and never calls that layer.
+    """
+    layers = [module]
+    for child in module._modules.values():
+        enrolment = getattr(child, _layers.ENROLMENT, None)
+        if enrolment is not None and not enrolment.was_called:
+            layers.append(child)
+    return layers
+
+
+def before_forward(module: nn.Module, _args: object) -> None:
+    if torch.compiler.is_compiling():
+        if not (torch.is_grad_enabled() and module.training) and not _is_exporting():
+            _substitute_masked_copies(module)
+    elif not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
+        trains = torch.is_grad_enabled() and module.training
+        if trains and "_is_fsdp_managed_module" in vars(module):
+            _refuse_flattened(module)
+        for layer in _layers_read_by(module):
+            zero_pruned(layer, unless_stepped=trains)
+        if (enrolment := vars(module).get(_layers.ENROLMENT)) is not None:
+            enrolment.was_called = True
+
+
+def _refuse_flattened(module: nn.Module) -> None:
+    masks = sum(_layers.is_mask(key) for key in module._buffers)
+    if masks > len(_masked_weights(module)):
+        raise Error(_layers.FLATTENED)
+
+
+def _is_exporting() -> bool:
+    return hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
+
+
+def _substitute_masked_copies(module: nn.Module) -> None:
+    """Compiled code cannot write to a weight without changing its version, so it reads a copy."""
+    originals = []
+    for layer in _layers_read_by(module):
+        for key, weight, mask in _masked_weights(layer):
+            if not _shards.is_sharded(weight):
+                originals.append((layer, key, weight))
+                layer._parameters[key] = weight.where(mask, 0)  # type: ignore[assignment, unused-ignore]
+    if originals:
+        getattr(module, _layers.ORIGINALS).extend(originals)
+
+
+def after_forward(module: nn.Module, _args: object, _output: object) -> None:
+    originals = getattr(module, _layers.ORIGINALS, None)  # Quantization copies only the hooks.
+    while originals:
+        layer, key, weight = originals.pop()
+        layer._parameters[key] = weight
+
+
+def before_state_dict(module: nn.Module, *_: object) -> None:
+    zero_pruned(module)
+
+
+@torch.no_grad()
+def after_load(module: nn.Module, _incompatible_keys: object) -> None:
+    """Makes a dense checkpoint's values the ones that `restore_pruned_weights` brings back.
+
+    The weights are masked only when they are read, since their masks may be in the next file.
+    """
+    for key, weight, mask in _masked_weights(module):
+        stash = module._buffers.get(_layers.stash_key(key))
+        if stash is not None and not (_shards.is_sharded(weight) or weight.is_meta or mask.is_meta):
+            loaded = weight.to(stash)
+            stash.copy_(stash.where(mask.to(stash.device) | (loaded == 0), loaded))
+
+
+PICKLED = (before_forward, after_forward, before_state_dict, after_load)
+
+
+def is_ours(hook: object) -> bool:
+    return hook is before_forward or hook is after_forward
+
+
+def add_to_reader(module: nn.Module) -> None:
+    """Hooks the forward pass of a module that has masks, or whose children have."""
+    if _KEY not in module._forward_pre_hooks:
+        vars(module).setdefault(_layers.ORIGINALS, [])
+        module._forward_pre_hooks[_KEY] = before_forward
+        module._forward_hooks[_KEY] = after_forward
+        module._forward_hooks_always_called[_KEY] = True
+        cast(OrderedDict[int, Any], module._forward_hooks).move_to_end(_KEY, last=False)
+
+
+def add_to_layer(module: nn.Module) -> None:
+    """Hooks a module that has masks."""
+    # A SparseLinear applies its masks itself, and only after a write.
+    if not _layers.is_stand_in(module):
+        add_to_reader(module)
+    module._state_dict_pre_hooks[_KEY] = before_state_dict
+    module._load_state_dict_post_hooks[_KEY] = after_load
+
+
+@contextlib.contextmanager
+def removed_from(model: nn.Module) -> Iterator[None]:
+    """Applies the masks, and takes the forward hooks off the model for the length of the block."""
+    hooked = [each for each in model.modules() if _KEY in vars(each).get("_forward_hooks", ())]
+    for module in hooked:
+        zero_pruned(module)
+    try:
+        for module in hooked:
+            del module._forward_pre_hooks[_KEY], module._forward_hooks[_KEY]
+        yield
+    finally:
+        for module in hooked:
+            add_to_reader(module)
