@@ -139,6 +139,16 @@ def test_a_weight_that_has_lost_its_masks_shape_is_refused():
         train(model, torch.optim.SGD(model.parameters()))
 
 
+def test_a_weight_that_is_computed_after_pruning_is_refused():
+    model = mlp()
+    ASP.prune_trained_model(model)
+    expected = model(x := example(model))
+    nn.utils.parametrizations.weight_norm(model[0])
+    with pytest.raises(gpumemd.Error, match=r"weight is now computed.* before pruning"):
+        model(x)
+    assert_close(model.eval()(x), expected)
+
+
 def on_two_ranks(state, store):
     dist.init_process_group("gloo", f"file://{store}", rank=state["rank"], world_size=2)
     mesh = init_device_mesh("cpu", (2,))

@@ -75,6 +75,14 @@ def scripted(model, x, _folder):
         return torch.jit.script(model)(x)
 
 
+def transformed(model, x, _folder):
+    return torch.func.vjp(torch.func.vmap(model), x)[0]
+
+
+def exported(model, x, _folder):
+    return torch.export.export(model.eval(), (x,)).module()(x)
+
+
 def saved(model, x, _folder):
     plain = mlp(x.device)
     plain.load_state_dict(model.state_dict(), strict=False)
@@ -101,6 +109,12 @@ def test_whatever_reads_the_weights_finds_them_pruned(device, tmp_path, update, 
     model, plain = written(lambda: mlp(device), update, lambda model: model(example(model)))
     x = example(model)
     assert_close(read(model, x, tmp_path), plain(x))
+
+
+@pytest.mark.parametrize("read", [transformed, exported])
+def test_so_do_pytorchs_transforms(device, tmp_path, read):
+    model, plain = written(lambda: mlp(device), moving_average)
+    assert_close(read(model, example(model), tmp_path), plain(example(model)))
 
 
 @pytest.mark.parametrize("prepare", [accelerate, lambda model: accelerate(model.eval())])

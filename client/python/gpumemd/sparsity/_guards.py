@@ -7,6 +7,7 @@ checks the weight. The gradient's hook is on the weight, so copies and pickles o
 and a module is guarded again whenever it gets other weights.
 """
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -76,15 +77,16 @@ def guard(module: nn.Module) -> None:
     buffers, weights = vars(module).get("_buffers"), vars(module).get("_parameters")
     if not buffers or not isinstance(weights, dict):
         return
+    if _layers.ENROLMENT not in vars(module) and not any(map(_layers.is_mask, buffers)):
+        return
+    _layers.enrol(module)
+    _hooks.add_to_layer(module)
+    _optimizers.watch_all_optimizers()
+    _guard_fsdp2()
+    _hide_hooks_from_exporters()
     for key, weight in weights.items():
-        if _layers.mask_key(key) in buffers:
-            _layers.enrol(module)
-            _hooks.add_to_layer(module)
-            _optimizers.watch_all_optimizers()
-            _guard_fsdp2()
-            _hide_hooks_from_torchscript()
-            if isinstance(weight, nn.Parameter):
-                _hook(weight, module, key)
+        if _layers.mask_key(key) in buffers and isinstance(weight, nn.Parameter):
+            _hook(weight, module, key)
 
 
 def guard_parents(model: nn.Module) -> None:
@@ -117,24 +119,30 @@ def _guard_fsdp2() -> None:
             present = _hook(weight, module, key)
             if present is not None and present.shard is None and before is not None:
                 present.shard = weakref.ref(before)
-        _hooks.zero_pruned(module, unless_stepped=module.training)
+        _hooks.zero_unless_stepped(module, module.training)
 
     fsdp.unsafe_setattr_param = guarded
 
 
 @functools.cache
-def _hide_hooks_from_torchscript() -> None:
-    """TorchScript would try to compile them."""
-    recursive: Any = getattr(torch.jit, "_recursive", None)
-    if (create := getattr(recursive, "create_script_module", None)) is None:
-        return
+def _hide_hooks_from_exporters() -> None:
+    """TorchScript cannot compile them, and an exported graph should hold the pruned weights."""
+    _run_without_hooks(torch.export, "export")
+    if hasattr(torch.jit, "_recursive"):
+        _run_without_hooks(torch.jit._recursive, "create_script_module")
 
-    @functools.wraps(create)
-    def without_hooks(nn_module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        with _hooks.removed_from(nn_module):
-            return create(nn_module, *args, **kwargs)
 
-    recursive.create_script_module = without_hooks
+def _run_without_hooks(owner: object, name: str) -> None:
+    """Wraps a function that takes a model."""
+    function = getattr(owner, name)
+
+    @functools.wraps(function)
+    def without_hooks(*args: Any, **kwargs: Any) -> Any:
+        model = next((x for x in (*args, *kwargs.values()) if isinstance(x, nn.Module)), None)
+        with contextlib.nullcontext() if model is None else _hooks.removed_from(model):
+            return function(*args, **kwargs)
+
+    setattr(owner, name, without_hooks)
 
 
 def _hook(weight: nn.Parameter, module: nn.Module, key: str) -> _Guard | None:

@@ -10,7 +10,7 @@ which guards the model in that process too. Do not rename or move them.
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, cast
 
 import torch
@@ -18,7 +18,7 @@ from torch import nn
 
 from gpumemd import _shards, _shared
 from gpumemd.errors import Error
-from gpumemd.sparsity import _layers, _optimizers
+from gpumemd.sparsity import _layers
 
 # Of each hook in a module's tables. PyTorch numbers hooks from 0 in every process, so a number from
 # it could be given out again, and our hook replaced, where the model is unpickled.
@@ -38,18 +38,26 @@ def _masked_weights(module: nn.Module) -> list[tuple[str, torch.Tensor, torch.Te
     return found
 
 
-def zero_pruned(module: nn.Module, unless_stepped: bool = False) -> None:
+def zero_pruned(module: nn.Module) -> None:
     """Applies the module's own masks in place, without waiting for the GPU.
 
     The weights keep their versions, so a backward pass that has saved them still runs.
     """
-    for key, weight, mask in _masked_weights(module):
-        if unless_stepped and _optimizers.wrote_last(module, key):
-            continue
-        with torch.inference_mode(weight.is_inference()), torch.no_grad():
+    if torch._C._is_tracing():  # TorchScript's trace would record the write.
+        return
+    for _, weight, mask in _masked_weights(module):
+        # The transforms of torch.func forbid a write to a tensor from outside their function.
+        with torch._C._DisableFuncTorch(), torch.inference_mode(weight.is_inference()):
             values = _shards.local(weight).data
             if _is_writable(values) and not mask.is_meta:
                 values.masked_fill_(~_layers.own_part(mask, weight).to(values.device), 0)
+
+
+def zero_unless_stepped(module: nn.Module, trains: bool) -> None:
+    """A training pass can rely on masks that an optimizer has just applied."""
+    enrolment = vars(module).get(_layers.ENROLMENT)
+    if enrolment is not None and not (trains and enrolment.is_as_stepped()):
+        zero_pruned(module)
 
 
 def _is_writable(values: torch.Tensor) -> bool:
@@ -64,34 +72,41 @@ def _layers_read_by(module: nn.Module) -> list[nn.Module]:
     """
     layers = [module]
     for child in module._modules.values():
-        enrolment = getattr(child, _layers.ENROLMENT, None)
+        enrolment = None if child is None else child.__dict__.get(_layers.ENROLMENT)
         if enrolment is not None and not enrolment.was_called:
             layers.append(child)
     return layers
 
 
 def before_forward(module: nn.Module, _args: object) -> None:
+    trains = module.training and torch.is_grad_enabled()
     if torch.compiler.is_compiling():
-        if not (torch.is_grad_enabled() and module.training) and not _is_exporting():
+        if not trains:
             _substitute_masked_copies(module)
-    elif not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
-        trains = torch.is_grad_enabled() and module.training
-        if trains and "_is_fsdp_managed_module" in vars(module):
-            _refuse_flattened(module)
-        for layer in _layers_read_by(module):
-            zero_pruned(layer, unless_stepped=trains)
-        if (enrolment := vars(module).get(_layers.ENROLMENT)) is not None:
-            enrolment.was_called = True
+        return
+    for layer in _layers_read_by(module):
+        zero_unless_stepped(layer, trains)
+    if (enrolment := vars(module).get(_layers.ENROLMENT)) is not None:
+        enrolment.was_called = True
+        if trains:
+            _require_maskable(module, enrolment.maskings)
 
 
-def _refuse_flattened(module: nn.Module) -> None:
-    masks = sum(_layers.is_mask(key) for key in module._buffers)
-    if masks > len(_masked_weights(module)):
+def _require_maskable(module: nn.Module, mask_names: Collection[str]) -> None:
+    """Refuses to train a weight that has left its mask behind."""
+    if "_is_fsdp_managed_module" in vars(module) and len(mask_names) > len(_masked_weights(module)):
         raise Error(_layers.FLATTENED)
-
-
-def _is_exporting() -> bool:
-    return hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
+    for name in mask_names:
+        key = _layers.weight_key(name)
+        # DataParallel's replicas have their weights as plain attributes.
+        if key in module._parameters or "_is_replica" in vars(module):
+            continue
+        if (mask := module._buffers.get(name)) is not None and not mask.all():
+            raise Error(
+                f"{type(module).__name__}.{key} is now computed, as by weight_norm or another "
+                "parametrization, so ASP cannot keep it pruned; remove the parametrization, or "
+                "add it before pruning, which leaves that layer dense"
+            )
 
 
 def _substitute_masked_copies(module: nn.Module) -> None:

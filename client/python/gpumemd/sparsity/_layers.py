@@ -2,7 +2,7 @@
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +56,10 @@ def mask_key(key: str) -> str:
     return f"__{key}_mma_mask"
 
 
+def weight_key(mask_name: str) -> str:
+    return mask_name.removeprefix("__").removesuffix("_mma_mask")
+
+
 def is_mask(key: str) -> bool:
     return key.startswith("__") and key.endswith("_mma_mask")
 
@@ -102,6 +106,19 @@ class _Enrolment:
         self._module = weakref.ref(module)
         # Whether the module's own forward pass applies its masks, so that its parent need not.
         self.was_called = is_stand_in(module)
+        # For each mask's name, the Masking of an optimizer that steps its weight, if there is one.
+        # A weight cannot be the key, since FSDP2 has another tensor there during a forward pass.
+        self.maskings: dict[str, Callable[[], Any]] = {
+            name: lambda: None for name in vars(module).get("_buffers", ()) if is_mask(name)
+        }
+
+    def is_as_stepped(self) -> bool:
+        """Whether optimizers made the last writes to the masked weights that PyTorch counted."""
+        module = self._module()
+        for name, reference in self.maskings.items():
+            if (masking := reference()) is None or not masking.wrote_last((module, name)):
+                return False
+        return bool(self.maskings)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Enrolment | None":
         copied = memo.get(id(self._module()))

@@ -169,7 +169,7 @@ class SparseLinear(nn.Module):
         if weight is None or (self._masked is not None and self._masked.holds(weight)):
             return
         trains = torch.is_grad_enabled() and self.training
-        _hooks.zero_pruned(self, unless_stepped=trains)
+        _hooks.zero_unless_stepped(self, trains)
         is_settled = not trains and not _torch.is_capturing(weight.device)
         watches = is_settled and weight.is_cuda and can_watch_freely(weight)
         vars(self)["_masked"] = Watch(weight) if watches else None

@@ -67,16 +67,6 @@ def steps_on(weight: torch.Tensor) -> int:
     return sum(masking.steps for masking in maskings if masking.covers(weight))
 
 
-def wrote_last(module: nn.Module, key: str) -> bool:
-    """Whether an optimizer that keeps this weight's mask made the last write that PyTorch counted.
-
-    It asks by module, since FSDP2 puts another tensor there during a forward pass.
-    """
-    place = module, _layers.mask_key(key)
-    maskings = filter(None, (reference() for reference in _maskings.values()))
-    return any(masking.wrote_last(place) for masking in maskings)
-
-
 def masked_optimizers(model: nn.Module) -> list[Any]:
     """Those that train the model and have a Masking, oldest first."""
     return [each for each in _maskings if not trained_by(each).isdisjoint(model.parameters())]
@@ -201,8 +191,7 @@ class Masking:
 
     def wrote_last(self, place: tuple[nn.Module, str]) -> bool:
         weight, version = self._written.get(place, (None, 0))
-        is_current = self._extent is not None and self._extent[0] == _layers.generation
-        return is_current and weight is not None and weight._version == version
+        return weight is not None and weight._version == version
 
     def _mask_of(self, weight: torch.Tensor) -> torch.Tensor:
         module, name = self._places[weight]
@@ -214,6 +203,9 @@ class Masking:
         if self._extent != (extent := _extent(optimizer)):
             self._places, self._extent = _masked_weights(optimizer), extent
             self._packed = {w: mask for w, mask in self._packed.items() if w in self._places}
+            self._written = {}
+            for module, name in self._places.values():
+                vars(module)[_layers.ENROLMENT].maskings[name] = weakref.ref(self)
         changed: dict[torch.Tensor, torch.Tensor | None] = {}
         seen = {}
         for weight in self._places:
