@@ -1,5 +1,6 @@
 """The communicator with a process for each rank: NCCL, torch's groups, and peers that die."""
 
+import contextlib
 import datetime
 import os
 import signal
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from ranks import Crew
 
 import gpumemd
+from gpumemd._collectives import saving
 
 GPU = pytest.mark.gpu
 CASES = collective_cases.ALL + gradient_cases.ALL
@@ -99,6 +101,42 @@ def test_survivors_get_an_error_and_form_the_group_again(fate, device, tmp_path)
             assert crew.run(sum_of_ones, device, ranks=[2]) == ["UNAVAILABLE"]
         crew.run(join, 2, tmp_path, ranks=[0, 1])
         assert crew.run(sum_of_ones, device, ranks=[0, 1]) == [2, 2]
+
+
+def save_after_a_step(state, device, path):
+    """Returns what each way of saving did: an error's code, or None."""
+    comm = state["comm"]
+    if "model" not in state:
+        state["model"] = torch.nn.Linear(512, 512, device=device)
+        if device == "cpu":  # Where calls are not queued, nothing needs watching by default.
+            saving.watch(comm._host, torch.device("cpu"))
+    model, codes = state["model"], []
+    with contextlib.suppress(gpumemd.Error):  # A GPU's call returns before it fails.
+        comm.all_reduce(model.weight.data, "mean")
+    for save in (lambda: torch.save(model.weight, path / str(comm.rank)), model.state_dict):
+        try:
+            save()
+            codes.append(None)
+        except gpumemd.Error as error:
+            codes.append(error.code)
+    return codes
+
+
+def save_on_purpose(state, path):
+    state["comm"].abort()
+    torch.save(state["model"].state_dict(), path / "on purpose")
+
+
+def test_an_aborted_collective_never_reaches_a_checkpoint(device, tmp_path):
+    with Crew(2) as crew:
+        crew.run(warm_up, device)
+        crew.run(join, 2, tmp_path)
+        assert crew.run(save_after_a_step, device, tmp_path) == [[None, None]] * 2
+        good = (tmp_path / "0").read_bytes()
+        os.kill(crew.processes[1].pid, signal.SIGKILL)
+        assert crew.run(save_after_a_step, device, tmp_path, ranks=[0]) == [["UNAVAILABLE"] * 2]
+        assert (tmp_path / "0").read_bytes() == good
+        crew.run(save_on_purpose, tmp_path, ranks=[0])
 
 
 def warm_up(_state, device):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from gpumemd import _native, _shared, _torch
-from gpumemd._collectives import abi, averaging, interleaving, process_group, torch_groups
+from gpumemd._collectives import abi, averaging, interleaving, process_group, saving, torch_groups
 from gpumemd._collectives.buckets import Settings
 from gpumemd._collectives.group import Group, members_of
 from gpumemd._collectives.native import NativeCommunicator, resolve_device
@@ -193,17 +193,22 @@ class Communicator(Group):
 
     def close(self) -> None:
         """Waits for the queued collectives, and leaves the group."""
+        saving.forget(self._host)
         library.gpumemd_communicator_close(self._host)
         self._averagers.clear()
 
     def abort(self) -> None:
         """Leaves the group, from any thread. Its other ranks, and a waiting call, get an error."""
+        saving.forget(self._host)
         library.gpumemd_communicator_abort(self._host)
 
     def _on(self, device: torch.device) -> NativeCommunicator:
         bound = self._host.on(device)
-        if device.type == "cuda":
+        if device.type == "cuda" and device != self._gpu:
             self._gpu = device
+            # PyTorch's own watchdog looks after a torch group.
+            if self.size > 1 and process_group.lender_of(self._host) is None:
+                saving.watch(self._host, device)
         return bound
 
     def _before_call(self, pairwise: bool = False) -> None:
@@ -290,6 +295,7 @@ def create_communicator(
     else:
         torch_groups.expect_gpu(target)
         communicator = Communicator(process_group.wrap(group), settings)
+    saving.forget_broken()
     if target is not None:
         communicator._on(target)
     return communicator
