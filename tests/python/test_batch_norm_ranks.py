@@ -94,3 +94,13 @@ def with_torch_groups(state, directory, device):
 def test_with_torch_groups_and_ddp(device, tmp_path):
     with Crew(4) as crew:
         assert crew.run(with_torch_groups, tmp_path, device) == [0.5, 0.5, 2.5, 2.5]
+
+
+def test_converting_again_gives_the_layers_the_new_group():
+    x = torch.randn(6, 4, generator=torch.Generator().manual_seed(0))
+
+    def body(comm):
+        model = convert_syncbn_model(convert_syncbn_model(torch.nn.BatchNorm1d(4)), comm)
+        return model(x.chunk(2)[comm.rank])
+
+    torch.testing.assert_close(torch.cat(in_threads(2, body)), torch.nn.BatchNorm1d(4)(x))

@@ -98,12 +98,15 @@ def convert_syncbn_model(
     """Replaces each batch norm in `module` by a SyncBatchNorm, and returns the result.
 
     The new layers hold the same parameters and buffers, so an existing optimizer stays valid, and
-    a layer that is used in two places is still one layer. A SyncBatchNorm stays as it is.
+    a layer that is used in two places is still one layer. A SyncBatchNorm stays, and takes
+    `process_group` if that is given.
     """
     converted: dict[torch.nn.Module, torch.nn.Module] = {}
     for name, layer in module.named_modules():
         if isinstance(layer, _BatchNorm):
-            converted[layer] = _convert(name, layer, process_group, channel_last)
+            converted[layer] = _convert(name, layer, channel_last)
+    for layer in converted.values() if process_group is not None else ():
+        layer.process_group = process_group
     for parent in list(module.modules()):
         for name, child in parent._modules.items():
             if child in converted:
@@ -111,7 +114,7 @@ def convert_syncbn_model(
     return converted.get(module, module)
 
 
-def _convert(name: str, layer: _BatchNorm, group: Any, channel_last: bool) -> torch.nn.Module:
+def _convert(name: str, layer: _BatchNorm, channel_last: bool) -> torch.nn.Module:
     if isinstance(layer, torch.nn.modules.lazy.LazyModuleMixin):
         raise InvalidArgumentError(f"the batch norm {name!r} is lazy; run one forward pass first")
     if isinstance(layer, SyncBatchNorm):
@@ -131,7 +134,7 @@ def _convert(name: str, layer: _BatchNorm, group: Any, channel_last: bool) -> to
     result = SyncBatchNorm.__new__(SyncBatchNorm)
     # The whole state carries over: tensors, mode, hooks and the user's attributes.
     vars(result).update(vars(layer))
-    result.process_group = getattr(layer, "process_group", None) if group is None else group
+    result.process_group = getattr(layer, "process_group", None)
     result.channel_last = channel_last
     result.fuse_relu = False
     return result
