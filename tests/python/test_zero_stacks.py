@@ -61,6 +61,29 @@ def test_a_distributed_checkpoint_loads_at_any_number_of_ranks(crew, device, tmp
             assert_close([*map(torch.tensor, weights)], [*expected.parameters()], atol=2e-5, rtol=0)
 
 
+def under_ddp(comm, device):
+    expected = network(device)
+    train(expected, torch.optim.AdamW(expected.parameters(), lr=0.01, weight_decay=0), [0, 1])
+    model, rows = network(device), slice(comm.rank, None, comm.size)
+    ddp = nn.parallel.DistributedDataParallel(model)
+    optimizer = DistributedFusedAdam(model.parameters(), lr=0.01)
+    with pytest.raises(gpumemd.Error, match="DistributedDataParallel would count them again"):
+        train(ddp, optimizer, [0], rows)
+    with ddp.no_sync():
+        train(ddp, optimizer, [0, 1], rows)
+    assert_close([*model.parameters()], [*expected.parameters()], atol=2e-5, rtol=0)
+
+    # DDP has finished with the gradients by the time that this optimizer takes them.
+    model = network(device)
+    optimizer = DistributedFusedAdam(model.parameters(), lr=0.01, overlap_grad_sync=False)
+    train(nn.parallel.DistributedDataParallel(model), optimizer, [0, 1], rows)
+    assert_close([*model.parameters()], [*expected.parameters()], atol=2e-5, rtol=0)
+
+
+def test_ddp_is_refused_where_it_would_change_the_result(crew, device, tmp_path):
+    crew.run(in_a_group, 2, tmp_path / "store", device, under_ddp, ranks=range(2))
+
+
 def ones(device, *sizes):
     return nn.ParameterList([torch.ones(size, device=device) for size in sizes])
 

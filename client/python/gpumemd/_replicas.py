@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from gpumemd import _shards, _torch
+from gpumemd import _agreement, _shards, _torch
 from gpumemd.errors import InvalidArgumentError
 
 _PERIOD = 64  # Calls. The powers of two below it are checked too.
@@ -32,10 +32,14 @@ def require_alike(owners: Sequence[torch.Tensor], mesh: Any, gradients: bool = F
         return
     tensors = [each.grad if gradients else each.detach() for each in owners]
     own = torch.stack([_signature(each).to(mesh.device_type) for each in tensors])
-    bounds = torch.stack([own, -own]).nan_to_num(math.inf, math.inf, math.inf)
-    _shards.all_reduce(bounds, mesh, largest=True)
-    norms = bounds[0, :, 0]
-    differs = bounds.sum(0).amax(1) > (_TOLERANCE * norms).clamp(min=_NOISE * norms.max())
+
+    def take_largest(values: torch.Tensor) -> None:
+        # A value that is not finite on any rank has infinite bounds, and so is not compared.
+        _shards.all_reduce(values.nan_to_num_(math.inf, math.inf, math.inf), mesh, largest=True)
+
+    low, high = _agreement.bounds(own, take_largest)
+    norms = high[:, 0]
+    differs = (high - low).amax(1) > (_TOLERANCE * norms).clamp(min=_NOISE * norms.max())
     for index in differs.nonzero().flatten().tolist():
         raise InvalidArgumentError(
             f"a plain {list(owners[index].shape)} gradient or tensor beside DTensors differs "

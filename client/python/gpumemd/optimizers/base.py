@@ -58,12 +58,135 @@ def those_set(**options: Any) -> Group:
     return {name: value for name, value in options.items() if value}
 
 
-class CheckingOptimizer(torch.optim.Optimizer):
-    """An optimizer whose own step unscales, clips and checks for an overflow."""
+def loss_of(closure: Callable[[], Any] | None) -> Any:
+    """Runs a step's closure, if it has one."""
+    if closure is None:
+        return None
+    with torch.enable_grad():
+        return closure()
+
+
+class NativeOptimizer(torch.optim.Optimizer):
+    """What FusedOptimizer and DistributedFusedAdam share: groups, learning rates and loss scaling.
+
+    The native step unscales, clips and checks for an overflow by itself.
+    """
 
     _step_supports_amp_scaling = True
     _step_checks_overflow = True
     profile_hook_step = staticmethod(_hooks.hooked_when_observed)
+    # The attributes that shape the update, besides the groups' options.
+    _settings: ClassVar[tuple[str, ...]] = ("max_grad_norm",)
+    # The groups' options that only some rules have.
+    _takes: ClassVar[tuple[str, ...]] = ()
+    compact = False
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        defaults: Group,
+        *,
+        max_grad_norm: float | None,
+        compact: bool,
+        maximize: bool,
+        capturable: bool,
+    ) -> None:
+        if max_grad_norm is not None and not max_grad_norm >= 0:
+            raise InvalidArgumentError(f"max_grad_norm is {max_grad_norm}; it must be 0 or more")
+        self.max_grad_norm = max_grad_norm
+        self.compact = compact
+        self.capturable = capturable
+        # Each group's options as it was added, before any schedule changed them.
+        self._first_options: list[Group] = []
+        defaults |= those_set(maximize=maximize)
+        self._check_group(defaults)
+        super().__init__(params, defaults)
+
+    def _options(self, group: Group) -> Options:
+        raise NotImplementedError
+
+    def _adopt(self, group: Group) -> None:
+        """Prepares a group that has just been added. If this raises, the group is removed."""
+        raise NotImplementedError
+
+    def _check_group(self, group: Group) -> None:
+        _check_options(type(self).__name__, group, self._takes)
+        if group.get("compact", self.compact) != self.compact:
+            raise InvalidArgumentError("compact is the optimizer's option, not a group's; move it")
+        if self.compact and group.get("amsgrad"):
+            raise InvalidArgumentError(
+                "amsgrad's maximum would grow with the rounding errors of compact state; use one "
+                "or the other"
+            )
+
+    def add_param_group(self, param_group: Group) -> None:
+        self._check_group({**self.defaults, **param_group})
+        super().add_param_group(param_group)
+        group = self.param_groups[-1]
+        own = {name: getattr(self, name) for name in self._settings}
+        self._first_options.append(copy.deepcopy({key: group[key] for key in self.defaults} | own))
+        try:
+            self._adopt(group)
+        except BaseException:
+            self.param_groups.pop()
+            self._first_options.pop()
+            raise
+
+    def _loaded_group(self, saved: Group) -> Group:
+        """Returns a checked copy of a state dict's group, with defaults for what it lacks."""
+        group = {**self.defaults, **saved}
+        # A schedule's last step may have left any learning rate.
+        self._check_group({**group, "lr": 0})
+        return group
+
+    def _group_numbers(self) -> dict[torch.Tensor, int]:
+        """Returns the number of each parameter's group."""
+        return {p: i for i, group in enumerate(self.param_groups) for p in group["params"]}
+
+    def _loss_scaling(self) -> tuple[Any, Any, Any]:
+        """Returns the scale, found_inf and overflow flag that a loss scaler sets for one step."""
+        own = vars(self)
+        return own.get("grad_scale"), own.get("found_inf"), own.get("overflow_flag")
+
+    def _max_norm(self, checks_overflow: bool) -> float:
+        """Returns the native step's limit: infinity only checks the norm, and 0 skips it."""
+        return self.max_grad_norm or (math.inf if checks_overflow else 0)
+
+    def _group_rows(
+        self, device: torch.device, unscales: bool
+    ) -> tuple[list[tuple[Any, ...]], list[torch.Tensor | float]]:
+        """Returns a gpumemd_group_options for each group, and the learning rates that they use.
+
+        Keep the rates until the step has been queued, since a row may hold a rate's address.
+        """
+        rates = [self._learning_rate(group, device) for group in self.param_groups]
+        others = [self._options(group).unscaling(unscales) for group in self.param_groups]
+        rows = [
+            (0, *other, rate.data_ptr()) if isinstance(rate, torch.Tensor) else (rate, *other, None)
+            for rate, other in zip(rates, others, strict=True)
+        ]
+        return rows, rates
+
+    def _learning_rate(self, group: Group, device: torch.device) -> torch.Tensor | float:
+        if self.capturable and not _torch.is_capturing(device):
+            self._move_learning_rate(group)
+        rate = group["lr"]
+        if isinstance(rate, torch.Tensor) and rate.is_cuda:
+            return _shards.local(rate).to(device, torch.float32)
+        if self.capturable and group["params"] and _torch.is_capturing(group["params"][0].device):
+            raise Error(
+                "a CUDA graph would fix the learning rate, which is not on the GPU; take one step "
+                'before the capture, and change the rate with group["lr"].fill_()'
+            )
+        return float(rate)
+
+    def _move_learning_rate(self, group: Group) -> None:
+        if group["params"] and (device := group["params"][0].device).type == "cuda":
+            group["lr"] = torch.as_tensor(group["lr"], dtype=torch.float32, device=device)
+
+    def _require_capturable(self, device: torch.device) -> None:
+        if not self.capturable and _torch.is_capturing(device):
+            raise Error("a CUDA graph would fix the learning rate; pass capturable=True")
 
     @property
     def last_grad_norm(self) -> torch.Tensor:
@@ -79,7 +202,7 @@ class CheckingOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
 
-class FusedOptimizer(CheckingOptimizer):
+class FusedOptimizer(NativeOptimizer):
     """The base of the fused optimizers. Each takes these options by keyword.
 
     Parameters are float32, float16 or bfloat16, and state is float32 unless it is compact. A step
@@ -99,14 +222,9 @@ class FusedOptimizer(CheckingOptimizer):
     """
 
     _rule: ClassVar[int]
-    # The attributes that shape the update, besides the groups' options.
-    _settings: ClassVar[tuple[str, ...]] = ("max_grad_norm",)
     # Those of its own that a copy needs, but a state dict or a resumed job does not.
     _unsaved: ClassVar[tuple[str, ...]] = ()
-    # The groups' options that only some rules have.
-    _takes: ClassVar[tuple[str, ...]] = ()
     _can_be_compact: ClassVar[bool] = True
-    compact = False
 
     def __init__(
         self,
@@ -130,19 +248,19 @@ class FusedOptimizer(CheckingOptimizer):
             raise InvalidArgumentError(
                 f"{type(self).__name__} has no compact state; use FusedAdam, FusedSGD or Muon"
             )
-        self.compact = compact
         self.set_grad_none = set_grad_none
-        self.max_grad_norm = checked_max_norm(max_grad_norm)
         self.master_weights = master_weights
         self.store_param_remainders = store_param_remainders
         self.accumulate_in_fp32 = accumulate_in_fp32
-        self.capturable = capturable
-        # Each group's options as it was added, before any schedule changed them.
-        self._first_options: list[Group] = []
         self._start()
-        defaults |= those_set(maximize=maximize)
-        self._check_group(defaults)
-        super().__init__(params, defaults)
+        super().__init__(
+            params,
+            defaults,
+            max_grad_norm=max_grad_norm,
+            compact=compact,
+            maximize=maximize,
+            capturable=capturable,
+        )
 
     def _start(self) -> None:
         self._planner = _planner.Planner()
@@ -151,9 +269,6 @@ class FusedOptimizer(CheckingOptimizer):
 
     def _keys(self, group: Group) -> Keys:
         """The state that the rule needs."""
-        raise NotImplementedError
-
-    def _options(self, group: Group) -> Options:
         raise NotImplementedError
 
     def _named_options(self, group: Group) -> dict[bytes, float]:
@@ -181,16 +296,6 @@ class FusedOptimizer(CheckingOptimizer):
     def _ranks_key(self) -> object:
         """It changes when those ranks may have."""
         return None
-
-    def _check_group(self, group: Group) -> None:
-        check_group(type(self).__name__, group, self._takes)
-        if group.get("compact", self.compact) != self.compact:
-            raise InvalidArgumentError("compact is the optimizer's option, not a group's; move it")
-        if self.compact and group.get("amsgrad"):
-            raise InvalidArgumentError(
-                "amsgrad's maximum would grow with the rounding errors of compact state; use one "
-                "or the other"
-            )
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in (*_SHARED, *self._settings, *self._unsaved)}
@@ -222,24 +327,18 @@ class FusedOptimizer(CheckingOptimizer):
     @_torch.not_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the weights."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = loss_of(closure)
         if work := self._planner.current(self):
             self._launch(work)
         return loss
 
     def _launch(self, work: list[tuple[Plan, Gradients]]) -> None:
         home = work[0][0].device
-        if _torch.is_capturing(home) and not self.capturable:
-            raise Error("a CUDA graph would fix the learning rate; pass capturable=True")
+        self._require_capturable(home)
         if self._report is None or self._report.device != home:
             self._report = torch.zeros(2, dtype=torch.float32, device=home)
-        # A loss scaler sets these three for the length of a step.
-        scale, found_inf, flag = map(vars(self).get, ("grad_scale", "found_inf", "overflow_flag"))
-        checks = flag is not None and found_inf is None
-        max_norm = self.max_grad_norm or (math.inf if checks else 0)
+        scale, found_inf, flag = self._loss_scaling()
+        max_norm = self._max_norm(flag is not None and found_inf is None)
         scalars = [
             Scalars(self._on(plan.device, scale), self._on(plan.device, found_inf))
             for plan, _ in work
@@ -263,13 +362,7 @@ class FusedOptimizer(CheckingOptimizer):
     def _step_plan(
         self, plan: Plan, gradients: Gradients, max_norm: float, scalars: Scalars
     ) -> None:
-        rates = [self._learning_rate(group, plan.device) for group in self.param_groups]
-        scaled = scalars.loss_scale is not None
-        others = [self._options(group).unscaling(scaled) for group in self.param_groups]
-        options = [
-            (0, *other, rate.data_ptr()) if isinstance(rate, torch.Tensor) else (rate, *other, None)
-            for rate, other in zip(rates, others, strict=True)
-        ]
+        options, rates = self._group_rows(plan.device, scalars.loss_scale is not None)
         named = [
             (number, *option)
             for number, group in enumerate(self.param_groups)
@@ -285,26 +378,14 @@ class FusedOptimizer(CheckingOptimizer):
             return None
         return _shards.local(scalar).to(device, torch.float32)
 
-    def _learning_rate(self, group: Group, device: torch.device) -> torch.Tensor | float | None:
-        if self.capturable and not _torch.is_capturing(device):
-            self._move_learning_rate(group)
-        rate = group["lr"]
-        if isinstance(rate, torch.Tensor) and rate.is_cuda:
-            return self._on(device, rate)
-        return float(rate)
-
-    def _move_learning_rate(self, group: Group) -> None:
-        if group["params"] and (device := group["params"][0].device).type == "cuda":
-            group["lr"] = torch.as_tensor(group["lr"], dtype=torch.float32, device=device)
-
     def set_masks(self, masks: Mapping[torch.Tensor, torch.Tensor | None]) -> None:
         """Prunes parameters, and keeps them so in every later step; None makes one dense again.
 
         In a mask, bit i % 8 of byte i // 8 is set if element i, in memory order, is kept.
         `gpumemd.sparsity.ASP` makes them.
         """
-        groups = {id(p): i for i, group in enumerate(self.param_groups) for p in group["params"]}
-        if any(id(parameter) not in groups for parameter in masks):
+        groups = self._group_numbers()
+        if any(parameter not in groups for parameter in masks):
             raise InvalidArgumentError("cannot mask a tensor that this optimizer does not train")
         checked = {
             p: None if mask is None else _state.checked_mask(p, mask).to(p.device, copy=True)
@@ -319,7 +400,7 @@ class FusedOptimizer(CheckingOptimizer):
             if mask is None:
                 self.state.get(parameter, {}).pop("mask", None)
                 continue
-            member = _planner.member_of(self, parameter, groups[id(parameter)])
+            member = _planner.member_of(self, parameter, groups[parameter])
             # In place where it can be, since a CUDA graph may refer to it.
             member.state.setdefault("mask", mask)
             members.setdefault(mask.device, []).append(member)
@@ -356,14 +437,6 @@ class FusedOptimizer(CheckingOptimizer):
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
-
-    def add_param_group(self, param_group: Group) -> None:
-        self._check_group({**self.defaults, **param_group})
-        super().add_param_group(param_group)
-        group = self.param_groups[-1]
-        own = {name: getattr(self, name) for name in self._settings}
-        self._first_options.append(copy.deepcopy({key: group[key] for key in self.defaults} | own))
-        self._adopt(group)
 
     def _adopt(self, group: Group) -> None:
         if self.capturable:
@@ -402,11 +475,9 @@ class FusedOptimizer(CheckingOptimizer):
             super().load_state_dict(state_dict)
 
     def _translate(self, saved: dict[str, Any]) -> dict[str, Any]:
-        groups = [{**self.defaults, **group} for group in saved["param_groups"]]
+        groups = [self._loaded_group(group) for group in saved["param_groups"]]
         states: dict[Any, _state.Loaded] = {}
         for group, own in zip(groups, self.param_groups, strict=False):
-            # A schedule's last step may have left any learning rate.
-            self._check_group({**group, "lr": 0})
             # Apex counts steps by group, and an SGD not at all.
             shared = {"step": group.pop("step", 1)}
             found = {
@@ -427,13 +498,7 @@ def _shard_as_matrix(member: Member) -> Matrix:
     return Matrix(len(shard), shard[0].numel()) if member.matrix.rows else Matrix()
 
 
-def checked_max_norm(max_grad_norm: float | None) -> float | None:
-    if max_grad_norm is not None and not max_grad_norm >= 0:
-        raise InvalidArgumentError(f"max_grad_norm is {max_grad_norm}; it must be 0 or more")
-    return max_grad_norm
-
-
-def check_group(optimizer: str, group: Group, takes: tuple[str, ...] = ()) -> None:
+def _check_options(optimizer: str, group: Group, takes: tuple[str, ...]) -> None:
     """Refuses the options of other rules, and values out of range."""
     for option in ("amsgrad", "lr_decay"):
         if group.get(option) and option not in takes:

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import copy
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -28,15 +27,14 @@ from gpumemd.optimizers._zero.shards import (
 )
 from gpumemd.optimizers._zero.stand_ins import StandIns
 from gpumemd.optimizers._zero.step import Scaling, zero_dropped
-from gpumemd.optimizers.base import CheckingOptimizer, check_group, checked_max_norm, those_set
-from gpumemd.optimizers.rules import take_decay_kind, with_decay_kind
+from gpumemd.optimizers.base import Group, NativeOptimizer, Options, loss_of
+from gpumemd.optimizers.rules import moment_options, take_decay_kind, with_decay_kind
 from gpumemd.pool import Pool
 
-_NAME = "DistributedFusedAdam"
 _Parameters = torch.Tensor | Iterable[torch.Tensor]
 
 
-class DistributedFusedAdam(CheckingOptimizer):
+class DistributedFusedAdam(NativeOptimizer):
     """FusedAdam, where each rank keeps and updates a shard. It takes the place of DDP.
 
     Backward reduce-scatters the gradients, so `grad` has no values; clip and unscale with this
@@ -45,7 +43,6 @@ class DistributedFusedAdam(CheckingOptimizer):
     """
 
     _custom_amp_unscale_grads = True
-    # The attributes that shape the update, besides the groups' options.
     _settings = ("max_grad_norm", "adam_w_mode")
 
     def __init__(
@@ -86,7 +83,6 @@ class DistributedFusedAdam(CheckingOptimizer):
             raise InvalidArgumentError("compact state has a dtype of its own; leave dtype out")
         state_dtype = torch.int8 if compact else dtype
         self._usual = _placement(state_dtype, grad_sync_dtype or dtype, param_sync_dtype or dtype)
-        self.compact = compact
         if not 0 < bucket_cap_mb < 2**40 or not 0 < pipeline_size < 2**31:
             raise InvalidArgumentError("make bucket_cap_mb and pipeline_size numbers above 0")
         if store_param_remainders and (store_params or dtype != torch.float32):
@@ -97,13 +93,11 @@ class DistributedFusedAdam(CheckingOptimizer):
             raise InvalidArgumentError("with_scaled_states needs a dtype of 16 bits")
         self.dtype, self.grad_sync_dtype, self.param_sync_dtype, _ = self._usual
         self.adam_w_mode = adam_w_mode
-        self.max_grad_norm = checked_max_norm(max_grad_norm)
-        self.capturable = capturable
         self.overlap_grad_sync = overlap_grad_sync
         self.greedy_grad_copy = True
         self._nccl_ub = nccl_ub
         masters = abi.MASTER_COPY if store_params else abi.NO_MASTERS
-        self._options = abi.Options(
+        self._sharding = abi.Options(
             bucket_bytes=math.ceil(bucket_cap_mb * 2**20),
             pipeline_size=pipeline_size,
             average_gradients=bool(average_grad_sync),
@@ -117,8 +111,6 @@ class DistributedFusedAdam(CheckingOptimizer):
         self._shards: Shards | None = None  # Made at first need, when the order is best known.
         self._grid: Grid | None = None
         self._listed: tuple[dict[str, Any], list[StateSlice]] | None = None  # By _list_slices.
-        # Each group's options as it was added, before any schedule changed them.
-        self._first_options: list[dict[str, Any]] = []
         self._placements: dict[torch.Tensor, Placement] = {}  # By init_params, in its order.
         self._arrivals: dict[torch.Tensor, None] = {}  # In the order of their first gradients.
         self._frozen: list[torch.Tensor] = []
@@ -138,10 +130,16 @@ class DistributedFusedAdam(CheckingOptimizer):
             "betas": betas,
             "eps": eps,
             "weight_decay": weight_decay,
-            **those_set(maximize=maximize),
         }
-        check_group(_NAME, {**defaults, "amsgrad": amsgrad})
-        super().__init__(params, defaults)
+        self._check_group({"amsgrad": amsgrad})
+        super().__init__(
+            params,
+            defaults,
+            max_grad_norm=max_grad_norm,
+            compact=compact,
+            maximize=maximize,
+            capturable=capturable,
+        )
 
         self.device = next((p.device for p in self.parameters()), torch.device("cpu"))
         wanted = self.device if device is None else torch.device(device)
@@ -150,17 +148,17 @@ class DistributedFusedAdam(CheckingOptimizer):
                 f"the parameters are on {self.device}; move them to {wanted}"
             )
         self._scaling = Scaling(self.device)
-        _launched.require_group(process_group, _NAME)
+        _launched.require_group(process_group, "DistributedFusedAdam")
         self._grid = grid = Grid(
             process_group, distributed_process_group, redundant_process_group, self.device
         )
-        self._options.replicas = grid.replicas and grid.replicas._as_parameter_
+        self._sharding.replicas = grid.replicas and grid.replicas._as_parameter_
         self.process_group = process_group
         self.distributed_process_group = grid.groups[0]
         self.redundant_process_group = redundant_process_group
         self.distributed_rank, self.distributed_size = grid.shards.rank, grid.shards.size
         self.process_group_size, self.redundant_size = grid.everyone.size, grid.replica_count
-        self._adopt(list(self.parameters()))
+        self._adopt_parameters(list(self.parameters()))
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("a sharded optimizer cannot be copied or pickled; use its state_dict()")
@@ -205,20 +203,9 @@ class DistributedFusedAdam(CheckingOptimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Once training has begun this shards everything anew, so call it between steps."""
-        check_group(_NAME, {**self.defaults, **param_group})
         self._require_reshardable("add_param_group")
         super().add_param_group(param_group)
         self._listed = None
-        first = {key: self.param_groups[-1][key] for key in self.defaults}
-        first |= {name: getattr(self, name) for name in self._settings}
-        self._first_options[len(self.param_groups) - 1 :] = [copy.deepcopy(first)]
-        if self._grid is None:
-            return
-        try:
-            self._adopt(self.param_groups[-1]["params"])
-        except BaseException:
-            self.param_groups.pop()
-            raise
         self._unshard()
 
     def init_params(
@@ -256,10 +243,10 @@ class DistributedFusedAdam(CheckingOptimizer):
 
     def init_param_buffer(self) -> None:
         """Makes the parameters views of one buffer now."""
-        if not self._options.contiguous_parameters:
+        if not self._sharding.contiguous_parameters:
             self._require_reshardable("init_param_buffer")
             self._unshard()
-            self._options.contiguous_parameters = True
+            self._sharding.contiguous_parameters = True
         self._sharded()
 
     def grad_buffer_view(self, param: torch.Tensor) -> torch.Tensor:
@@ -286,7 +273,7 @@ class DistributedFusedAdam(CheckingOptimizer):
         """With a contiguous buffer, False makes each `grad` its view, where their dtypes agree."""
         self._forget_gradients()
         self._notice_thawed()
-        attaches = not set_to_none and bool(self._options.contiguous_gradients)
+        attaches = not set_to_none and bool(self._sharding.contiguous_gradients)
         shards = self._sharded() if attaches else self._shards
         if shards is not None:
             shards.zero_gradients()
@@ -299,7 +286,7 @@ class DistributedFusedAdam(CheckingOptimizer):
     def grad_sync(self) -> None:
         """Reduces the gradients that backward has not."""
         with self._stand_ins.withdrawn():
-            self._collect(always=bool(self._options.contiguous_gradients))
+            self._collect(always=bool(self._sharding.contiguous_gradients))
 
     def param_sync(self) -> None:
         """Makes the current stream wait for all the parameters that are being gathered."""
@@ -338,10 +325,7 @@ class DistributedFusedAdam(CheckingOptimizer):
         return {self.device: torch.zeros(1, dtype=torch.float32, device=self.device)}
 
     def step(self, closure: Callable[[], Any] | None = None, *, grad_scaler: Any = None) -> Any:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = loss_of(closure)
         self._stand_ins.withdraw()
         if grad_scaler is not None and grad_scaler.is_enabled():
             self._scaling.take_over(self, grad_scaler, self._took_gradients)
@@ -428,10 +412,8 @@ class DistributedFusedAdam(CheckingOptimizer):
         states = checkpoint.saved_states(state_dict, self.param_groups)
         parameters = list(self.parameters())
         order = [parameters[i] for i in checkpoint.saved_order(state_dict, len(parameters))]
-        groups = [{**self.defaults, **group} for group in state_dict["param_groups"]]
+        groups = [self._loaded_group(group) for group in state_dict["param_groups"]]
         for group in groups:
-            # A schedule's last step may have left any learning rate.
-            check_group(_NAME, {**group, "lr": 0})
             take_decay_kind(self, group)
             group.pop("step", None)
         masks = {p: state.pop("mask") for p, state in states.items() if "mask" in state}
@@ -495,7 +477,7 @@ class DistributedFusedAdam(CheckingOptimizer):
         planned = []
         if wanted.members is not None:
             masked = set(wanted.masked)
-            every = plan_slices(self._grouped(wanted.members), self._ranks().shards, self._options)
+            every = plan_slices(self._grouped(wanted.members), self._ranks().shards, self._sharding)
             planned = [each for each in every if each.key != "mask" or each.parameter in masked]
         return planned + [slices.planned_whole(p, key) for p, key in wanted.unsharded_arrays()]
 
@@ -607,11 +589,16 @@ class DistributedFusedAdam(CheckingOptimizer):
 
     def _lends(self) -> bool:
         """Whether the step reads each `grad` where it lies, as FusedAdam does."""
-        return self.process_group_size == 1 and not self._options.contiguous_gradients
+        return self.process_group_size == 1 and not self._sharding.contiguous_gradients
 
     def _hides_gradients(self) -> bool:
         """Whether the step will use other values than those in `grad`."""
         return not self._lends() or self._scaling.is_pending
+
+    def _takes_gradients_in_backward(self) -> bool:
+        """Whether its hooks now empty each `grad` as soon as autograd has filled it."""
+        reduces = self.overlap_grad_sync and self.process_group_size > 1
+        return reduces or (self.greedy_grad_copy and bool(self._sharding.contiguous_gradients))
 
     def _shows_its_view(self, parameter: torch.Tensor) -> bool:
         """Whether its `grad` is what grad_buffer_view gives."""
@@ -666,7 +653,15 @@ class DistributedFusedAdam(CheckingOptimizer):
             raise InvalidArgumentError("one of those tensors is not a parameter of this optimizer")
         return given
 
-    def _adopt(self, parameters: list[torch.Tensor]) -> None:
+    def _options(self, group: Group) -> Options:
+        return moment_options(group, decoupled_decay=self.adam_w_mode)
+
+    def _adopt(self, group: Group) -> None:
+        # The constructor adopts its groups together, once the ranks are known.
+        if self._grid is not None:
+            self._adopt_parameters(group["params"])
+
+    def _adopt_parameters(self, parameters: list[torch.Tensor]) -> None:
         for p in parameters:
             _torch.require_plain(p, "a parameter")
             if p.dtype not in _torch.FLOATS or p.device != self.device or not _torch.is_dense(p):
@@ -719,10 +714,10 @@ class DistributedFusedAdam(CheckingOptimizer):
         elif reduces:
             if self._ranks().may_overlap(self, shards.parameters):
                 shards.reduce_gradients([shards.index[parameter]])
-        elif self.greedy_grad_copy and self._options.contiguous_gradients:
+        elif self.greedy_grad_copy and self._sharding.contiguous_gradients:
             shards.accumulate_gradients([shards.index[parameter]])
             self._took_gradients = True
-        elif self._options.contiguous_gradients:
+        elif self._sharding.contiguous_gradients:
             shards.accumulate_gradients([])  # Its `grad` may be a view of the buffer.
 
     def _enter_backward(self) -> None:
@@ -813,11 +808,11 @@ class DistributedFusedAdam(CheckingOptimizer):
         return self._grouped({p: placements[p] for p in placements if p not in frozen})
 
     def _grouped(self, placements: Mapping[torch.Tensor, Placement]) -> Members:
-        groups = {p: i for i, group in enumerate(self.param_groups) for p in group["params"]}
+        groups = self._group_numbers()
         return {p: (groups[p], placement) for p, placement in placements.items()}
 
     def _new_shards(self, members: Members, state: list[StateSlice] | None = None) -> Shards:
-        grid, options = self._ranks(), abi.Options.from_buffer_copy(self._options)
+        grid, options = self._ranks(), abi.Options.from_buffer_copy(self._sharding)
         if state is not None and options.contiguous_parameters:
             options.contiguous_parameters = False
             warn_of_separate_weights()

@@ -1,7 +1,8 @@
 """PyTorch's functions that work through `grad`, for gradients that a sharded optimizer holds.
 
-Left alone, its clipping would clip nothing and Module.zero_grad would discard nothing. They have
-no hooks, so they are wrapped from the time that a process makes its first sharded optimizer.
+Left alone, its clipping would clip nothing, Module.zero_grad would discard nothing, and
+DistributedDataParallel would add its own mean to the gradients. They have no hooks, so they are
+wrapped from the time that a process makes its first sharded optimizer.
 """
 
 import functools
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gpumemd import _module_zeroing
+from gpumemd import _module_zeroing, _torch
 from gpumemd.errors import Error
 
 # For each parameter, a weak reference to the last sharded optimizer that was given it.
@@ -59,6 +60,26 @@ def _wrap_pytorch() -> None:
     module = torch.nn.utils.clip_grad
     _guard(next(n for n in ("_clip_grads_with_norm_", "clip_grad_norm_") if hasattr(module, n)))
     _guard("clip_grad_value_")
+    _guard_ddp()
+
+
+def _guard_ddp() -> None:
+    kind: Any = torch.nn.parallel.DistributedDataParallel
+    pre_forward = kind._pre_forward
+
+    @_torch.not_compiled
+    @functools.wraps(pre_forward)
+    def checked(ddp: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and ddp.require_backward_grad_sync:
+            trained = (p for p in ddp._module_parameters if p.requires_grad)
+            if any(owner._takes_gradients_in_backward() for owner in _owners_of(trained)):
+                raise Error(
+                    "a DistributedFusedAdam averages this model's gradients itself, and "
+                    "DistributedDataParallel would count them again; call the model without it"
+                )
+        return pre_forward(ddp, *args, **kwargs)
+
+    kind._pre_forward = checked
 
 
 def _guard(name: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from gpumemd import _native, _shared, _torch
+from gpumemd._agreement import is_same_on_all
 from gpumemd._collectives import abi, batch_norms, interleaving
 from gpumemd._collectives.group import members_of, native_communicator
 from gpumemd._native import library
@@ -93,8 +94,5 @@ class Grid:
 
     def require_same(self, fingerprint: int, what: str) -> None:
         """Raises on every rank unless all have the same number."""
-        if self.everyone.size == 1:
-            return
-        extremes = torch.tensor([fingerprint, -fingerprint], device=self._device)
-        if sum(self.largest(extremes).tolist()) != 0:
+        if self.everyone.size > 1 and not is_same_on_all(fingerprint, self._device, self.largest):
             raise InvalidArgumentError(f"the ranks differ in {what}; give all of them the same")

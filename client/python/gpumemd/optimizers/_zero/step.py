@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import OptState
 
-from gpumemd import _abi, _native, _torch
+from gpumemd import _abi, _native
 from gpumemd.errors import Error, InvalidArgumentError
 from gpumemd.optimizers.loss_scaler import LossScaler
-from gpumemd.optimizers.rules import moment_options
 
 
 class Scaling:
@@ -27,7 +26,7 @@ class Scaling:
         self._clipped = False
         # On a lone rank, one parameter and the gradient that it had when it was clipped.
         self._clipped_gradient: tuple[torch.Tensor, weakref.ref[torch.Tensor]] | None = None
-        self._lent: list[torch.Tensor] = []
+        self._lent: list[Any] = []  # What the step input points to.
         self._overflow: torch.Tensor | None = None
         # Of the divided gradients, if it is known; it saves the step a pass.
         self.squared_norm: torch.Tensor | None = None
@@ -100,21 +99,21 @@ class Scaling:
 
     def for_step(self, optimizer: Any) -> Any:
         """Valid until `reset`."""
-        scale, found_inf, overflow = (
-            getattr(optimizer, name, None) for name in ("grad_scale", "found_inf", "overflow_flag")
-        )
+        optimizer._require_capturable(self._device)
+        scale, found_inf, overflow = optimizer._loss_scaling()
         if scale is not None and not self._unscaled:
             self.divide(scale)
             self._unscaled = True
         if overflow is None:
             overflow = self._overflow
         checks = self._divisor is not None or overflow is not None
-        groups = [self._group(optimizer, group) for group in optimizer.param_groups]
+        groups, rates = optimizer._group_rows(self._device, self._unscaled and optimizer._lends())
+        self._lent += rates
         return _abi.StepInput(
             groups=_native.struct_array(_abi.GroupOptions, groups),
             group_count=len(groups),
             gradient_factor=1,
-            max_grad_norm=optimizer.max_grad_norm or (math.inf if checks else 0),
+            max_grad_norm=optimizer._max_norm(checks),
             loss_scale=_address(self._divisor),
             found_inf=self._lend(found_inf),
             squared_norm=_address(self.squared_norm),
@@ -127,23 +126,11 @@ class Scaling:
         """The whole divisor, if a loss scale is part of it."""
         return self._divisor if self._unscaled else None
 
-    def _group(self, optimizer: Any, group: dict[str, Any]) -> tuple[Any, ...]:
-        options = moment_options(group, decoupled_decay=optimizer.adam_w_mode)
-        options = options.unscaling(self._unscaled and optimizer._lends())
-        rate = group["lr"]
-        if optimizer.capturable and self._device.type == "cuda":
-            rate = group["lr"] = torch.as_tensor(rate, dtype=torch.float32, device=self._device)
-        elif _torch.is_capturing(self._device):
-            raise Error("a CUDA graph would fix the learning rate; pass capturable=True")
-        if not isinstance(rate, torch.Tensor) or not rate.is_cuda:
-            return (float(rate), *options, None)
-        return (0, *options, self._lend(rate))
-
     def _lend(self, scalar: torch.Tensor | None) -> int | None:
         if scalar is None:
             return None
-        self._lent.append(scalar.to(self._device, torch.float32))
-        return self._lent[-1].data_ptr()
+        self._lent.append(lent := scalar.to(self._device, torch.float32))
+        return lent.data_ptr()
 
 
 def zero_dropped(parameter: torch.Tensor, mask: torch.Tensor) -> None:
