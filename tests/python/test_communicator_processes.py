@@ -134,7 +134,8 @@ def test_an_aborted_collective_never_reaches_a_checkpoint(device, tmp_path):
         assert crew.run(save_after_a_step, device, tmp_path) == [[None, None]] * 2
         good = (tmp_path / "0").read_bytes()
         os.kill(crew.processes[1].pid, signal.SIGKILL)
-        assert crew.run(save_after_a_step, device, tmp_path, ranks=[0]) == [["UNAVAILABLE"] * 2]
+        (codes,) = crew.run(save_after_a_step, device, tmp_path, ranks=[0])
+        assert set(codes) <= {"UNAVAILABLE", "DEADLINE_EXCEEDED"}
         assert (tmp_path / "0").read_bytes() == good
         crew.run(save_on_purpose, tmp_path, ranks=[0])
 

@@ -25,7 +25,7 @@ from gpumemd.sparsity import _layers
 _KEY = -1
 
 
-def _masked_weights(module: nn.Module) -> list[tuple[str, torch.Tensor, torch.Tensor]]:
+def _masked_weights(module: nn.Module) -> list[tuple[str, nn.Parameter, torch.Tensor]]:
     """Returns the key, weight and mask of each of the module's own parameters that has a mask.
 
     A tensor that stands in for a parameter, as under `functional_call`, belongs to the caller.
@@ -72,7 +72,9 @@ def _layers_read_by(module: nn.Module) -> list[nn.Module]:
     """
     layers = [module]
     for child in module._modules.values():
-        enrolment = None if child is None else child.__dict__.get(_layers.ENROLMENT)
+        if child is None:
+            continue
+        enrolment = child.__dict__.get(_layers.ENROLMENT)
         if enrolment is not None and not enrolment.was_called:
             layers.append(child)
     return layers

@@ -148,8 +148,8 @@ class SparseLinear(nn.Module):
             raise InvalidArgumentError("the layer is not 2:4 along its inputs; prune it first")
 
     def __getstate__(self) -> dict[str, Any]:
-        fresh = {"_watches": [], "_masked": None, "_kernel": "", "_captured": set(), "_small": None}
-        return vars(self) | fresh
+        unset = {"_masked": None, "_small": None}
+        return {**vars(self), **unset, "_watches": [], "_kernel": "", "_captured": set()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"_watches": [], "_masked": None, "_trains_in_graph": False, **state})  # type: ignore[no-untyped-call, unused-ignore]
