@@ -4,7 +4,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
@@ -111,22 +111,8 @@ def _masked_weights(optimizer: Any) -> dict[torch.Tensor, tuple[nn.Module, str]]
                 continue
         elif not flattened or set(modules).isdisjoint(flattened):
             continue
-        raise Error(
-            "a weight no longer has the shape of its ASP mask, as under FullyShardedDataParallel, "
-            "so it would train dense; shard the model with fully_shard, or prune after resizing"
-        )
+        raise Error(_layers.FLATTENED)
     return found
-
-
-def _own_part(mask: torch.Tensor, weight: Any) -> torch.Tensor:
-    """The part of a whole mask that covers this rank's shard of the weight."""
-    if not _shards.is_sharded(weight):
-        return mask
-    from torch.distributed.tensor import DTensor, Replicate  # noqa: PLC0415
-
-    mesh = weight.device_mesh
-    whole = DTensor.from_local(mask.to(weight.device), mesh, [Replicate()] * mesh.ndim)
-    return _shards.local(_shards.placed_like(whole, weight))
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -193,18 +179,23 @@ class Masking:
         # These keep the modules for as long as the optimizer may step their weights.
         self._places: dict[torch.Tensor, tuple[nn.Module, str]] = {}
         self._seen: dict[torch.Tensor, tuple[Any, ...]] = {}
+        # For each place, its weight and that weight's version after the last step.
+        self._written: dict[tuple[nn.Module, str], tuple[torch.Tensor, int]] = {}
         self.steps = 0
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_load_state_dict_post_hook(self._after_load)
-        if not self._fused:
-            optimizer.register_step_post_hook(self._after_step)
+        optimizer.register_step_post_hook(self._after_step)
 
     def covers(self, weight: torch.Tensor) -> bool:
         return weight in self._places
 
+    def wrote_last(self, place: tuple[nn.Module, str]) -> bool:
+        weight, version = self._written.get(place, (None, 0))
+        return weight is not None and weight._version == version
+
     def _mask_of(self, weight: torch.Tensor) -> torch.Tensor:
         module, name = self._places[weight]
-        return cast(torch.Tensor, module._buffers[name])
+        return _shards.local(module._buffers[name])
 
     @torch.no_grad()
     def synchronize(self, optimizer: Any) -> None:
@@ -212,6 +203,9 @@ class Masking:
         if self._extent != (extent := _extent(optimizer)):
             self._places, self._extent = _masked_weights(optimizer), extent
             self._packed = {w: mask for w, mask in self._packed.items() if w in self._places}
+            self._written = {}
+            for module, name in self._places.values():
+                vars(module)[_layers.ENROLMENT].maskings[name] = weakref.ref(self)
         changed: dict[torch.Tensor, torch.Tensor | None] = {}
         seen = {}
         for weight in self._places:
@@ -221,7 +215,7 @@ class Masking:
                 continue
             old = self._packed.get(weight)
             if not mask.all():
-                new = _masks.pack(_own_part(mask, weight), _shards.local(weight))
+                new = _masks.pack(_layers.own_part(mask, weight), _shards.local(weight))
                 if not _same(old, new):
                     changed[weight] = new
                 self._packed[weight] = new
@@ -255,7 +249,9 @@ class Masking:
             if tensor.stride() == shard.stride() and tensor.device == shard.device:
                 alike.append((tensor, self._packed[weight]))
             else:
-                tensor.masked_fill_(~_own_part(self._mask_of(weight), weight).to(tensor.device), 0)
+                tensor.masked_fill_(
+                    ~_layers.own_part(self._mask_of(weight), weight).to(tensor.device), 0
+                )
         _masks.apply_masks(alike)
 
     def _mask_gradients(self) -> None:
@@ -287,4 +283,6 @@ class Masking:
         self._seen, self._packed = {}, {}
 
     def _after_step(self, *_: Any) -> None:
-        _masks.apply_masks((_shards.local(weight), mask) for weight, mask in self._packed.items())
+        if not self._fused:
+            _masks.apply_masks((_shards.local(w), mask) for w, mask in self._packed.items())
+        self._written = {place: (weight, weight._version) for weight, place in self._places.items()}
