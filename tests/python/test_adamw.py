@@ -95,6 +95,19 @@ def test_a_gradient_that_two_parameters_share_is_not_unscaled_twice(device, offs
         assert (weight.grad.tolist(), weight.tolist()) == ([1] * 8, [0.75] * 8)
 
 
+def test_a_lone_distributed_fused_adam_unscales_a_shared_gradient_once(device):
+    weights = [nn.Parameter(torch.ones(8, device=device)) for _ in range(2)]
+    optimizer, scaler = DistributedFusedAdam(weights, lr=0.25, eps=1), LossScaler(init_scale=4.0)
+    for step in (1, 2):
+        shared = scaler.scale(torch.ones(11, device=device))
+        weights[0].grad, weights[1].grad = shared[:8], shared[3:]
+        scaler.step(optimizer)
+        scaler.update()
+        for weight in weights:
+            assert weight.grad.tolist() == [1] * 8
+            assert weight.tolist() == pytest.approx([1 - step / 8] * 8)
+
+
 @pytest.mark.parametrize("make", [AdamW, Muon])
 def test_lightning_clips_for_it_in_mixed_precision(make):
     plugins = pytest.importorskip("lightning.pytorch.plugins.precision")

@@ -8,6 +8,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from gpumemd import _shards
+from gpumemd._agreement import is_same_on_all
 from gpumemd.errors import InvalidArgumentError
 
 # Other communication hooks may leave the ranks with different gradients.
@@ -96,7 +97,9 @@ class Ddp:
 
 def _all_same(ddp: Any, numbers: list[int]) -> bool:
     device = ddp._module_parameters[numbers[0]].device
-    digest = hash(tuple(numbers)) >> 2
-    extremes = torch.tensor([digest, -digest], device=device)
-    torch.distributed.all_reduce(extremes, torch.distributed.ReduceOp.MAX, ddp.process_group)
-    return bool(extremes.sum() == 0)
+    largest = torch.distributed.ReduceOp.MAX
+    return is_same_on_all(
+        hash(tuple(numbers)) >> 2,
+        device,
+        lambda values: torch.distributed.all_reduce(values, largest, ddp.process_group),
+    )

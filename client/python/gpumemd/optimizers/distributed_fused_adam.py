@@ -13,6 +13,7 @@ from gpumemd import _launched, _torch
 from gpumemd._collectives import interleaving
 from gpumemd._slices import SliceTensors, StateSlice
 from gpumemd.errors import Error, InvalidArgumentError
+from gpumemd.optimizers._overlap import separate_gradients
 from gpumemd.optimizers._state import checked_mask, mask_bytes, to_saved
 from gpumemd.optimizers._zero import abi, checkpoint, guards, hooks, slices
 from gpumemd.optimizers._zero.buffers import Buffers
@@ -330,7 +331,14 @@ class DistributedFusedAdam(NativeOptimizer):
         if grad_scaler is not None and grad_scaler.is_enabled():
             self._scaling.take_over(self, grad_scaler, self._took_gradients)
         shards, _held = self._collect()
-        shards.step(self._scaling.for_step(self))
+        step_input = self._scaling.for_step(self)
+        try:
+            shards.step(step_input)
+        except InvalidArgumentError:
+            if not (self._lends() and separate_gradients(self.parameters())):
+                raise
+            _held = shards.lend_gradients()
+            shards.step(step_input)
         if (scale := self._scaling.loss_scale) is not None:
             shards.unscale_lent(self._scaling.report, scale)
         self._scaling.reset()
