@@ -22,6 +22,7 @@ import transformers
 from transformers import PreTrainedModel
 
 from gpumemd import _abi, _log, _native, _shared, _torch
+from gpumemd._huggingface import conversions, warm_up
 from gpumemd._resume import collector
 from gpumemd.errors import Error, InvalidArgumentError
 from gpumemd.pool import Pool, open_shared
@@ -42,6 +43,7 @@ class _Request:
     device: torch.device
     ttl: float | None
     is_served: bool = False
+    warming_up: list[threading.Thread] | None = None
 
 
 _request: contextvars.ContextVar[_Request | None] = contextvars.ContextVar("request", default=None)
@@ -94,6 +96,8 @@ def from_pretrained(
             result = model_class.from_pretrained(name_or_path, dtype=dtype, **placed)
     finally:
         _request.reset(token)
+        for thread in request.warming_up or ():
+            thread.join()
     if not request.is_served:
         raise Error(
             f"{model_class.__name__} does not load its weights as PreTrainedModel does, so they "
@@ -141,6 +145,16 @@ def _intercept() -> None:
         return _share(request, stock, model, checkpoint_files, load_config), None
 
     PreTrainedModel._load_pretrained_model = staticmethod(step)  # type: ignore[method-assign, assignment, unused-ignore]
+    torch.nn.modules.module.register_module_module_registration_hook(_begin_model)
+
+
+def _begin_model(module: Any, _name: str, _part: Any) -> None:
+    """A model gets its first part as soon as its dtype and its kind of attention are settled."""
+    request = _request.get()
+    if request is not None and request.warming_up is None and isinstance(module, PreTrainedModel):
+        request.warming_up = warm_up.start(request.device, module.config)
+        with _lock:
+            conversions.build_table()
 
 
 def _share(
