@@ -5,9 +5,11 @@ import gc
 import io
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -19,9 +21,12 @@ from snapshot_jobs import control, pools
 from torch.optim import swa_utils
 
 import gpumemd
+from gpumemd import _shared
 
 transformers = pytest.importorskip("transformers")
 from pretrained_models import CAUSAL, KINDS, Forks, logits, save_tiny, shared  # noqa: E402
+
+from gpumemd._huggingface import warm_up  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("daemon")
 
@@ -162,6 +167,64 @@ def test_a_conversion_that_a_script_registers_chooses_the_pool(forks, llama):
     shared(llama)
     assert forks.run(load_with_a_conversion, (llama,), (llama,)) == [False, False]
     assert len(pools()) == 3
+
+
+def load_and_count_patterns(folder):
+    from transformers import conversion_mapping as table  # noqa: PLC0415
+
+    stock, compiled = re._compile, set()
+    re._compile = lambda pattern, flags: compiled.add(pattern) or stock(pattern, flags)
+    shared(folder)
+    count = len(compiled)
+    for kind, expected in table._build_checkpoint_conversion_mapping().items():
+        patterns = [each.compiled_sources for each in table.get_checkpoint_conversion_mapping(kind)]
+        assert patterns == [each.compiled_sources for each in expected]
+    return count, len(compiled)
+
+
+def test_the_patterns_of_other_models_conversions_are_compiled_on_demand(forks, llama):
+    shared(llama)
+    ((for_one_model, for_all),) = forks.run(load_and_count_patterns, (llama,))
+    assert for_one_model < for_all / 5
+
+
+def load_with_warm_up(folder, device):
+    """On the CPU, the threads are started as if it were a GPU."""
+    finished, problems = [], []
+
+    def noted(part):
+        def run(*arguments):
+            part(*arguments)
+            time.sleep(0.2)
+            finished.append(part)
+
+        return run
+
+    parts = warm_up._PARTS
+    warm_up._PARTS = [*map(noted, parts), lambda *_: 1 / 0]
+    warm_up._log = type("Log", (), {"info": problems.append})
+    if device == "cpu":
+        warm_up._can_run_on = lambda _: True
+        torch.cuda.current_stream = torch.cuda.set_stream = lambda _: None
+    generator = torch.cuda if device != "cpu" else torch
+    state, threads = generator.get_rng_state(), set(threading.enumerate())
+    model = shared(folder, device, dtype=torch.bfloat16)
+    assert set(finished) == set(parts)
+    assert all(each.daemon for each in set(threading.enumerate()) - threads)
+    shared(folder, device, dtype=torch.bfloat16)
+    assert len(finished) == len(parts)
+    assert ["division by zero" in each for each in problems] == [True]
+    assert torch.equal(generator.get_rng_state(), state)
+    return logits(model).tolist()
+
+
+def load_without_gpumemd(folder, device):
+    return logits(CAUSAL.from_pretrained(folder, device_map=device, dtype=torch.bfloat16)).tolist()
+
+
+def test_the_warm_up_ends_with_the_first_load_and_changes_nothing(forks, llama, device):
+    call = llama, device
+    assert forks.run(load_with_warm_up, call) == forks.run(load_without_gpumemd, call)
 
 
 def test_a_key_mapping_chooses_the_pool(llama):
@@ -343,6 +406,53 @@ def test_a_model_loads_a_checkpoint_of_its_own_and_stays_shared(llama, device):
     address = model.lm_head.weight.data_ptr()
     model.load_state_dict({name: each.cpu().clone() for name, each in model.state_dict().items()})
     assert model.lm_head.weight.data_ptr() == address
+
+
+def adapt(model, **options):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, **options)
+    return peft.get_peft_model(model, config)
+
+
+def merge_at_the_second_try(model):
+    adapted = adapt(model)
+    if _shared.source_of(model.lm_head.weight):
+        for safe_merge in False, True:
+            with pytest.raises(gpumemd.Error, match=r"q_proj.weight.*; call gpumemd\.unshare"):
+                adapted.merge_and_unload(safe_merge=safe_merge)
+    return gpumemd.unshare(adapted).merge_and_unload()
+
+
+def train_new_tokens(model):
+    model.resize_token_embeddings(100)
+    adapted = adapt(model, modules_to_save=["embed_tokens"])
+    step_with(torch.optim.AdamW)(adapted)
+    return adapted
+
+
+def train_a_copy(model):
+    step_with(torch.optim.SGD)(model := copy.deepcopy(model))
+    return model
+
+
+# Each with whether the last weight is still shared afterwards.
+USES = {
+    "merge": (merge_at_the_second_try, False),
+    "new tokens": (train_new_tokens, True),
+    "half": (lambda model: model.half(), False),
+    "to": (lambda model: model.to(model.device, torch.float32), True),
+    "deepcopy": (train_a_copy, True),
+}
+
+
+@pytest.mark.parametrize(("use", "stays_shared"), USES.values(), ids=USES)
+def test_a_script_ends_as_with_a_model_of_its_own(llama, device, use, stays_shared):
+    results = []
+    for model in CAUSAL.from_pretrained(llama, device_map=device), shared(llama, device):
+        torch.manual_seed(0)
+        results.append(logits(use(model)))
+    assert torch.equal(*results)
+    assert bool(_shared.source_of(model.model.norm.weight)) == stays_shared
 
 
 def test_a_parameter_that_is_made_of_a_shared_one_is_shared(llama):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from snapshot_jobs import control, pools
 
 import gpumemd
+from gpumemd import _shared
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -65,7 +66,7 @@ class Lora:
         return [p.tolist() for p in self.model.parameters() if p.requires_grad]
 
     def is_shared(self):
-        return type(self.model.get_input_embeddings().weight) is not torch.nn.Parameter
+        return _shared.source_of(self.model.get_input_embeddings().weight) is not None
 
 
 def unbroken(folder, device, seed=0):

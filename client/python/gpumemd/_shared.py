@@ -1,12 +1,10 @@
 """Weights that processes share: knows them, refuses to write them, and copies them.
 
-Their memory is mapped read-only, so a write would kill the process, and PyTorch has no read-only
-tensor. They get a subclass whose in-place methods raise. It has no __torch_function__, so an
-operator that only reads them costs and computes what it would on a plain tensor.
+Their memory is mapped read-only, so a write would kill the process.
 """
 
-import copy
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -14,27 +12,15 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from gpumemd import _write_guard
 from gpumemd.errors import Error, InvalidArgumentError
 
 _Target = TypeVar("_Target", bound=torch.nn.Module | torch.Tensor)
 
 _MARK = "_gpumemd_shared"
-_DATA: Any = vars(torch._C.TensorBase)["data"]
-# These end in an underscore, and change no value.
-_HARMLESS = (
-    *("as_strided_", "detach_", "rename_", "requires_grad_", "resize_", "resize_as_", "set_"),
-    *("share_memory_", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_"),
-)
-_OPERATORS = (
-    *("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow"),
-    *("and", "or", "xor", "lshift", "rshift"),
-)
-_VIEWS = (
-    *("__getitem__", "detach", "view", "view_as", "reshape", "flatten"),
-    *("t", "transpose", "permute", "narrow", "select", "squeeze", "unsqueeze", "unflatten"),
-    *("chunk", "split", "unbind", "diagonal", "as_strided", "tensor_split", "split_with_sizes"),
-    *("ravel", "reshape_as", "movedim", "moveaxis", "swapaxes", "swapdims", "expand", "unfold"),
-)
+_OF_ANOTHER_RANK = "load one model on all ranks, or "
+
+_guard_lock = threading.Lock()
 
 
 class Source(NamedTuple):
@@ -65,106 +51,22 @@ def refuse_write(tensor: torch.Tensor, action: str, other_remedy: str = "") -> N
         )
 
 
-def _guard_view(tensor: Any) -> Any:
-    if type(tensor) is tuple:
-        return tuple(_guard_view(each) for each in tensor)
-    if not torch.compiler.is_compiling() and type(tensor) is torch.Tensor and source_of(tensor):
-        tensor.__class__ = SharedTensor
-    return tensor
-
-
 def _holds(tensor: torch.Tensor, values: Any) -> bool:
     """Whether copying `values` into it would change no bit."""
     if not torch.is_tensor(values) or values.shape != tensor.shape or values.is_meta:
         return False
-    pair = (torch.Tensor.detach(each).to(tensor.device, tensor.dtype) for each in (tensor, values))
+    pair = (each.detach().to(tensor.device, tensor.dtype) for each in (tensor, values))
     return torch.equal(*(each.contiguous().view(-1).view(torch.uint8) for each in pair))
-
-
-def _writing(name: str) -> Callable[..., Any]:
-    method = getattr(torch.Tensor, name)
-
-    def write(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if name == "copy_" and args and source_of(self) and _holds(self, args[0]):
-            return self  # As when a job loads a checkpoint of its own.
-        refuse_write(self, name)
-        return method(self, *args, **kwargs)
-
-    return write
-
-
-def _viewing(method: Callable[..., Any]) -> Callable[..., Any]:
-    def view(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        return _guard_view(method(self, *args, **kwargs))
-
-    return view
-
-
-def _set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
-    _DATA.__set__(tensor, data)
-    _drop_guard(tensor)
-
-
-def _drop_guard(tensor: torch.Tensor) -> torch.Tensor:
-    if type(tensor) in _PLAIN and source_of(tensor) is None:
-        tensor.__class__ = _PLAIN[type(tensor)]
-    return tensor
-
-
-def _guarded(kind: Any) -> Any:
-    names = [name for name in dir(torch.Tensor) if name[0] != "_" and name[-1] == "_"]
-    names += ["__setitem__", *(f"__i{each}__" for each in _OPERATORS)]
-    for name in names:
-        if name not in _HARMLESS and hasattr(torch.Tensor, name):
-            setattr(kind, name, _writing(name))
-    for name in _VIEWS:
-        setattr(kind, name, _viewing(getattr(torch.Tensor, name)))
-    kind.data = property(_viewing(_DATA.__get__), _set_data)
-    for name in "T", "mT":
-        setattr(kind, name, property(_viewing(getattr(torch.Tensor, name).__get__)))
-    return kind
-
-
-@_guarded
-class SharedTensor(torch.Tensor):
-    """A copy or a pickle of one is a plain tensor."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment, unused-ignore]
-
-    def _plain(self) -> torch.Tensor:
-        plain = torch.Tensor.detach(self)
-        if isinstance(self, torch.nn.Parameter):
-            return torch.nn.Parameter(plain, self.requires_grad)
-        return plain.requires_grad_(self.requires_grad)
-
-    def __deepcopy__(self, memo: Any) -> Any:
-        return copy.deepcopy(self._plain(), memo)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._plain().__reduce_ex__(protocol)  # type: ignore[no-untyped-call, unused-ignore]
-
-
-@_guarded
-class SharedParameter(torch.nn.Parameter):
-    def __deepcopy__(self, memo: Any) -> Any:
-        return _drop_guard(super().__deepcopy__(memo))  # type: ignore[no-untyped-call, unused-ignore]
-
-
-_PLAIN: dict[type, type] = {SharedTensor: torch.Tensor, SharedParameter: torch.nn.Parameter}
 
 
 def mark(pool: str, owner: str, tensors: Mapping[str, torch.Tensor]) -> None:
     """Makes these tensors of a read-only pool shared ones."""
-    _guard_process()
+    with _guard_lock:
+        _guard_process()
     for name, tensor in tensors.items():
         if tensor.numel():
             vars(tensor.untyped_storage())[_MARK] = Source(pool, owner, name, tensor.data_ptr())
-            tensor.__class__ = SharedTensor
-
-
-def parameter(tensor: torch.Tensor, requires_grad: bool) -> torch.nn.Parameter:
-    kind = SharedParameter if isinstance(tensor, SharedTensor) else torch.nn.Parameter
-    return kind(torch.Tensor.detach(tensor), requires_grad)
+            _write_guard.guard(tensor)
 
 
 def unshare(target: _Target) -> _Target:
@@ -181,7 +83,7 @@ def unshare(target: _Target) -> _Target:
         raise InvalidArgumentError(f"unshare takes a module or a tensor, not {type(target)}")
     for tensor in filter(source_of, tensors):
         with torch.inference_mode(tensor.is_inference()):
-            tensor.data = torch.Tensor.detach(tensor).clone()
+            tensor.data = tensor.detach().clone()
     return target
 
 
@@ -192,55 +94,80 @@ def in_use() -> bool:
 
 @functools.cache
 def _guard_process() -> None:
-    """Guards what writes from C++, past a tensor's methods."""
+    _write_guard.install(_on_write)
+    # Some optimizers write from kernels of their own, and none should stop halfway.
     register_optimizer_step_pre_hook(torch._disable_dynamo(_check_step))  # type: ignore[attr-defined, unused-ignore]
-    for name in dir(torch):
-        if name.startswith("_foreach_") and name.endswith("_"):
-            setattr(torch, name, _writing_each(name))
-    _accept_as_data()
-    if torch.distributed.is_available():
-        _guard_ddp()
+    for name, replacement in _METHODS.items():
+        stock = getattr(torch.Tensor, name)
+        setattr(torch.Tensor, name, _for_guarded(stock, replacement))
 
 
-def _writing_each(name: str) -> Callable[..., Any]:
-    stock = getattr(torch, name)
+def _on_write(
+    name: str,
+    operator: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    written: list[torch.Tensor],
+) -> Any:
+    """A copy or a broadcast may bring the values that a weight has, as DDP's do."""
+    if not (shared := list(filter(source_of, written))):
+        return operator(*args, **kwargs)
+    if name == "c10d::broadcast_":
+        return _broadcast(operator, *args)
+    if name != "aten::copy_":
+        refuse_write(shared[0], name.removeprefix("aten::"))
+    if not _holds(args[0], args[1]):  # DDP copies from the bucket that it has received.
+        has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+        refuse_write(args[0], "copying other values", _OF_ANOTHER_RANK if has_ranks else "")
+    return args[0]
 
+
+def _broadcast(operator: Any, tensors: list[torch.Tensor], *args: Any) -> tuple[Any, Any]:
+    works = []
+
+    def broadcast(received: torch.Tensor) -> None:
+        # Only an asynchronous call is sure to return something to wait for.
+        works.append(operator([received], *args[:3], True, *args[4:])[1])
+        torch.distributed.Work.unbox(works[0]).wait()
+
+    (tensor,) = tensors
+    receive(tensor, broadcast)
+    return tensors, works[0]
+
+
+def _numpy(stock: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    array = stock(tensor, *args, **kwargs)
+    if tensor.is_cpu and source_of(tensor):
+        array.flags.writeable = False
+    return array
+
+
+def _write(stock: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    refuse_write(tensor, stock.__name__)
+    return stock(tensor, *args, **kwargs)
+
+
+def _construct(stock: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """These would take the guard's dispatch key for a kind of device."""
+    return stock(tensor.new_empty(0), *args, **kwargs)
+
+
+# These methods pass the dispatcher by.
+_METHODS = {
+    "numpy": _numpy,
+    **dict.fromkeys(("apply_", "map_", "map2_"), _write),
+    **dict.fromkeys(("new", "new_tensor"), _construct),
+}
+
+
+def _for_guarded(stock: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
-    def write(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # Every optimizer of the process comes here, so the usual case looks only at types.
-        if not torch.compiler.is_compiling() and not _PLAIN.keys().isdisjoint(map(type, self)):
-            for tensor in self:
-                refuse_write(tensor, f"torch.{name}")
+    def method(self: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and _write_guard.is_guarded(self):
+            return replacement(stock, self, *args, **kwargs)
         return stock(self, *args, **kwargs)
 
-    torch.jit._builtins._register_builtin(write, f"aten::{name}")  # type: ignore[no-untyped-call, unused-ignore]
-    return write
-
-
-def _accept_as_data() -> None:
-    """Parameter(weight) refuses a subclass whose detach() gives another class."""
-    stock: Any = torch.nn.Parameter.__new__
-
-    @functools.wraps(stock)
-    def new(cls: type, data: Any = None, requires_grad: bool = True) -> Any:
-        return stock(cls, data.detach() if type(data) is SharedParameter else data, requires_grad)
-
-    torch.nn.Parameter.__new__ = staticmethod(new)  # type: ignore[method-assign, assignment, unused-ignore]
-
-
-def _guard_ddp() -> None:
-    from torch.distributed import utils  # noqa: PLC0415
-
-    utils._sync_params_and_buffers = functools.partial(_sync, utils._sync_params_and_buffers)
-    wrapper: Any = torch.nn.parallel.DistributedDataParallel
-    stock = wrapper._distributed_broadcast_coalesced
-
-    @functools.wraps(stock)
-    def broadcast_buffers(self: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
-        """Each forward pass calls it. A shared buffer is still as `_sync` compared it."""
-        stock(self, [each for each in tensors if not source_of(each)], *args, **kwargs)
-
-    wrapper._distributed_broadcast_coalesced = broadcast_buffers
+    return method
 
 
 # For each optimizer, how many parameters it had when last searched, and the shared ones.
@@ -265,13 +192,7 @@ def _check_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 def receive(tensor: torch.Tensor, broadcast: Callable[[torch.Tensor], object]) -> None:
     """Where a broadcast would overwrite a shared weight, it compares."""
-    received = torch.Tensor.detach(tensor).clone()
+    received = tensor.detach().clone()
     broadcast(received)
     if not _holds(tensor, received):
-        refuse_write(tensor, "taking another rank's values", "load one model on all ranks, or ")
-
-
-def _sync(stock: Callable[..., None], process_group: Any, states: Any, *rest: Any) -> None:
-    stock(process_group, [each for each in states if not source_of(each)], *rest)
-    for each in filter(source_of, states):
-        receive(each, lambda received: stock(process_group, [received], *rest))
+        refuse_write(tensor, "taking another rank's values", _OF_ANOTHER_RANK)

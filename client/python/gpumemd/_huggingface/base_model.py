@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from gpumemd import _shards, _shared
+from gpumemd import _shards
 
 # How many evenly spaced values of each weight are hashed.
 _SAMPLES = 4096
@@ -72,7 +72,7 @@ def _samples(model: Any, rewritten: set[int]) -> Iterator[torch.Tensor]:
         and id(weight) not in rewritten
         and not weight.is_meta
         and weight.is_floating_point()
-        and type(_shards.local(weight).data) in (torch.Tensor, _shared.SharedTensor)
+        and type(_shards.local(weight).data) is torch.Tensor
     ]
     # A script that writes to a few weights initialises layers again. One that writes to most of
     # them loads another base.

@@ -9,8 +9,6 @@ import re
 import types
 from typing import Any
 
-from transformers import conversion_mapping, core_model_loading
-
 
 class _DeferredPattern:
     """transformers takes deep copies of the table's entries, which get ordinary patterns."""
@@ -25,8 +23,11 @@ class _DeferredPattern:
         return getattr(self._compile(), name)
 
 
+@functools.cache
 def build_table() -> None:
     """Does nothing if transformers has built it."""
+    from transformers import conversion_mapping, core_model_loading  # noqa: PLC0415
+
     module: Any = core_model_loading
     module.re = types.SimpleNamespace(**vars(re) | {"compile": _DeferredPattern})
     try:

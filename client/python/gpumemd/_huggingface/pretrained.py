@@ -21,7 +21,7 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from gpumemd import _abi, _log, _native, _shared, _torch
+from gpumemd import _abi, _log, _native, _torch
 from gpumemd._huggingface import conversions, warm_up
 from gpumemd._resume import collector
 from gpumemd.errors import Error, InvalidArgumentError
@@ -149,7 +149,10 @@ def _intercept() -> None:
 
 
 def _begin_model(module: Any, _name: str, _part: Any) -> None:
-    """A model gets its first part as soon as its dtype and its kind of attention are settled."""
+    """A model gets its first part as soon as its dtype and its kind of attention are settled.
+
+    That is the earliest time for the GPU's warm-up, which then runs beside all the rest.
+    """
     request = _request.get()
     if request is not None and request.warming_up is None and isinstance(module, PreTrainedModel):
         request.warming_up = warm_up.start(request.device, module.config)
@@ -299,7 +302,7 @@ def _install(model: Any, tensors: dict[str, torch.Tensor], config: Any) -> Any:
         if key in module._buffers:
             value = value.clone()
         else:
-            value = _shared.parameter(value, value.is_floating_point())
+            value = torch.nn.Parameter(value, value.is_floating_point())
         value._is_hf_initialized = True  # type: ignore[attr-defined]
         setattr(module, key, value)
     # save_pretrained undoes these.

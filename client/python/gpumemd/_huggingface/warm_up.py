@@ -61,10 +61,14 @@ def _run(part: Callable[[_Zeros, Any], None], stream: Any, zeros: _Zeros, config
         _log.info(f"the first forward pass will load some of its GPU code itself: {error}")
 
 
+def _can_run_on(device: torch.device) -> bool:
+    return device.type == "cuda" and not _torch.is_capturing(device)
+
+
 def start(device: torch.device, config: Any) -> list[threading.Thread]:
     """Returns the threads to join. There are none but for the first model of a GPU and dtype."""
     dtype = torch.get_default_dtype()  # transformers sets it while it builds the model.
-    if device.type != "cuda" or (device, dtype) in _started or _torch.is_capturing(device):
+    if not _can_run_on(device) or (device, dtype) in _started:
         return []
     _started.add((device, dtype))
     zeros = functools.partial(torch.zeros, device=device, dtype=dtype)
