@@ -1,8 +1,12 @@
 """gpumemd.load: a model's safetensors files as a pool."""
 
+import contextlib
 import ctypes
 import os
+import sys
+import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from gpumemd import _native
@@ -39,4 +43,21 @@ def load(name: str, path: str | os.PathLike[str], device: object = None) -> Pool
         client = _native.connect()
         return Handle("pool", library.gpumemd_pool_load, client, *target, _Progress(report), None)
 
-    return Pool(_native.waiting(call), name)
+    with _preparing_guard():
+        return Pool(_native.waiting(call), name)
+
+
+@contextlib.contextmanager
+def _preparing_guard() -> Iterator[None]:
+    """Sets up the guard against writes meanwhile, which takes about as long as mapping a pool."""
+    if sys.modules.get("torch") is None:
+        yield
+        return
+    from gpumemd import _shared  # noqa: PLC0415
+
+    thread = threading.Thread(target=_shared.prepare)
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()

@@ -59,10 +59,15 @@ def _holds(tensor: torch.Tensor, values: Any) -> bool:
     return torch.equal(*(each.contiguous().view(-1).view(torch.uint8) for each in pair))
 
 
-def mark(pool: str, owner: str, tensors: Mapping[str, torch.Tensor]) -> None:
-    """Makes these tensors of a read-only pool shared ones."""
+def prepare() -> None:
+    """Does the slow part of the first `mark`, on any thread."""
     with _guard_lock:
         _guard_process()
+
+
+def mark(pool: str, owner: str, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Makes these tensors of a read-only pool shared ones."""
+    prepare()
     for name, tensor in tensors.items():
         if tensor.numel():
             vars(tensor.untyped_storage())[_MARK] = Source(pool, owner, name, tensor.data_ptr())
@@ -88,7 +93,7 @@ def unshare(target: _Target) -> _Target:
 
 
 def in_use() -> bool:
-    """Whether this process has had any shared tensor."""
+    """Whether this process is prepared for shared tensors; if not, it has none."""
     return _guard_process.cache_info().currsize > 0
 
 
