@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -310,6 +311,22 @@ def test_of_eight_processes_one_loads(forks, llama, device, tmp_path, killed):
     expected = logits(CAUSAL.from_pretrained(llama, device_map=device)).tolist()
     assert all(result == expected for _, result in answers[:8])
     assert [(pool["version"], pool["segmentCount"]) for pool in pools().values()] == [("1", 1)]
+
+
+def load_in_threads(folder):
+    dtypes = [torch.float32, torch.bfloat16] * 4
+    references = [CAUSAL.from_pretrained(folder, dtype=each) for each in dtypes]
+    sys.setswitchinterval(1e-4)
+    with ThreadPoolExecutor(len(dtypes)) as threads:
+        models = list(threads.map(lambda dtype: shared(folder, dtype=dtype), dtypes))
+    for model, reference in zip(models, references, strict=True):
+        assert_same(model, reference)
+    assert_same(CAUSAL.from_pretrained(folder), references[0])
+    return torch.get_default_dtype(), gc.isenabled()
+
+
+def test_threads_that_load_at_once_get_the_right_models(forks, llama):
+    assert forks.run(load_in_threads, (llama,)) == [(torch.float32, True)]
 
 
 def step_with(optimizer_class, **options):

@@ -47,7 +47,8 @@ class _Request:
 
 
 _request: contextvars.ContextVar[_Request | None] = contextvars.ContextVar("request", default=None)
-# Two threads would share one writer's lease, and both would load.
+# While transformers builds a model, it changes the default dtype and some functions for the whole
+# process. Two threads would also share one writer's lease, and both would load.
 _lock = threading.RLock()
 
 
@@ -87,12 +88,11 @@ def from_pretrained(
     if dtype == "auto" and options.get("torch_dtype") is not None:
         dtype = options.pop("torch_dtype")
     request = _Request(_parse_device(device), ttl)
-    with _lock:
-        _intercept()
     token = _request.set(request)
     try:
         placed = options | {"device_map": {"": request.device}}
-        with collector.paused():  # A full collection takes longer than all the rest.
+        with _lock, collector.paused():  # A full collection takes longer than all the rest.
+            _intercept()
             result = model_class.from_pretrained(name_or_path, dtype=dtype, **placed)
     finally:
         _request.reset(token)
@@ -156,8 +156,7 @@ def _begin_model(module: Any, _name: str, _part: Any) -> None:
     request = _request.get()
     if request is not None and request.warming_up is None and isinstance(module, PreTrainedModel):
         request.warming_up = warm_up.start(request.device, module.config)
-        with _lock:
-            conversions.build_table()
+        conversions.build_table()
 
 
 def _share(
@@ -187,8 +186,7 @@ def _share(
     key = _key(request, model, config, identity)
     labels = {_abi.CACHE_LABEL: "", _abi.SOURCE_LABEL: key, "model": ascii(source)[1:-1][-200:]}
     name = f"huggingface/{model.config.model_type}-{key}"
-    with _lock:
-        pool = open_shared(name, request.device, fill, True, labels=labels, ttl=request.ttl)
+    pool = open_shared(name, request.device, fill, True, labels=labels, ttl=request.ttl)
     with pool:
         tensors = pool.tensors()
     info = _install(model, tensors, config)
