@@ -21,7 +21,8 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from gpumemd import _log, _native, _shared, _torch
+from gpumemd import _log, _native, _torch
+from gpumemd._huggingface import conversions, warm_up
 from gpumemd._resume import collector
 from gpumemd.errors import Error, InvalidArgumentError
 from gpumemd.pool import CACHE_LABEL, SOURCE_LABEL, Pool, open_shared
@@ -42,10 +43,12 @@ class _Request:
     device: torch.device
     ttl: float | None
     is_served: bool = False
+    warming_up: list[threading.Thread] | None = None
 
 
 _request: contextvars.ContextVar[_Request | None] = contextvars.ContextVar("request", default=None)
-# Two threads would share one writer's lease, and both would load.
+# While transformers builds a model, it changes the default dtype and some functions for the whole
+# process. Two threads would also share one writer's lease, and both would load.
 _lock = threading.RLock()
 
 
@@ -85,15 +88,16 @@ def from_pretrained(
     if dtype == "auto" and options.get("torch_dtype") is not None:
         dtype = options.pop("torch_dtype")
     request = _Request(_parse_device(device), ttl)
-    with _lock:
-        _intercept()
     token = _request.set(request)
     try:
         placed = options | {"device_map": {"": request.device}}
-        with collector.paused():  # A full collection takes longer than all the rest.
+        with _lock, collector.paused():  # A full collection takes longer than all the rest.
+            _intercept()
             result = model_class.from_pretrained(name_or_path, dtype=dtype, **placed)
     finally:
         _request.reset(token)
+        for thread in request.warming_up or ():
+            thread.join()
     if not request.is_served:
         raise Error(
             f"{model_class.__name__} does not load its weights as PreTrainedModel does, so they "
@@ -141,6 +145,18 @@ def _intercept() -> None:
         return _share(request, stock, model, checkpoint_files, load_config), None
 
     PreTrainedModel._load_pretrained_model = staticmethod(step)  # type: ignore[method-assign, assignment, unused-ignore]
+    torch.nn.modules.module.register_module_module_registration_hook(_begin_model)
+
+
+def _begin_model(module: Any, _name: str, _part: Any) -> None:
+    """A model gets its first part as soon as its dtype and its kind of attention are settled.
+
+    That is the earliest time for the GPU's warm-up, which then runs beside all the rest.
+    """
+    request = _request.get()
+    if request is not None and request.warming_up is None and isinstance(module, PreTrainedModel):
+        request.warming_up = warm_up.start(request.device, module.config)
+        conversions.build_table()
 
 
 def _share(
@@ -170,8 +186,7 @@ def _share(
     key = _key(request, model, config, identity)
     labels = {CACHE_LABEL: "", SOURCE_LABEL: key, "model": ascii(source)[1:-1][-200:]}
     name = f"huggingface/{model.config.model_type}-{key}"
-    with _lock:
-        pool = open_shared(name, request.device, fill, True, labels=labels, ttl=request.ttl)
+    pool = open_shared(name, request.device, fill, True, labels=labels, ttl=request.ttl)
     with pool:
         tensors = pool.tensors()
     info = _install(model, tensors, config)
@@ -285,7 +300,7 @@ def _install(model: Any, tensors: dict[str, torch.Tensor], config: Any) -> Any:
         if key in module._buffers:
             value = value.clone()
         else:
-            value = _shared.parameter(value, value.is_floating_point())
+            value = torch.nn.Parameter(value, value.is_floating_point())
         value._is_hf_initialized = True  # type: ignore[attr-defined]
         setattr(module, key, value)
     # save_pretrained undoes these.
