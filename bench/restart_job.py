@@ -1,6 +1,7 @@
 """The script that restart.py launches and kills. It logs the end of each phase and each step."""
 
 import argparse
+import itertools
 import os
 import sys
 import time
@@ -15,7 +16,7 @@ class Log:
 
     def __init__(self, folder: Path) -> None:
         self._file = os.open(folder / "log", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-        self.write("noticing the death, and starting the script", STARTED)
+        self.write("the rendezvous, and starting the script", STARTED)
 
     def write(self, event: object, at: float | None = None) -> None:
         os.write(self._file, f"{os.getpid()} {at or time.monotonic()} {event}\n".encode())
@@ -50,8 +51,8 @@ def train_by_hand(args: argparse.Namespace, log: Log) -> None:
         wrapped = model
 
     run, step, checkpoint = None, 0, args.folder / "checkpoint.pt"
-    if not args.checkpoint_every:
-        run = gpumemd.resume("bench", wrapped, optimizer)
+    if not args.checkpoints:
+        run = gpumemd.resume(args.folder.name, wrapped, optimizer)
         step = run.step
     elif checkpoint.exists():
         saved = torch.load(checkpoint, mmap=True)
@@ -61,13 +62,32 @@ def train_by_hand(args: argparse.Namespace, log: Log) -> None:
     done("getting the state back")
 
     shape = (8, 1025) if args.size != "tiny" and args.device == "cuda" else (1, 33)
-    period = None
-    while True:
-        rows = torch.randint(VOCABULARY, shape, device=args.device)
+    batches = (torch.randint(VOCABULARY, shape, device=args.device) for _ in itertools.count())
+
+    def forward_and_backward(rows: torch.Tensor) -> torch.Tensor:
         with torch.autocast("cuda", torch.bfloat16, enabled=rows.is_cuda):
             logits = wrapped(rows[:, :-1]).flatten(0, 1)
             loss = torch.nn.functional.cross_entropy(logits, rows[:, 1:].flatten())
         loss.backward()
+        return loss
+
+    if args.profile:
+        data = torch.randint(VOCABULARY, (4096, shape[1]))
+        loader = torch.utils.data.DataLoader(data, shape[0], num_workers=4)
+        batches = (rows.to(args.device) for _ in itertools.count() for rows in loader)
+        rows = next(batches)
+        done("the first batch of a loader with 4 workers")
+        for phase in "a first eager pass, which loads kernels", "the same pass again":
+            forward_and_backward(rows)
+            done(phase)
+        for block in model.blocks:
+            block.compile()
+        forward_and_backward(rows)
+        optimizer.zero_grad()
+        done("a first compiled pass, from the cache on disk")
+
+    for rows in batches:
+        loss = forward_and_backward(rows)
         optimizer.step()
         optimizer.zero_grad()
         if run is not None:
@@ -75,13 +95,11 @@ def train_by_hand(args: argparse.Namespace, log: Log) -> None:
         loss.item()
         step += 1
         done(str(step))
-        if run is None:
-            # By the clock that all attempts share, so that the kills fall halfway between.
-            last, period = period, time.monotonic() // args.checkpoint_every
-            if last not in (None, period):
-                state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-                torch.save({**state, "step": step}, args.folder / "partial.pt")
-                os.rename(args.folder / "partial.pt", checkpoint)
+        if run is None and (args.folder / "save").exists():
+            (args.folder / "save").unlink()
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+            torch.save({**state, "step": step}, args.folder / "partial.pt")
+            os.rename(args.folder / "partial.pt", checkpoint)
 
 
 def train_with_transformers(args: argparse.Namespace, log: Log) -> None:
@@ -124,7 +142,7 @@ def train_with_transformers(args: argparse.Namespace, log: Log) -> None:
     )
     data = torch.utils.data.StackDataset(input_ids=rows, labels=rows)
     trainer = transformers.Trainer(model, settings, train_dataset=data, callbacks=[Steps()])
-    attach(trainer, "bench")
+    attach(trainer, args.folder.name)
     trainer.train()
 
 
@@ -135,7 +153,8 @@ def main() -> None:
     parser.add_argument("size")
     parser.add_argument("--ddp", action="store_true")
     parser.add_argument("--transformers", action="store_true")
-    parser.add_argument("--checkpoint-every", type=float, help="seconds; torch.save, and no resume")
+    parser.add_argument("--profile", action="store_true", help="add a loader and torch.compile")
+    parser.add_argument("--checkpoints", action="store_true", help="torch.save, and no resume")
     args = parser.parse_args()
     (train_with_transformers if args.transformers else train_by_hand)(args, Log(args.folder))
 
