@@ -3,6 +3,8 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
+# Without this, a node's launcher and all its ranks may get one core.
+#SBATCH --exclusive
 #SBATCH --requeue
 # Two minutes before the time limit, Slurm signals this shell and nothing else.
 #SBATCH --signal=B:TERM@120

@@ -45,6 +45,7 @@ def main():
     args = parser.parse_args()
     torch.set_num_threads(1)
     rank = int(os.environ["RANK"])
+    Path(f"restarts.{rank}").write_text(os.environ["TORCHELASTIC_RESTART_COUNT"])
     told = []
     if args.handler:
         signal.signal(signal.SIGTERM, lambda *_: told.append(True))

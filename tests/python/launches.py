@@ -35,7 +35,7 @@ def processes_with(text):
 class Launch:
     """A `with` block ends whatever is left of it."""
 
-    def __init__(self, folder, *arguments, command=COMMAND, **variables):
+    def __init__(self, folder, *arguments, command=COMMAND, stderr=None, **variables):
         self.folder = folder
         self._mark = uuid.uuid4().hex
         self._log = folder / f"{self._mark}.log"
@@ -46,7 +46,7 @@ class Launch:
                 env=os.environ | variables | {"TEST_LAUNCH": self._mark},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
-                stderr=log,
+                stderr=stderr or log,
             )
 
     def __enter__(self):

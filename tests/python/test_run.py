@@ -10,10 +10,11 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
-from launches import COMMAND, Launch, eventually
+from launches import COMMAND, Launch, eventually, processes_with
 from ranks import reserved_port
 from safetensors import safe_open
 
@@ -142,13 +143,65 @@ def test_three_deaths_at_one_step_end_the_job_and_keep_its_state(ranks, tmp_path
         launch.end(1)
     assert len(launch.lines("restart")) == 2
     (line,) = launch.lines("stopping")
-    assert "3 attempts have ended there" in line
+    assert "3 attempts ended there" in line
     assert "job.copies" in pools()
     if ranks == 1:  # Of several, one that is ended may not have heard of the last commit.
         assert "ArithmeticError: a bad batch at forward:12) at step 12" in line
         assert saved_step(tmp_path / "job.safetensors") == 12
     else:
         finish_elsewhere(tmp_path, ranks, other_node, saved_step(tmp_path / "job.safetensors"))
+
+
+@pytest.mark.slow
+def test_a_job_that_fails_in_its_first_step_leaves_no_snapshot(tmp_path):
+    wrong = "--fail=forward:0", "--snapshot=job.safetensors"
+    with Launch(tmp_path, "--max-deaths=1", JOB, *wrong) as launch:
+        launch.end(1)
+    assert not (tmp_path / "job.safetensors").exists()
+    assert not launch.lines("the state of")
+
+
+@pytest.mark.slow
+def test_time_for_which_the_job_is_suspended_is_no_hang(tmp_path):
+    with Launch(tmp_path, "--hang-timeout=4", JOB, "--pause=0.05") as launch:
+        launch.wait_for((tmp_path / "training").exists)
+        others = set(launch.processes()) - {launch.process.pid}
+        for process in launch.process.pid, *others:
+            os.kill(process, signal.SIGSTOP)
+        time.sleep(5)
+        for process in launch.process.pid, *others:
+            os.kill(process, signal.SIGCONT)
+            time.sleep(0.1)
+        launch.end(0)
+    assert not launch.lines("restart")
+
+
+@pytest.mark.slow
+def test_a_job_outlives_its_terminal_under_nohup(tmp_path):
+    """The ranks write to files, and nothing reads what the launcher says."""
+    theirs, ours = os.pipe()
+    os.close(theirs)
+    options = "--redirects=3", JOB, "--stop", "forward:10"
+    with Launch(tmp_path, *options, command=("nohup", *COMMAND), stderr=ours) as launch:
+        os.close(ours)
+        (rank,) = launch.stopped_at("forward:10", [0])
+        launch.process.send_signal(signal.SIGHUP)
+        os.kill(rank, signal.SIGKILL)
+        launch.wait_for((tmp_path / "bits.0").exists)
+        launch.end(launch.process.wait())
+    assert bits(tmp_path, 1) == unbroken(1)
+
+
+@pytest.mark.slow
+def test_a_launcher_that_fails_itself_saves_the_job(tmp_path):
+    options = "--log-dir=logs", JOB, "--snapshot=job.safetensors", "--stop", "forward:10"
+    with Launch(tmp_path, *options) as launch:
+        (rank,) = launch.stopped_at("forward:10", [0])
+        shutil.rmtree(tmp_path / "logs")
+        (tmp_path / "logs").touch()  # The next attempt's folder cannot be made.
+        os.kill(rank, signal.SIGKILL)
+        launch.end(1)
+    assert saved_step(tmp_path / "job.safetensors") == 10
 
 
 @pytest.mark.slow
@@ -211,7 +264,9 @@ def test_nothing_outlives_a_launcher_that_is_killed(how, spares, tmp_path):
         launch.stopped_at("forward:10", [0])
         launch.wait_for_spares(spares)
         assert list(temporary.glob("gpumemd-run-*"))
-        launch.process.kill()
+        for process in launch.processes():  # As `pkill -9 -f gpumemd.run` does.
+            if re.search(b"gpumemd.run", Path(f"/proc/{process}/cmdline").read_bytes()):
+                os.kill(process, signal.SIGKILL)
         launch.end(-signal.SIGKILL)
     assert not list(temporary.glob("gpumemd-run-*"))
     assert "job.copies" in pools()
@@ -255,6 +310,24 @@ def test_it_starts_a_daemon_and_another_after_that_one_has_died(tmp_path):
     assert len(launch.lines(f"started a daemon in {directory}")) == 2
     assert launch.lines("restart 1: .* went on from step 10")
     assert bits(tmp_path, 1) == unbroken(1)
+
+
+def test_it_waits_for_the_nodes_daemon_and_starts_none_in_its_place(daemon, tmp_path):
+    """As in a pod, the launcher reaches only the sockets for clients."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as directory:
+        for name in "fd.sock", "client.sock":
+            Path(directory, name).symlink_to(daemon / name)
+        with Launch(tmp_path, JOB, "--stop", "forward:10", GPUMEMD_DIR=directory) as launch:
+            (rank,) = launch.stopped_at("forward:10", [0])
+            status = subprocess.check_output(["gpumemctl", "status", "--json"])
+            os.kill(process := json.loads(status)["node"]["pid"], signal.SIGKILL)
+            eventually(lambda: process not in processes_with("PATH="))
+            os.kill(rank, signal.SIGKILL)
+            launch.wait_for(lambda: launch.lines("waiting for the node's daemon"))
+            subprocess.run(["gpumemctl", "up"], check=True)
+            launch.end(0)
+    assert launch.lines("restart 1: .* went on from step 10")
+    assert not launch.lines("started a daemon")
 
 
 @pytest.mark.parametrize(
@@ -328,6 +401,9 @@ def test_two_nodes_survive_a_kill_a_hang_and_a_preemption(
         assert processes[0] in launches[meeting is by_node_rank].processes()
         os.kill(processes[-1], signal.SIGKILL)
         launches[0].wait_for((tmp_path / "training").exists)
+        # A restart counts on every node, whichever has caused it.
+        counts = {(tmp_path / f"restarts.{rank}").read_text() for rank in ranks}
+        assert counts == {"2"}
         # Only one node is told. The other's ranks save with its own.
         launches[1].process.terminate()
         launches[1].end(128 + signal.SIGTERM)
@@ -338,7 +414,8 @@ def test_two_nodes_survive_a_kill_a_hang_and_a_preemption(
     assert f"rank {ranks[-1]} was killed by SIGKILL at step 3" in output
     assert output.count("in stuck_here") >= len(ranks)
     step = saved_step(tmp_path / "job.safetensors")
-    assert step > 5 and launches[1].lines(f"saved step {step} ")
+    assert step > 5 and all(launch.lines(f"saved step {step} ") for launch in launches)
+    assert "was not saved: on several nodes" not in output
     subprocess.run(["gpumemctl", "delete", "job"], check=True)
     finish_elsewhere(tmp_path, len(ranks), daemon, step)
 

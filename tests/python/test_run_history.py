@@ -46,3 +46,12 @@ def test_deaths_count_at_the_step_where_the_job_stood(play):
         play(1, steps)
         deaths.append(play.history.count_death())
     assert deaths == [1, 1, 2, 1, 3, 1]
+
+
+def test_a_side_job_that_has_finished_is_not_taken_for_the_main_one(tmp_path):
+    history = History()
+    history.begin(tmp_path)
+    Status(name=b"main", opened=1, last_commit=2).publish(str(tmp_path))
+    Status(name=b"probe", opened=3, last_commit=4, closed=5).publish(str(tmp_path))
+    history.refresh()
+    assert history.attempts[-1].last_open.name == b"main"

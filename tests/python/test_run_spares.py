@@ -385,6 +385,54 @@ def test_a_spare_that_dies_is_replaced_or_done_without(processes, tmp_path):
     assert rank.attempt() == ("1\n", "the spare has died")
 
 
+def test_a_spare_computes_the_hashes_that_the_rank_has_needed(processes, tmp_path):
+    cache = "import functools\n@functools.cache\ndef triton_key(): open('hashes', 'a').write('x')"
+    script = "from triton.runtime import cache\nseen = cache.triton_key()" + ENDING
+    files = {"__init__.py": "", "runtime/__init__.py": "", "runtime/cache.py": cache}
+    write(tmp_path / "site-packages/triton", files)
+    write(tmp_path, {"train.py": script})
+    rank = Rank(tmp_path, processes, ["train.py"])
+    rank.attempt()
+    rank.wait_for_spare()
+    assert (tmp_path / "hashes").read_text() == "xx"
+    assert rank.attempt()[1] == "warm"
+    assert (tmp_path / "hashes").read_text() == "xx"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("module", "function"), plan.HASHES.values())
+def test_the_real_libraries_keep_those_hashes(module, function):
+    compute = getattr(pytest.importorskip(module), function)
+    assert compute() is compute()
+
+
+ORPHANS = """
+import ctypes, os, sys
+from gpumemd._launcher.processes import Processes
+
+ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # It inherits orphans, as a container's first process does.
+processes = Processes("", is_python=False)
+rank = (
+    "import os, time\\nready, done = os.pipe()\\n"
+    "if child := os.fork(): os.read(ready, 1); print(child)\\n"
+    "else: slow_to_free = b'x' * (1 << 28); os.write(done, b'x'); time.sleep(600)"
+)
+with open("child", "w") as file:
+    process, _ = processes.start_rank(0, [sys.executable, "-c", rank], dict(os.environ), file, None)
+process.wait()
+child = f"/proc/{int(open('child').read())}"
+print(os.path.exists(child))
+processes.end_ranks()
+print(os.path.exists(child))
+processes.close()
+"""
+
+
+def test_an_attempt_is_over_only_when_the_ranks_children_have_gone(tmp_path):
+    printed = subprocess.check_output([sys.executable, "-c", ORPHANS], cwd=tmp_path, text=True)
+    assert printed.split() == ["True", "False"]
+
+
 @pytest.mark.gpu
 def test_a_library_that_takes_gpu_memory_is_not_preloaded(processes, tmp_path):
     library = (

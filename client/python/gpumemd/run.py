@@ -13,6 +13,7 @@ import sys
 from collections.abc import Sequence
 from unittest import mock
 
+from gpumemd._launcher import daemon
 from gpumemd._launcher.processes import Processes
 from gpumemd._launcher.supervisor import Limits, Supervisor, say, start_daemon
 from gpumemd.errors import Error
@@ -34,16 +35,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # A rank whose collective fails then ends without aborting NCCL, which would spoil its step.
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3")
     try:
-        start_daemon()
+        if not daemon.answers():
+            start_daemon()
     except Error as error:
         say(f"no daemon serves this user, and none could be started: {error}")
         return 1
     why_no_hook = _why_no_hook(args)
     why_cold = why_no_hook or ("--no-spares was given" if args.no_spares else "")
     processes = Processes(why_cold, is_python=not why_no_hook)
-    supervisor = Supervisor(
-        Limits(args.max_deaths, args.hang_timeout, args.start_timeout), processes
-    )
+    limits = Limits(args.max_deaths, args.hang_timeout, args.start_timeout, args.monitor_interval)
+    supervisor = Supervisor(limits, processes)
     try:
         status = _launch(args, supervisor)
         supervisor.end_attempt("the launch ended")
@@ -130,6 +131,10 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"--max-deaths is {args.max_deaths}; it must be 1 or more")
     if args.max_restarts < 0:
         parser.error(f"--max-restarts is {args.max_restarts}; it must be 0 or more")
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN and hasattr(args, "signals_to_handle"):
+        # Under nohup. torchrun would handle the signal all the same, and end at the logout.
+        names = args.signals_to_handle.split(",")
+        args.signals_to_handle = ",".join(name for name in names if name.strip() != "SIGHUP")
     is_file = not (args.module or args.no_python)
     if is_file and not os.path.exists(args.training_script):
         parser.error(f"there is no script {args.training_script!r}; for a module, add -m")

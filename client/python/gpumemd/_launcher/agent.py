@@ -144,7 +144,11 @@ class _Agent(LocalElasticAgent):
         supervisor = self._supervisor
         ranks = (worker.global_rank for worker in worker_group.workers)
         supervisor.begin_attempt(ranks, worker_group.group_world_size or 1)
-        processes: dict[int, Any] = super()._start_workers(worker_group)
+        # torchrun tells a rank only of the restarts that its own node has caused. One that is told
+        # of none may take the attempt for a new launch, and apply `fresh` again.
+        as_if_own = worker_group.spec.max_restarts - supervisor.restarts
+        with mock.patch.object(self, "_remaining_restarts", as_if_own):
+            processes: dict[int, Any] = super()._start_workers(worker_group)
         if not isinstance(worker_group.spec.entrypoint, str):
             supervisor.attempt.why_cold = supervisor.processes.why_cold
             for process in processes.values():
@@ -190,18 +194,20 @@ class _Agent(LocalElasticAgent):
         except SignalException as stop:
             self._supervisor.is_ending = True
             if stop.sigval not in _INTERRUPTS:
-                _ignore_further_signals()
-                self._yield_to(stop.sigval)
+                self._save_and_stop(stop.sigval)
+            raise
+        except Exception:
+            self._save_and_stop(signal.SIGTERM)
             raise
         if result.is_failed():
-            _ignore_further_signals()
-            self._supervisor.processes.end_spares()
-            self._supervisor.save_from_daemon()
+            self._save_and_stop(signal.SIGTERM)
         return result
 
-    def _yield_to(self, number: signal.Signals) -> None:
-        """Saves the job, and passes the signal on. A script's own handler gets torchrun's time."""
+    def _save_and_stop(self, number: signal.Signals) -> None:
+        """Saves the job, and signals the ranks. A script's own handler gets torchrun's time."""
+        _ignore_further_signals()
         supervisor = self._supervisor
+        supervisor.is_ending = True
         supervisor.processes.end_spares()
         ranks = [] if self._pcontext is None else list(self._pcontext.pids().values())
         supervisor.ask_ranks_to_save(lambda: all(map(_is_running, ranks)))
@@ -216,7 +222,7 @@ class _Agent(LocalElasticAgent):
         if stopper.is_alive():  # The grace may end before they do.
             supervisor.save_from_daemon()
             stopper.join()
-        supervisor.end_attempt(f"the launcher got {number.name}")
+        supervisor.end_attempt("the launch ended")
         supervisor.save_from_daemon()
 
 

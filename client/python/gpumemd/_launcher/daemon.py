@@ -13,15 +13,29 @@ from gpumemd.errors import Error
 from gpumemd.pool import open_pool
 
 
-def start_if_missing() -> str | None:
-    """Returns the directory of the daemon that it has started, or None if one was running."""
+def answers() -> bool:
     try:
         _native.connect().release()
     except Error as error:
         if error.code != "UNAVAILABLE":
             raise
-        return str(_control("up")["directory"])
-    return None
+        return False
+    return True
+
+
+def start(directory: str | None = None) -> str:
+    """Returns its directory, which by default is the one that `gpumemctl up` chooses."""
+    return str(_control("up", *([f"--dir={directory}"] if directory else []))["directory"])
+
+
+def own_directory() -> str | None:
+    """The running daemon's directory, unless restarting it is for systemd or another user to do."""
+    try:
+        node = _control("status")["node"]
+        is_own = os.stat(node["directory"]).st_uid == os.geteuid()
+    except (Error, OSError):
+        return None
+    return str(node["directory"]) if is_own and node["descriptorStore"] != "systemd" else None
 
 
 def has_lost(job: str, rank: int) -> bool:
@@ -60,7 +74,9 @@ def _control(command: str, *arguments: str) -> Any:
 def _gpumemctl() -> list[str]:
     """The wheel's, or else the one that was built with the library, or else the one on PATH."""
     if (Path(__file__).parents[1] / "bin/gpumemctl").exists():
-        return [sys.executable, "-c", "from gpumemd._programs import gpumemctl; gpumemctl()"]
+        # With the launcher's search path, since -c would put the working directory first.
+        code = f"import sys; sys.path[:] = {sys.path!a}; from gpumemd._programs import gpumemctl"
+        return [sys.executable, "-c", f"{code}; gpumemctl()"]
     library = Path(_native.library._name)
     beside = [str(library.parent.parent / "bin")] if library.is_absolute() else []
     program = shutil.which("gpumemctl", path=os.pathsep.join([*beside, *os.get_exec_path()]))

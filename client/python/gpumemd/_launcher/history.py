@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 import time
 from pathlib import Path
 
@@ -52,6 +53,11 @@ class Attempt:
     def job(self) -> Status | None:
         """The job that was at work last."""
         return max(self.jobs.values(), key=lambda r: r.last_commit or r.opened, default=None)
+
+    @property
+    def last_open(self) -> Status | None:
+        """A job that was never closed, or else the one that was closed last."""
+        return max(self.jobs.values(), key=lambda record: record.closed or math.inf, default=None)
 
     def silence(self) -> float:
         """The seconds since any rank's last sign of progress."""

@@ -74,6 +74,8 @@ class Learner:
             self._stop_writes()
             if random.seed == self._note_seed:
                 random.seed = self._seed
+            for name in filter(_has_hashed, plan.HASHES):
+                self._add_step(name)
             self._make_plan().save(self._path)
 
     def _make_plan(self) -> Plan:
@@ -84,7 +86,7 @@ class Learner:
         kept = {
             index: step
             for index, step in enumerate(self._steps)
-            if step.module == plan.START_CUDA
+            if step.module in (plan.START_CUDA, *plan.HASHES)
             or (
                 origins.get(step.module)
                 and step.module not in own
@@ -147,3 +149,11 @@ class Learner:
                         holders.setdefault(key, set()).add(self._step_of.get(name, -1))
         shared = ((sorted(steps)[1], key[1]) for key, steps in holders.items() if len(steps) > 1)
         return min(shared, default=None)
+
+
+def _has_hashed(step: str) -> bool:
+    module, name = plan.HASHES[step]
+    function = getattr(sys.modules.get(module), name, None)
+    if hasattr(function, "cache_info"):
+        return bool(function.cache_info().currsize)
+    return function is not None and "torch._inductor.compile_fx" in sys.modules

@@ -15,6 +15,12 @@ FOLDER = "GPUMEMD_RUN_FOLDER"
 ORDERS = "GPUMEMD_RUN_ORDERS"
 # A step that starts the driver. That makes no context, and so takes none of a GPU's memory.
 START_CUDA = "CUDA's driver"
+# Steps that call a function, by its module and name. Each hashes its library's files and keeps the
+# result, which takes most of a compilation that finds its code in the cache on disk.
+HASHES = {
+    "PyTorch's hash": ("torch._inductor.codecache", "torch_key"),
+    "Triton's hash": ("triton.runtime.cache", "triton_key"),
+}
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -13,14 +14,16 @@ from typing import IO, Any, NamedTuple
 from gpumemd._launcher import plan, spare
 
 # Reads lists of process groups until the launcher has gone, however that came about. It then ends
-# those of the last list, and removes the launch's folder.
+# those of the last list, and removes the launch's folder. The folder's name is not on its command
+# line, where `pkill -f gpumemd-run` would find it.
 _JANITOR = """
 trap '' HUP INT QUIT TERM USR1 USR2
 while read -r line; do groups=$line; done
 for group in $groups; do kill -s KILL -- "-$group" "$group"; done
-rm -rf "$1" || { sleep 1; rm -rf "$1"; }
+rm -rf "$FOLDER" || { sleep 1; rm -rf "$FOLDER"; }
 """
 _SPARES_FOR_AN_ATTEMPT = 3
+_SECONDS_TO_DIE = 30.0
 
 
 class _Command(NamedTuple):
@@ -42,7 +45,8 @@ class Processes:
         self.folder = Path(tempfile.mkdtemp(prefix="gpumemd-run-"))
         self.why_cold, self._is_python = why_cold, is_python
         self._janitor = subprocess.Popen(
-            ["/bin/sh", "-c", _JANITOR, "gpumemd-janitor", self.folder],
+            ["/bin/sh", "-c", _JANITOR, "gpumemd-janitor"],
+            env=os.environ | {"FOLDER": str(self.folder)},
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -155,7 +159,11 @@ class Processes:
             _kill_group(process)
 
     def end_ranks(self) -> None:
+        """Waits for their children too: a forked one holds the rank's GPU memory until it ends."""
         self.kill_ranks()
+        deadline = time.monotonic() + _SECONDS_TO_DIE
+        while _are_dying(self._ranks) and time.monotonic() < deadline:
+            time.sleep(0.005)
         self._ranks.clear()
         self._tell_janitor()
 
@@ -178,6 +186,26 @@ def _exists(process: int) -> bool:
     except OSError:
         return False
     return True
+
+
+def _are_dying(groups: set[int]) -> bool:
+    """Whether a process of those killed groups has yet to end.
+
+    It reaps the ranks' orphans, which are the launcher's children if it is a container's first
+    process.
+    """
+    groups = {group for group in groups if _exists(-group)}
+    is_any_left = False
+    for folder in Path("/proc").glob("[0-9]*") if groups else ():
+        with contextlib.suppress(OSError):
+            if os.getpgid(process := int(folder.name)) in groups:
+                fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+                state, threads = fields[0], int(fields[17])
+                if state != b"Z" or threads > 1:
+                    is_any_left = True
+                elif process not in groups:  # torchrun reaps the ranks themselves.
+                    os.waitpid(process, os.WNOHANG)
+    return is_any_left
 
 
 def _kill_group(leader: int) -> None:

@@ -72,8 +72,10 @@ class _Reporter:
         if not record.first_commit:
             record.first_commit = record.last_commit
             if (observer := _observer()) is not None:
-                with contextlib.suppress(OSError):  # The launcher will say that it has no plan.
+                try:
                     observer.note_commit()
+                except Exception as error:  # It looks into every module, whatever that may hold.
+                    _log.warning(f"this rank will get no spare, and restart cold: {error!r}")
         if self._has_snapshot and (record.step >= self._next_poll or record.saving == status.ASKED):
             # That module imports this one, and is loaded since a run is open.
             runs = sys.modules["gpumemd._resume.run"]._open_runs

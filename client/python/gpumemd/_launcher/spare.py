@@ -124,7 +124,10 @@ class Spare:
         cpus = os.sched_getaffinity(0)
         try:
             os.sched_setaffinity(0, step.cpus)
-            if step.module != plan.START_CUDA:
+            if step.module in plan.HASHES:
+                module, function = plan.HASHES[step.module]
+                getattr(importlib.import_module(module), function)()
+            elif step.module != plan.START_CUDA:
                 importlib.import_module(step.module)
             elif code := ctypes.CDLL("libcuda.so.1").cuInit(0):
                 return f"cuInit has failed with code {code}"
@@ -219,7 +222,8 @@ class Spare:
     def _start_cold(self, reason: str) -> NoReturn:
         """To a script that has already begun, this is one more kill and restart."""
         self._report(f"cold, since {reason}")
-        os.unlink(self._orders.plan)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._orders.plan)
         stacks.forget(self._environment[plan.FOLDER])
         self._execute(None)
 

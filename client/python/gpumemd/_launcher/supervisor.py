@@ -1,8 +1,8 @@
 """Decides what a launch does about deaths, hangs and signals. It knows nothing of PyTorch."""
 
+import contextlib
 import os
 import shutil
-import sys
 import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -16,16 +16,20 @@ from gpumemd.errors import Error
 # How long live ranks get to reach a commit at which they save the job. On one node the daemon's
 # copy serves if they do not. On several there is no other way, so they get most of a usual grace.
 _SECONDS_TO_BEGIN_SAVING = {"one node": 3.0, "several": 20.0}
+_SECONDS_TO_AWAIT_DAEMON = 120.0
 
 
 def say(message: str) -> None:
-    print(f"gpumemd-run: {message}\n", end="", file=sys.stderr, flush=True)
+    """The job goes on if nobody reads it, as when the terminal or `tee` has gone."""
+    with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stream:
+        stream.write(os.fsencode(f"gpumemd-run: {message}\n"))
 
 
 class Limits(NamedTuple):
     max_deaths: int
     hang_timeout: float | None
     start_timeout: float
+    monitor_interval: float
 
 
 class Supervisor:
@@ -39,6 +43,9 @@ class Supervisor:
         self._is_alone = True
         # The step that this launcher has brought each job's snapshot to.
         self._saved: dict[str, int] = {}
+        self._daemon_directory = daemon.own_directory()
+        # When `watch` last looked for a hang, and since when it has done so without a long pause.
+        self._watched = self._watching_since = time.monotonic()
 
     @property
     def attempt(self) -> Attempt:
@@ -49,13 +56,32 @@ class Supervisor:
         if attempts := self._history.attempts:
             shutil.rmtree(self.attempt.folder, ignore_errors=True)
             try:
-                start_daemon()
+                self._bring_daemon_back()
             except Error as error:  # It may be back by the time that the ranks need it.
-                say(f"no daemon answers, and none could be started: {error}")
+                say(f"restarting without a daemon: {error}")
         folder = self.processes.folder / f"attempt.{len(attempts)}"
         folder.mkdir(parents=True)
         os.environ[plan.FOLDER] = str(folder)
         self._history.begin(folder)
+        self._watched = time.monotonic()
+
+    @property
+    def restarts(self) -> int:
+        return len(self._history.attempts) - 1
+
+    def _bring_daemon_back(self) -> None:
+        """A new daemon in place of the node's would hide that one, and the job's state with it."""
+        if daemon.answers():
+            return
+        if self._daemon_directory is not None:
+            start_daemon(self._daemon_directory)
+            return
+        say("waiting for the node's daemon, which does not answer")
+        deadline = time.monotonic() + _SECONDS_TO_AWAIT_DAEMON
+        while not daemon.answers():
+            if time.monotonic() > deadline:
+                raise Error(f"the node's daemon has been away for {_SECONDS_TO_AWAIT_DAEMON:.0f} s")
+            time.sleep(0.1)
 
     def watch(self) -> None:
         """Call it often while the ranks run."""
@@ -65,9 +91,17 @@ class Supervisor:
         if any(record.first_commit for record in self.attempt.records):
             self.processes.keep_spares()
         if self._limits.hang_timeout is not None and not self.attempt.cause:
-            seconds = self.attempt.silence()
-            if seconds > self._limits.hang_timeout + self._allowance():
-                self._end_hang(seconds)
+            self._look_for_hang(self._limits.hang_timeout)
+
+    def _look_for_hang(self, timeout: float) -> None:
+        """A scheduler that suspends the job stops the launcher too, and that time is no hang."""
+        now = time.monotonic()
+        if now - self._watched > self._limits.monitor_interval + timeout / 2:
+            self._watching_since = now
+        self._watched = now
+        seconds = self.attempt.silence()
+        if min(seconds, now - self._watching_since) > timeout + self._allowance():
+            self._end_hang(seconds)
 
     def _allowance(self) -> float:
         """A first step is slow: it loads kernels, compiles, and has the loader catch up."""
@@ -102,11 +136,11 @@ class Supervisor:
 
     def may_restart(self, restarts_left: int) -> bool:
         """Call it after a failed attempt. If the job is to end, it says why."""
-        deaths, job = self._history.count_death(), self.attempt.job
+        deaths, job = self._history.count_death(), self.attempt.last_open
         if job is not None and job.closed and daemon.has_lost(job.name.decode(), job.rank):
             reason = "the job had finished, and a restart would begin it again"
         elif deaths >= self._limits.max_deaths:
-            reason = f"{count(deaths, 'attempt')} have ended there (--max-deaths)"
+            reason = f"{count(deaths, 'attempt')} ended there (--max-deaths)"
         elif restarts_left <= 0:
             reason = "no restarts are left (--max-restarts)"
         else:
@@ -142,15 +176,18 @@ class Supervisor:
         if self._history.attempts:
             self._history.refresh()
         for name, job in self._history.jobs.items():
-            if not job.snapshot or self._saved.get(name) == job.step:
+            # A job at step 0 has nothing to lose, and its file would bind the mended script.
+            if not job.snapshot or job.step in (0, self._saved.get(name)):
                 continue
             if not self._is_alone:
-                if name not in self._saved and not daemon.has_lost(name, job.rank):
+                if job.saved_step >= 0:  # Another node's launcher has asked for it.
+                    self._note_saved(name, job, job.saved_step)
+                elif name not in self._saved and not daemon.has_lost(name, job.rank):
                     say(f"{name!r} was not saved: on several nodes, that takes live ranks")
                     self._saved[name] = job.step
                 continue
             try:
-                start_daemon()
+                self._bring_daemon_back()
                 if not daemon.has_lost(name, job.rank):
                     self._note_saved(
                         name, job, daemon.write_snapshot(name, os.fsdecode(job.snapshot))
@@ -165,11 +202,10 @@ class Supervisor:
 
     def report_end(self, has_failed: bool) -> None:
         for name, job in self._history.jobs.items() if has_failed else ():
-            if not daemon.has_lost(name, job.rank):
+            if job.step and not daemon.has_lost(name, job.rank):
                 say(f"the state of {name!r} stays with the daemon; start the job again to go on")
         say(self._history.summary())
 
 
-def start_daemon() -> None:
-    if (directory := daemon.start_if_missing()) is not None:
-        say(f"started a daemon in {directory}; it keeps jobs until `gpumemctl down`")
+def start_daemon(directory: str | None = None) -> None:
+    say(f"started a daemon in {daemon.start(directory)}; it keeps jobs until `gpumemctl down`")
