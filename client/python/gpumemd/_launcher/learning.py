@@ -154,6 +154,6 @@ class Learner:
 def _has_hashed(step: str) -> bool:
     module, name = plan.HASHES[step]
     function = getattr(sys.modules.get(module), name, None)
-    if hasattr(function, "cache_info"):
-        return bool(function.cache_info().currsize)
+    if (cache_info := getattr(function, "cache_info", None)) is not None:
+        return bool(cache_info().currsize)
     return function is not None and "torch._inductor.compile_fx" in sys.modules
