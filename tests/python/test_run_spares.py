@@ -215,6 +215,17 @@ CASES = [
         {"lib": "import logging\nlogging.basicConfig(level=30)"},
     ),
     case(
+        "the library logs to a stream that the script has replaced",
+        "warm, but lib is not preloaded, since it keeps sys.stderr",
+        "import io, sys\nsys.stderr = io.StringIO()\nimport other, lib\n"
+        "lib.log.error('hello')\nseen = sys.stderr.getvalue()",
+        {
+            "other": "",
+            "lib": "import logging\nlog = logging.getLogger('lib')\n"
+            "log.addHandler(logging.StreamHandler())",
+        },
+    ),
+    case(
         "the library imports the script's plugin",
         "warm, but lib is not preloaded, since it imports .*plugin.py, which is the script's own",
         *(USES_LIB, {"lib": "from plugin import VALUE"}, {"plugin.py": "VALUE = 1"}),

@@ -42,7 +42,8 @@ class Learner:
     def _add_step(self, name: str) -> None:
         path = [entry for entry in sys.path if isinstance(entry, str)]
         cpus = sorted(os.sched_getaffinity(0))
-        self._steps.append(Step(name, dict(self._changes), path, cpus, self._is_seeded))
+        streams = plan.replaced_streams()
+        self._steps.append(Step(name, dict(self._changes), path, cpus, self._is_seeded, streams))
 
     def _note_cuda(self) -> None:
         if self._awaits_cuda and plan.started_cuda():

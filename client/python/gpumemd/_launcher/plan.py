@@ -53,6 +53,7 @@ class Step(NamedTuple):
     path: list[str]
     cpus: list[int]  # Its affinity, by which libraries size their pools of threads.
     is_seeded: bool  # Whether the script had seeded Python's generator.
+    streams: list[str]  # What `replaced_streams` gave.
 
 
 class Plan(NamedTuple):
@@ -99,6 +100,13 @@ def change_environment(changes: Changes) -> None:
 
 def difference(old: dict[str, str], new: dict[str, str]) -> Changes:
     return {name: new.get(name) for name in old.keys() | new if old.get(name) != new.get(name)}
+
+
+def replaced_streams() -> list[str]:
+    """Which of `sys.stdout` and `sys.stderr` are no longer Python's own."""
+    return [
+        name for name in ("stdout", "stderr") if vars(sys)[name] is not vars(sys)[f"__{name}__"]
+    ]
 
 
 def origin(module: Any) -> str:

@@ -119,6 +119,8 @@ class Spare:
     def _make(self, step: Step) -> str:
         """Returns why the step must be left to the script, or ""."""
         known, state = set(sys.modules), _shared_state(step)
+        streams = sorted(set(step.streams) - set(plan.replaced_streams()))
+        holders = _count_holders(streams)
         old = _peek(step.environment)
         plan.change_environment(step.environment)
         cpus = os.sched_getaffinity(0)
@@ -142,6 +144,8 @@ class Spare:
             return f"it reads {read[0]}, which differs at each attempt"
         if _has_cuda_context():
             return "it takes GPU memory"
+        if kept := [name for name, now in _count_holders(streams).items() if now > holders[name]]:
+            return f"it keeps sys.{kept[0]}, which the script replaces before that import"
         after = _shared_state(step)
         if changed := [name for name in state if state[name] != after.get(name)]:
             return f"it changes {changed[0]}"
@@ -268,6 +272,11 @@ def _shared_state(step: Step) -> dict[str, Any]:
     if logging := sys.modules.get("logging"):
         state["the root logger"] = logging.root.level, list(logging.root.handlers)
     return state
+
+
+def _count_holders(streams: list[str]) -> dict[str, int]:
+    """A log handler is the usual one."""
+    return {name: sys.getrefcount(vars(sys)[f"__{name}__"]) for name in streams}
 
 
 def _has_cuda_context() -> bool:
