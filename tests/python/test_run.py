@@ -161,6 +161,48 @@ def test_a_job_that_fails_in_its_first_step_leaves_no_snapshot(tmp_path):
     assert not launch.lines("the state of")
 
 
+FOLDS = """
+import os, sys, time, torch, gpumemd
+how, attempt = sys.argv[1], int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+for name in "first", "second":
+    if how == "skips" and os.path.exists(name):
+        continue
+    snapshot = f"{name}.safetensors" if how == "snapshot" else None
+    run = gpumemd.resume(name, torch.nn.Linear(2, 2), None, snapshot=snapshot)
+    while run.step < 50:
+        if how == "flaky" and run.step == 10 * (attempt + 1) < 40:
+            raise OSError("a read has failed")
+        run.commit()
+        time.sleep(0.01)
+        if how == "evaluates" and run.step % 10 == 0:
+            raise KeyError("accuracy")
+        if (name, run.step, attempt) == ("second", 18, 0):
+            os.kill(os.getpid(), 9)
+    run.finish()
+    open(name, "a").write("done ")
+"""
+
+
+@pytest.mark.parametrize(
+    ("how", "status", "line"),
+    [
+        slow("evaluates", 1, r"stopping: .*KeyError at .*folds.py:\d+\) at step 30, .* 3 attempts"),
+        slow("flaky", 0, "restart 3: rank 0 exited with status 1 at step 30"),
+        slow("plain", 1, "stopping: the restart began 'first' again"),
+        slow("skips", 0, "restart 1: .* at step 18; went on from step 18"),
+        slow("snapshot", 0, "restart 1: .* at step 18; went on from step 18"),
+    ],
+)
+def test_restarts_neither_hide_a_bug_nor_repeat_a_finished_job(how, status, line, tmp_path):
+    (tmp_path / "folds.py").write_text(FOLDS)
+    with Launch(tmp_path, "folds.py", how) as launch:
+        launch.end(status)
+    assert launch.lines(line), launch.output()
+    if how == "plain":
+        assert (tmp_path / "first").read_text() == "done "
+        assert "second.copies" in pools()
+
+
 @pytest.mark.slow
 def test_time_for_which_the_job_is_suspended_is_no_hang(tmp_path):
     with Launch(tmp_path, "--hang-timeout=4", JOB, "--pause=0.05") as launch:

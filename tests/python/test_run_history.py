@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from gpumemd._launcher import skipped_code
 from gpumemd._launcher.history import History
 from gpumemd._launcher.status import Status
 
@@ -55,3 +56,35 @@ def test_a_side_job_that_has_finished_is_not_taken_for_the_main_one(tmp_path):
     Status(name=b"probe", opened=3, last_commit=4, closed=5).publish(str(tmp_path))
     history.refresh()
     assert history.attempts[-1].last_open.name == b"main"
+
+
+@pytest.mark.parametrize("handler", ["none", "raises it again", "raises another"])
+@pytest.mark.parametrize("where", ["step", "after the commit", "after the epoch"])
+def test_only_an_exception_after_the_commit_counts_as_skipped(where, handler):
+    at_commit = {}
+
+    def reach(place):
+        if place == where and at_commit:
+            raise KeyError(place)
+
+    def epoch():
+        for _ in range(2):
+            reach("step")
+            at_commit.update(skipped_code.current_lines())
+            reach("after the commit")
+
+    def train():
+        try:
+            epoch()
+            reach("after the epoch")
+        except KeyError as error:
+            if handler == "raises it again":
+                raise error
+            if handler == "raises another":
+                raise ValueError from error
+            raise
+
+    with pytest.raises((KeyError, ValueError)) as caught:
+        train()
+    place = skipped_code.describe(caught.value, at_commit)
+    assert place is None if where == "step" else place.startswith(f"KeyError at {__file__}:")

@@ -84,8 +84,10 @@ def test_a_warm_start_is_like_a_cold_one(how, daemon, tmp_path):
         "a b",
         "--max",
         PYTHONPATH=path,
+        PYTHONUNBUFFERED="",
     ) as launch:
         launch.wait_for((tmp_path / "facts.0").exists)
+        launch.wait_for(lambda: "[default0]:out of attempt 0" in launch.output())
         launch.wait_for_spares(1)
         (spare,) = launch.spares()
         cold = json.loads((tmp_path / "facts.0").read_text())

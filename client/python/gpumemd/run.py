@@ -6,6 +6,7 @@ Also `python -m gpumemd.run`. docs/launcher.md describes it.
 import argparse
 import contextlib
 import importlib.util
+import io
 import math
 import os
 import signal
@@ -30,6 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say("it needs PyTorch; install that with `pip install torch`")
         return 1
     args = _parse(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # --tee writes the ranks' lines there.
+        sys.stdout.reconfigure(line_buffering=True)
     # Each attempt gets a new store, since the old one has the dead ranks' addresses.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     # A rank whose collective fails then ends without aborting NCCL, which would spoil its step.

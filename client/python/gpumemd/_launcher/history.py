@@ -59,6 +59,12 @@ class Attempt:
         """A job that was never closed, or else the one that was closed last."""
         return max(self.jobs.values(), key=lambda record: record.closed or math.inf, default=None)
 
+    @property
+    def skipped(self) -> str:
+        """The first exception that has ended a rank in code that a restart skips, or ""."""
+        paths = sorted(self.folder.glob("*.skipped"), key=lambda path: path.stat().st_mtime_ns)
+        return paths[0].read_text() if paths else ""
+
     def silence(self) -> float:
         """The seconds since any rank's last sign of progress."""
         records = self.records
@@ -118,10 +124,10 @@ class History:
             return None
         (last, place), self._untold = self._untold, None
         parts = [f"restart {len(self.attempts) - 1}: {last.cause} {_where(place)}"]
-        if job is not None:
-            lost = job.steps_lost
-            if place is not None and place[0] == job.name.decode():
-                lost = max(lost, place[1] - job.first_step)
+        if job is not None and place is not None and place[0] != job.name.decode():
+            parts.append(f"went on with {job.name.decode()!r} from step {job.first_step}")
+        elif job is not None:
+            lost = max(job.steps_lost, place[1] - job.first_step if place else 0)
             parts.append(f"went on from step {job.first_step}, {count(lost, 'step')} lost")
         if job is not None and job.first_commit:
             parts.append(f"the next step was done after {job.first_commit - last.ended:.1f} s")

@@ -3,6 +3,7 @@
 Under any other launcher, these functions do nothing.
 """
 
+import atexit
 import contextlib
 import os
 import sys
@@ -10,7 +11,7 @@ import time
 from typing import Any
 
 from gpumemd import _log
-from gpumemd._launcher import plan, stacks, status
+from gpumemd._launcher import plan, skipped_code, stacks, status
 from gpumemd._launcher.status import Status
 from gpumemd._resume.agreement import gather
 from gpumemd.errors import Error
@@ -19,6 +20,7 @@ from gpumemd.errors import Error
 SECONDS_BETWEEN_POLLS = 1.0
 
 _reporters: dict[str, "_Reporter"] = {}
+_at_last_commit: skipped_code.Lines = {}
 
 
 def note_resume() -> None:
@@ -44,13 +46,23 @@ def note_open(name: str, snapshot: bytes | None, rank: int, step: int, steps_los
 
 def note_commit(name: str) -> None:
     """Collective."""
+    global _at_last_commit  # noqa: PLW0603
     if (reporter := _reporters.get(name)) is not None:
+        _at_last_commit = skipped_code.current_lines()
         reporter.note_commit(name)
 
 
 def note_close(name: str) -> None:
     if (reporter := _reporters.pop(name, None)) is not None:
         reporter.record.closed = time.monotonic()
+
+
+@atexit.register
+def _note_skipped_code() -> None:
+    error, folder = getattr(sys, "last_value", None), os.environ.get(plan.FOLDER)
+    if error is not None and folder and (place := skipped_code.describe(error, _at_last_commit)):
+        with contextlib.suppress(OSError):
+            plan.write_file(os.path.join(folder, f"{os.getpid()}.skipped"), place)
 
 
 def _observer() -> Any:

@@ -1,5 +1,6 @@
 """Decides what a launch does about deaths, hangs and signals. It knows nothing of PyTorch."""
 
+import collections
 import contextlib
 import os
 import shutil
@@ -43,6 +44,10 @@ class Supervisor:
         self._is_alone = True
         # The step that this launcher has brought each job's snapshot to.
         self._saved: dict[str, int] = {}
+        # The jobs that earlier attempts have finished, and whether this one has begun one again.
+        self._finished: set[str] = set()
+        self._has_begun_again = False
+        self._skipped: collections.Counter[str] = collections.Counter()
         self._daemon_directory = daemon.own_directory()
         # When `watch` last looked for a hang, and since when it has done so without a long pause.
         self._watched = self._watching_since = time.monotonic()
@@ -54,6 +59,9 @@ class Supervisor:
     def begin_attempt(self, ranks: Iterable[int], nodes: int) -> None:
         self._ranks, self._is_alone = list(ranks), nodes == 1
         if attempts := self._history.attempts:
+            last = self.attempt.last_open
+            earlier = {name: job for name, job in self.attempt.jobs.items() if job is not last}
+            self._finished |= {name for name, job in earlier.items() if _has_finished(job)}
             shutil.rmtree(self.attempt.folder, ignore_errors=True)
             try:
                 self._bring_daemon_back()
@@ -87,11 +95,21 @@ class Supervisor:
         """Call it often while the ranks run."""
         self._follow()
         self.processes.forget_ended_ranks()
+        if self._finished and not self.attempt.cause:
+            self._look_for_finished_job()
         # Until then, a spare's imports would take cores from the ranks' own start.
         if any(record.first_commit for record in self.attempt.records):
             self.processes.keep_spares()
         if self._limits.hang_timeout is not None and not self.attempt.cause:
             self._look_for_hang(self._limits.hang_timeout)
+
+    def _look_for_finished_job(self) -> None:
+        """A script of several jobs may skip those that are done, or find them in snapshots."""
+        for name, job in self.attempt.jobs.items():
+            if name in self._finished and job.first_step == 0:
+                self._has_begun_again = True
+                self.attempt.cause = f"the restart began {name!r} again"
+                self.processes.kill_ranks()
 
     def _look_for_hang(self, timeout: float) -> None:
         """A scheduler that suspends the job stops the launcher too, and that time is no hang."""
@@ -137,8 +155,20 @@ class Supervisor:
     def may_restart(self, restarts_left: int) -> bool:
         """Call it after a failed attempt. If the job is to end, it says why."""
         deaths, job = self._history.count_death(), self.attempt.last_open
-        if job is not None and job.closed and daemon.has_lost(job.name.decode(), job.rank):
+        if skipped := self.attempt.skipped:
+            self._skipped[skipped] += 1
+            self.attempt.cause += f" after its commit ({skipped})"
+        if self._has_begun_again:
+            say(
+                f"stopping: {self.attempt.cause}, which had finished; have the script skip the "
+                "jobs that are done, or give each a snapshot, and launch it again"
+            )
+            return False
+        if job is not None and _has_finished(job):
             reason = "the job had finished, and a restart would begin it again"
+        elif self._skipped[skipped] >= self._limits.max_deaths > deaths:
+            times = count(self._skipped[skipped], "attempt")
+            reason = f"that has ended {times}, while each restart skips that code (--max-deaths)"
         elif deaths >= self._limits.max_deaths:
             reason = f"{count(deaths, 'attempt')} ended there (--max-deaths)"
         elif restarts_left <= 0:
@@ -205,6 +235,10 @@ class Supervisor:
             if job.step and not daemon.has_lost(name, job.rank):
                 say(f"the state of {name!r} stays with the daemon; start the job again to go on")
         say(self._history.summary())
+
+
+def _has_finished(job: Status) -> bool:
+    return bool(job.closed) and daemon.has_lost(job.name.decode(), job.rank)
 
 
 def start_daemon(directory: str | None = None) -> None:
