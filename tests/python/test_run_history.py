@@ -88,3 +88,20 @@ def test_only_an_exception_after_the_commit_counts_as_skipped(where, handler):
         train()
     place = skipped_code.describe(caught.value, at_commit)
     assert place is None if where == "step" else place.startswith(f"KeyError at {__file__}:")
+
+
+def test_the_body_of_a_loop_whose_generator_commits_is_not_skipped():
+    at_commit = {}
+
+    def batches():
+        yield 1
+        at_commit.update(skipped_code.current_lines())
+        yield 0
+
+    def train():
+        for batch in batches():
+            print(1 / batch)
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        train()
+    assert skipped_code.describe(caught.value, at_commit) is None

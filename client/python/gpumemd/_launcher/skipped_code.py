@@ -4,6 +4,7 @@ A successor goes on after the last commit. So it repeats a step that has failed,
 loop does between its commit and the next step, such as an evaluation.
 """
 
+import inspect
 import sys
 import traceback
 from types import FrameType
@@ -13,7 +14,12 @@ Lines = dict[tuple[str, str, int], int]
 
 
 def current_lines() -> Lines:
-    return {_function(frame): line for frame, line in traceback.walk_stack(sys._getframe())}
+    """A loop whose generator commits does so after its whole body, whatever the line says."""
+    lines, is_iterating = {}, False
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        lines[_function(frame)] = sys.maxsize if is_iterating else line
+        is_iterating = bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
+    return lines
 
 
 def describe(error: BaseException, at_commit: Lines) -> str | None:
