@@ -15,6 +15,12 @@ FOLDER = "GPUMEMD_RUN_FOLDER"
 ORDERS = "GPUMEMD_RUN_ORDERS"
 # A step that starts the driver. That makes no context, and so takes none of a GPU's memory.
 START_CUDA = "CUDA's driver"
+# Steps that call a function, by its module and name. Each hashes its library's files and keeps the
+# result, which takes most of a compilation that finds its code in the cache on disk.
+HASHES = {
+    "PyTorch's hash": ("torch._inductor.codecache", "torch_key"),
+    "Triton's hash": ("triton.runtime.cache", "triton_key"),
+}
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -47,6 +53,7 @@ class Step(NamedTuple):
     path: list[str]
     cpus: list[int]  # Its affinity, by which libraries size their pools of threads.
     is_seeded: bool  # Whether the script had seeded Python's generator.
+    streams: list[str]  # What `replaced_streams` gave.
 
 
 class Plan(NamedTuple):
@@ -93,6 +100,13 @@ def change_environment(changes: Changes) -> None:
 
 def difference(old: dict[str, str], new: dict[str, str]) -> Changes:
     return {name: new.get(name) for name in old.keys() | new if old.get(name) != new.get(name)}
+
+
+def replaced_streams() -> list[str]:
+    """Which of `sys.stdout` and `sys.stderr` are no longer Python's own."""
+    return [
+        name for name in ("stdout", "stderr") if vars(sys)[name] is not vars(sys)[f"__{name}__"]
+    ]
 
 
 def origin(module: Any) -> str:
