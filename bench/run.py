@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("--host", action="store_true", help="use the host even beside a GPU")
     parser.add_argument("--small", action="store_true", help="tiny models, to try the sections")
     parser.add_argument("--json", type=Path, help="write the figures to this file too")
-    parser.add_argument("--minutes", type=float, default=5, help="of each run of goodput")
+    parser.add_argument("--minutes", type=float, default=5, help="of goodput's killed run")
     parser.add_argument(
         "--kills", type=int, default=5, help="for each figure of the restart sections"
     )
