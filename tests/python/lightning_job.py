@@ -171,7 +171,7 @@ class Data(pl.LightningDataModule):
 
 
 class Classifier(pl.LightningModule):
-    diverges_at = None
+    diverges_at, cooling = None, 1
 
     def __init__(self, schedule, rate):
         super().__init__()
@@ -181,6 +181,7 @@ class Classifier(pl.LightningModule):
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=2)
         self.ranking = torchmetrics.AUROC("multiclass", num_classes=2)  # Its states are lists.
         self.smoothed_loss, self.weight = torch.zeros(()), 1
+        self.temperature, self.losses = 1.0, []  # No hook saves these.
 
     def forward(self, x):
         return self.head(self.backbone(x))
@@ -193,12 +194,15 @@ class Classifier(pl.LightningModule):
         if "workers" not in str(self.trainer.datamodule.kind):
             self.trainer.datamodule.train.shift = self.current_epoch / 10
         self.head.weight.data.mul_(0.9)
+        self.temperature *= self.cooling
+        self.losses.clear()
 
     def training_step(self, batch):
-        logits = self(batch[0])
+        logits = self(batch[0]) / self.temperature
         loss = self.weight * nn.functional.cross_entropy(logits, batch[1])
         if self.global_step == self.diverges_at:
             loss = loss * torch.nan
+        self.losses.append(loss.detach())
         self.accuracy(logits, batch[1])
         self.ranking.update(logits.detach(), batch[1])
         self.smoothed_loss = 0.9 * self.smoothed_loss + loss.detach()
@@ -382,6 +386,7 @@ def fit(folder, case, options=None, death=(None, 1), launch_id="", **given):
     is_gan = case.pop("gan", False)
     model = Gan() if is_gan else Classifier(case.pop("schedule", ""), case.pop("rate", 0.05))
     model.diverges_at = case.pop("diverges_at", None)
+    model.cooling = case.pop("cooling", 1)
     data, history, reaper = Data(case.pop("data", None)), History(), Reaper(folder, *death)
     saver = pl.callbacks.ModelCheckpoint(**case.pop("save", {"save_top_k": 0}))
     callbacks = [history, *more_callbacks(case.pop("callback", None)), reaper]
@@ -406,6 +411,7 @@ def fit(folder, case, options=None, death=(None, 1), launch_id="", **given):
         "loop": trainer.fit_loop.state_dict() | {"state_dict": None},
         "data": data.state_dict(),
         "smoothed loss": float(getattr(model, "smoothed_loss", 0)),
+        "losses": digest(getattr(model, "losses", ())),
         "scale": scaler and scaler.state_dict(),
         "best": saver.best_model_path.removeprefix(str(folder)),
         "files": sorted(str(path.relative_to(folder)) for path in folder.rglob("*.ckpt")),

@@ -245,12 +245,18 @@ def test_phases_with_their_own_loaders_keep_their_places(daemon, commits):
     assert "".join(interrupted(program, commits)) == "abcaVWXY"
 
 
-def test_a_sampler_whose_order_cannot_be_repeated_is_reported(daemon, caplog):
-    for steps, order in enumerate([[0, 1, 2, 3], [0, 1, 2, 3], [3, 2, 1, 0]], start=1):
-        assert "another order" not in caplog.text
-        with start() as run:
+def test_a_sampler_whose_order_cannot_be_repeated_is_refused(daemon, caplog):
+    def train(order, steps, **options):
+        with gpumemd.resume("job", torch.nn.Module(), **options) as run:
             for _ in run.batches(DataLoader(Augmented(), sampler=order), steps):
                 run.commit()
+            return run.step
+
+    assert [train([0, 1, 2, 3], steps) for steps in (1, 2)] == [1, 2]
+    with pytest.raises(gpumemd.Error, match=r'another order.*changed="apply"'):
+        train([3, 2, 1, 0], 3)
+    assert "another order" not in caplog.text
+    assert train([3, 2, 1, 0], 3, changed="apply") == 3
     assert "another order" in caplog.text
 
 

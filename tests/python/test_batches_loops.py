@@ -147,11 +147,11 @@ def test_a_decay_at_the_top_of_an_epoch_is_not_applied_twice(daemon):
 
 
 @pytest.mark.parametrize("factor", [1, 0.5])
-def test_a_decay_by_hand_at_the_top_of_an_epoch_is_reported(daemon, caplog, factor):
-    for _ in range(2):
+def test_a_rate_that_only_a_successor_sets_takes_effect(daemon, caplog, factor):
+    for own in (1, factor):
         job = start()
         with job.run:
-            job.optimizer.param_groups[0]["lr"] *= factor
+            job.optimizer.param_groups[0]["lr"] *= own
             train(job, itertools.islice(job.run.batches(range(5)), 2))
     assert caplog.text.count("a learning rate went from") == (factor != 1)
 

@@ -85,7 +85,7 @@ WITH_MEMORY += ["cursor workers", "stateful workers", "self-seeding"]
 
 CASES = {
     # With a logger, each process has a new version's folder.
-    "usual": (USUAL | {"logger": True, "enable_progress_bar": True}, EVERYWHERE),
+    "usual": (USUAL | {"cooling": 0.9, "logger": True, "enable_progress_bar": True}, EVERYWHERE),
     "gan": ({"gan": True, "data": "small", "limit_train_batches": 6}, EVERYWHERE),
     "ema, validation inside accumulation, max_steps": (
         USUAL | {"callback": "ema", "val_check_interval": 3, "max_steps": 8},

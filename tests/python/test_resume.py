@@ -699,6 +699,33 @@ def test_a_write_after_the_commit_is_warned_of_once(job, caplog):
     assert caplog.text.count("'weights/0.weight' was written after") == 1
 
 
+def test_a_lasting_write_after_the_commit_is_refused_when_it_comes_again(job):
+    model, _, run = job
+    with pytest.raises(gpumemd.Error, match=r"'weights/0\.weight' was changed after run.commit"):
+        for _ in run.batches(range(5)):
+            run.commit()
+            model[0].weight.detach().mul_(0.5)
+    assert run.step == 2
+
+
+def test_an_unfused_optimizers_scaler_must_be_in_extra_too(daemon):
+    model = nn.Linear(2, 2)
+    optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler("cpu")
+    with gpumemd.resume("job", model, optimizer):
+        scaler.scale(model(torch.ones(2)).sum()).backward()
+        with pytest.raises(gpumemd.Error, match="put the scaler in `extra`"):
+            scaler.step(optimizer)
+        assert not optimizer.state
+
+
+def test_a_rank_that_would_resume_by_itself_is_refused(daemon, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(gpumemd.Error, match="would come back at different steps"):
+        gpumemd.resume("job", nn.Linear(2, 2))
+    with gpumemd.create_communicator(size=1) as alone:
+        gpumemd.resume("job", nn.Linear(2, 2), group=alone).finish()
+
+
 def test_repeated_deaths_at_one_step_are_reported(daemon, caplog):
     leave_job()
     deaths = []

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from loops import Script
 from ranks import Crew
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -236,6 +237,27 @@ def check_ddp(_, folder):
         (folder / "control").mkdir(exist_ok=True)
         found = loops.with_resume(script, "cpu", folder / "control")[0]
     assert found != loops.without_resume(script, "cpu")
+
+
+def check_power_sgd(_, folder):
+    def script(_device):
+        model = nn.parallel.DistributedDataParallel(layers())
+        state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.1)
+        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        made = script_of(model, "AdamW")
+        made.probe = lambda: (state.iter, state.error_dict, state.q_memory_dict)
+        return made
+
+    loops.check(script, "cpu", folder)
+    model = nn.parallel.DistributedDataParallel(layers())
+    with gpumemd.resume("late", model) as run:
+        model.register_comm_hook(powerSGD_hook.PowerSGDState(None), powerSGD_hook.powerSGD_hook)
+        with pytest.raises(gpumemd.Error, match=r"register_comm_hook before gpumemd\.resume"):
+            run.commit()
+
+
+def test_the_state_of_a_communication_hook_comes_back(crew, tmp_path):
+    crew.run(check_power_sgd, tmp_path)
 
 
 def test_ddp_has_the_same_bits_although_it_regroups_its_buckets(crew, tmp_path):

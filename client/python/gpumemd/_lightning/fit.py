@@ -35,6 +35,8 @@ class _State:
     """The item of `extra` that has all of Lightning's state. A successor's is put in `found`."""
 
     def __init__(self) -> None:
+        # `resume` leaves a scheduler to the object of `extra` that holds it.
+        self.callbacks: list[Any] = []
         self.latest: dict[str, Any] | None = None
         self.found: dict[str, Any] | None = None
         # allow_non_finite exempts this item, as a metric may be NaN, and has to match a tensor.
@@ -125,6 +127,7 @@ class Fit:
     def _open(self) -> None:
         trainer, options = self._trainer, dict(self._options)
         self._hooks, self._metrics = Hooks(trainer, self._derived_folders), Metrics(trainer)
+        self._state.callbacks = [c for c in trainer.callbacks if hasattr(c, "_swa_scheduler")]
         self._optimizers = [o for o in trainer.optimizers if type(o).__name__ != "_MockOptimizer"]
         later = (config.scheduler for config in trainer.lr_scheduler_configs)
         self._schedulers += [s for s in later if all(s is not each for each in self._schedulers)]
@@ -281,6 +284,8 @@ class Fit:
             hooks.restore(found["hooks"])
             hooks.restart_waiting(found["hooks"])
             hooks.restore(found["hooks"])
+        assert self.run is not None
+        self.run._job.way_back.undo()
         self._counters.restore(counters)
         self._metrics.restore(found["metrics"])
         is_same_place = self._seek(found, in_epoch)

@@ -4,8 +4,6 @@ Schedulers, early stopping and checkpoints decide by these, and no Lightning che
 They stay tensors, so that reading them does not wait for a GPU.
 """
 
-import math
-import operator
 from collections import defaultdict
 from typing import Any
 
@@ -13,6 +11,7 @@ import torch
 from torchmetrics import Metric
 
 from gpumemd._lightning.package import module_of
+from gpumemd._resume.joiner import Joiner, split
 from gpumemd.errors import Error
 
 _LAST_VALUES = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
@@ -20,40 +19,8 @@ _OPTIONS = (
     *("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "enable_graph"),
     *("add_dataloader_idx", "dataloader_idx", "metric_attribute"),
 )
-# The key of a state that a _Joiner has made.
+# The key of a list's tensors, if they are stored as one.
 _JOINED = "joined by gpumemd"
-
-
-class _Joiner:
-    """Makes one tensor of a list that gains one with each batch, as AUROC's predictions do.
-
-    Each tensor of the state takes a commit some time, so a batch would take ever longer.
-    """
-
-    def __init__(self) -> None:
-        self._items: list[torch.Tensor] = []
-        self._shapes: tuple[tuple[int, ...], ...] = ()
-        self._joined: list[torch.Tensor] = []  # One at most.
-
-    def join(self, items: list[Any]) -> Any:
-        if len(items) < len(self._items) or not all(map(operator.is_, items, self._items)):
-            self._items, self._shapes, self._joined = [], (), []
-        if new := items[len(self._items) :]:
-            if any(type(each) is not torch.Tensor or each.layout != torch.strided for each in new):
-                return items
-            pieces = [*self._joined, *(each.detach().flatten() for each in new)]
-            if len({(each.dtype, each.device) for each in pieces}) > 1:
-                return items
-            self._joined = [torch.cat(pieces)]
-            self._items += new
-            self._shapes += tuple(tuple(each.shape) for each in new)
-        return {_JOINED: self._joined[0], "shapes": self._shapes} if items else items
-
-
-def _split(state: dict[str, Any]) -> list[torch.Tensor]:
-    shapes = state["shapes"]
-    pieces = state[_JOINED].split([math.prod(shape) for shape in shapes])
-    return [piece.reshape(shape).clone() for piece, shape in zip(pieces, shapes, strict=True)]
 
 
 def _state_of(metric: Any) -> dict[str, Any]:
@@ -62,7 +29,8 @@ def _state_of(metric: Any) -> dict[str, Any]:
 
 def _load(metric: Any, state: dict[str, Any]) -> None:
     for key, value in state.items():
-        own = _split(value) if isinstance(value, dict) and _JOINED in value else value
+        is_joined = isinstance(value, dict) and _JOINED in value
+        own = split(value[_JOINED], value["shapes"]) if is_joined else value
         setattr(metric, key, list(own) if isinstance(own, list) else own)
     metric._computed = None
 
@@ -73,7 +41,7 @@ class Metrics:
         self._results = trainer.fit_loop.epoch_loop._results
         named = trainer.lightning_module.named_modules()
         self._metrics = {name: each for name, each in named if isinstance(each, Metric)}
-        self._joiners: defaultdict[tuple[str, str], _Joiner] = defaultdict(_Joiner)
+        self._joiners: defaultdict[tuple[str, str], Joiner] = defaultdict(Joiner)
 
     def capture(self) -> dict[str, Any]:
         connector = self._trainer._logger_connector
@@ -88,10 +56,11 @@ class Metrics:
         }
 
     def _capture_metric(self, name: str) -> dict[str, Any]:
-        return {
-            key: self._joiners[name, key].join(value) if type(value) is list else value
-            for key, value in _state_of(self._metrics[name]).items()
-        }
+        state = _state_of(self._metrics[name])
+        for key, value in state.items():
+            if type(value) is list and (joined := self._joiners[name, key].join(value)):
+                state[key] = {_JOINED: joined[0], "shapes": joined[1]}
+        return state
 
     def _capture_sum(self, result: Any) -> dict[str, Any]:
         meta, sync = result.meta, result.meta.sync

@@ -40,10 +40,13 @@ def _order_of(source: Source, first: Stamped) -> int:
 
 
 class Batches:
-    """`in_extra` has the ids of the objects whose state the job restores by itself."""
+    """`in_extra` has the ids of the objects whose state the job restores by itself.
 
-    def __init__(self, in_extra: Collection[int] = ()) -> None:
-        self._in_extra = in_extra
+    With `needs_same_order`, it is an error if a successor's sampler gives other indices.
+    """
+
+    def __init__(self, in_extra: Collection[int] = (), needs_same_order: bool = False) -> None:
+        self._in_extra, self._needs_same_order = in_extra, needs_same_order
         self._position = Position()
         self._source: Source | None = None
         self._wrappers: Wrappers | None = None
@@ -253,9 +256,13 @@ class Batches:
             source.note(position, stamped, count)
         order = source.order() if order is None else order
         if None not in (order, position.order) and order != position.order:
-            _log.warning(
+            text = (
                 "the loader has another order, or other values, than before, so this epoch may "
                 "repeat or miss samples; have it shuffle from its epoch or from a generator that "
                 "is its attribute, or give it state_dict and load_state_dict"
             )
+            # A stream's first batch may differ by a random augmentation alone.
+            if self._needs_same_order and source.order() is not None:
+                raise Error(f'{text}. To go on in the new order, pass changed="apply"')
+            _log.warning(text)
         return iterator

@@ -38,13 +38,6 @@ def _has_order(value: Any) -> bool:
     return (type(value) is list or _is_array(value)) and len(value) <= _LONGEST_LIST
 
 
-def _is_plain_generator(value: Any) -> bool:
-    """Whether `generators.from_state` can make its like."""
-    is_stock = type(value).__module__.partition(".")[0] in ("numpy", "random", "torch")
-    is_on_host = not isinstance(value, torch.Generator) or value.device.type == "cpu"
-    return is_stock and is_on_host and generators.is_generator(value)
-
-
 class Attributes:
     """What iterating over an object changes: numbers, orders, and generators that it makes."""
 
@@ -63,7 +56,7 @@ class Attributes:
             if _has_order(value):
                 found[name] = value.clone() if isinstance(value, torch.Tensor) else value.copy()
             elif type(value) in _NUMBERS or (
-                name not in self._generators and _is_plain_generator(value)
+                name not in self._generators and generators.is_plain_generator(value)
             ):
                 found[name] = value
         return found
@@ -73,7 +66,7 @@ class Attributes:
         return {
             name
             for name, value in self._members.items()
-            if type(value) not in _NUMBERS and not _is_plain_generator(value)
+            if type(value) not in _NUMBERS and not generators.is_plain_generator(value)
             if type(value) not in (list, dict) or value
         }
 
@@ -96,7 +89,7 @@ class Attributes:
                 continue  # It may say that files are open, which in a successor they are not.
             if type(value) in _NUMBERS:
                 captured[name] = value
-            elif _is_plain_generator(value):
+            elif generators.is_plain_generator(value):
                 captured[name] = (generators.get_state(value),)
             elif _has_order(value) and type(value) is type(built) and len(value) == len(built):
                 index_of, keys = {key: n for n, key in enumerate(_keys(built))}, _keys(value)

@@ -17,7 +17,7 @@ _PICKLING = ("__new__", "__reduce_ex__", "__reduce__", "__getstate__", "__setsta
 _ATOMS = frozenset((type(None), bool, int, float, str, bytes))
 
 
-def _is_plain_object(value: object) -> bool:
+def is_plain_object(value: object) -> bool:
     """Whether its pickle is just its attributes."""
     kind = type(value)
     is_usual = (getattr(kind, name, None) is getattr(object, name, None) for name in _PICKLING)
@@ -36,7 +36,7 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]] | None:
         return value.items()
     if isinstance(value, list | tuple | deque):
         return enumerate(value)
-    return vars(value).items() if _is_plain_object(value) else None
+    return vars(value).items() if is_plain_object(value) else None
 
 
 def _member(value: Any, key: Any) -> Any:
@@ -137,7 +137,7 @@ def _at(value: Any, keys: Path) -> Any:
 
 def _is_fillable(value: object) -> bool:
     is_collection = isinstance(value, dict | list | deque | set | bytearray)
-    return is_collection or _is_array(value) or _is_plain_object(value)
+    return is_collection or _is_array(value) or is_plain_object(value)
 
 
 def _fits(own: Any, new: Any) -> bool:

@@ -1,8 +1,9 @@
 """Gives a successor's DistributedDataParallel the buckets that its predecessor's had.
 
 DDP regroups its buckets after its first backward pass, by the order in which the gradients came.
-At three ranks or more, the buckets decide the order of the sums and so their rounding. A job
-therefore notes that order, and a successor replays it with zeros before it trains.
+At three ranks or more, the buckets decide the order of the sums and so their rounding. A
+communication hook may also keep state for each bucket. A job therefore notes that order, and a
+successor replays it with zeros before it trains.
 """
 
 import functools
@@ -11,6 +12,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+
+from gpumemd._resume import ddp_hooks
 
 _OTHER_MODES = (
     *("find_unused_parameters", "static_graph", "mixed_precision"),
@@ -23,7 +26,7 @@ def _regroups(module: Any) -> bool:
     if not isinstance(module, torch.nn.parallel.DistributedDataParallel):
         return False
     return (
-        module.process_group.size() > 2
+        (module.process_group.size() > 2 or bool(ddp_hooks.states_of(module)))
         and not any(vars(module).get(name) for name in _OTHER_MODES)
         and not any(vars(each).get("sparse") is True for each in module.modules())
     )

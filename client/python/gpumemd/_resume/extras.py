@@ -17,6 +17,8 @@ from gpumemd.optimizers import LossScaler
 _SCALER_TENSORS = ("_scale", "_growth_tracker")
 _SCALER_SETTINGS = ("_growth_factor", "_backoff_factor", "_growth_interval")
 MODULE_STATE = "._extra_state"
+# The name of the state that has the modules' plain attributes.
+ATTRIBUTES = "._attributes"
 
 
 class Access(NamedTuple):
@@ -97,6 +99,7 @@ class Extras:
         self.access: dict[str, Access] = {}
         self.states: dict[str, Any] = {}
         self._own_access: dict[str, Access] = {}
+        self._attributes: dict[str, Access] = {}
         self._mirrored: set[str] = set()
         self.schedulers = {
             name: item for name, item in self.objects.items() if isinstance(item, LRScheduler)
@@ -120,6 +123,9 @@ class Extras:
                 if generators.is_generator(item) and id(item) not in self.names:
                     self._sort(f"{key} of optimizer {label}", item)
                     self._name(f"{key} of optimizer {label}", item)
+
+    def include_attributes(self, access: Access) -> None:
+        self._attributes = {ATTRIBUTES: access}
 
     def find(self, name: str) -> Any:
         """The script's own object for a name in a record."""
@@ -179,6 +185,7 @@ class Extras:
             if modules.has_extra_state(module):
                 access = Access(module.get_extra_state, module.set_extra_state)
                 self.access[prefix.removesuffix(".") + MODULE_STATE] = access
+        self.access |= self._attributes  # Last, so that any other name of a tensor comes first.
         self.states = {name: access.read() for name, access in self.access.items()}
         self._mirrored = {name for name, state in self.states.items() if trees.holds_tensor(state)}
         for name in self._mirrored:

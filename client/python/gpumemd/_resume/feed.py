@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gpumemd import _log
 from gpumemd._resume import generators, look_ahead
 from gpumemd._resume.batches import Batches
 from gpumemd._resume.job import Job
@@ -17,7 +16,9 @@ class Feed:
 
     def __init__(self, job: Job, step: int) -> None:
         self.step = step
-        self.batches = Batches(set(map(id, job.extras.objects.values())))
+        self.batches = Batches(
+            set(map(id, job.extras.objects.values())), job.policy.changed is None
+        )
         self._job = job
         self._is_open = True
         # The step at which the loop got the batch that it has in hand.
@@ -28,7 +29,6 @@ class Feed:
         self._has_idle_epoch = False
         # The generators as a successor got them, until its loop goes on or it commits.
         self._restored_generators: dict[str, Any] | None = None
-        self._restored_rates: list[float] = []
 
     @property
     def batch_index(self) -> int:
@@ -42,15 +42,10 @@ class Feed:
     def note_restored(self) -> None:
         """A successor calls it when the script's objects have just got their state."""
         self._restored_generators = generators.capture(self._job.device)
-        self._restored_rates = self._rates()
         self._job.late.note_commit(self._restored_generators, in_body=False)
         # At an epoch's end a scheduler steps first, and would warn that the optimizer has not.
         for optimizer in self._job.optimizers.values():
             optimizer._opt_called = True
-
-    def _rates(self) -> list[float]:
-        groups = (group for each in self._job.optimizers.values() for group in each.param_groups)
-        return [float(group["lr"]) for group in groups if group.get("lr") is not None]
 
     def check_commit(self) -> None:
         if self._has_idle_epoch:
@@ -79,6 +74,8 @@ class Feed:
             )
         if self.batches.is_unclaimed and self.batches.consumed:
             self._rejoin_loop()
+        else:
+            self._job.way_back.note_loop()
         self._job.late.guess = False
         source = self.batches.select(loader, steps)
         is_another = self._source is not None and source is not self._source
@@ -93,16 +90,7 @@ class Feed:
         """
         if self._restored_generators is not None:
             self._job.late.check_way_back(self.batches.epoch)
-            # It is no error, since a script may change its rate on purpose.
-            for was, now in zip(self._restored_rates, self._rates(), strict=False):
-                if was != now:
-                    _log.warning(
-                        f"a learning rate went from {was:g} to {now:g} between gpumemd.resume and "
-                        f"run.batches, in the middle of epoch {self.batches.epoch}. If that is a "
-                        "decay for each epoch, it has now counted twice; move it to the end of "
-                        "the epoch's body"
-                    )
-                    break
+            self._job.way_back.rejoin(self.batches.epoch)
             generators.restore(self._restored_generators, self._job.device)
             self._restored_generators = None
 

@@ -28,6 +28,13 @@ def is_generator(value: object) -> bool:
     return isinstance(value, tuple(kinds)) and not isinstance(value, random.SystemRandom)
 
 
+def is_plain_generator(value: Any) -> bool:
+    """Whether `from_state` can make its like."""
+    is_stock = type(value).__module__.partition(".")[0] in ("numpy", "random", "torch")
+    is_on_host = not isinstance(value, torch.Generator) or value.device.type == "cpu"
+    return is_stock and is_on_host and is_generator(value)
+
+
 def get_state(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return to_bytes(generator.get_state())

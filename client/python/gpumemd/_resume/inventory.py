@@ -143,10 +143,7 @@ class Inventory:
         return read or bytes(bool(each.training) for each in self.modules.values())
 
     def _scan_modules(self, model: torch.nn.Module, extras: Extras) -> None:
-        seen: set[int] = set()
-        found = list(modules.walk(model, "", seen))
-        for name, module in extras.modules.items():
-            found += modules.walk(module, f"extra/{name}/", seen)
+        found = modules.of_job(model, extras.modules)
         self.all_modules = [module for _, module in found]
         records = dtensors.fsdp_records(self.all_modules)
         for prefix, module in found:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gpumemd import _log, _shards, _torch
+from gpumemd import _shards, _torch
 from gpumemd._collectives.group import native_communicator
 from gpumemd._launcher import reporter
 from gpumemd._native import Handle, library
@@ -20,14 +20,16 @@ from gpumemd._resume import (
     ddp_buckets,
     dtensors,
     gradients,
+    modules,
     moves,
     optimizers,
     step_hooks,
     stored_state,
     watch,
 )
+from gpumemd._resume.attributes import Attributes
 from gpumemd._resume.edits import Edits
-from gpumemd._resume.extras import Extras
+from gpumemd._resume.extras import ATTRIBUTES, Access, Extras
 from gpumemd._resume.growth import Growth
 from gpumemd._resume.inventory import Group, Inventory, Leaf, is_models, short_name
 from gpumemd._resume.late_changes import LateChanges
@@ -38,6 +40,8 @@ from gpumemd._resume.settings import EditPolicy
 from gpumemd._resume.step_hooks import StepHooks
 from gpumemd._resume.stored_job import Description, full_signature
 from gpumemd._resume.strangers import Strangers
+from gpumemd._resume.unlisted_schedulers import UnlistedSchedulers
+from gpumemd._resume.way_back import WayBack
 from gpumemd.errors import Error, InvalidArgumentError
 
 # How many steps between two commits move their new state at once. The commit moves the rest, so
@@ -65,7 +69,7 @@ class Job:
         reporter.note_resume()
         cuda_graphs.forget()
         self._name = ""
-        self.model, self.policy = model, policy
+        self.model, self.policy, self._given = model, policy, list(given)
         self.extras = Extras(extra)
         labelled = [(str(number), optimizer) for number, optimizer in enumerate(given)]
         labelled += [(f"extra.{name}", each) for name, each in self.extras.optimizers.items()]
@@ -82,14 +86,18 @@ class Job:
         # What must stay the same. The table's `settings` hold it.
         schedulers = {owner_of(each.name): "a scheduler" for each in self.edits.schedulers}
         self.facts = self.extras.kinds() | schedulers | dict(policy.facts)
-        roots = model, *self.extras.modules.values()
-        modules = [module for root in roots for module in root.modules()]
-        dtensors.reshard(modules)
-        self.bucket_orders = ddp_buckets.orders_of(modules)
+        found = modules.of_job(model, self.extras.modules)
+        dtensors.reshard([module for _, module in found])
+        self.bucket_orders = ddp_buckets.orders_of([module for _, module in found])
         self.device = _choose_device(device, model, self.optimizers.values())
         self.relocates = device is not None or any(each.is_meta for each in model.parameters())
         self.extras.place_scalers(self.device)
         self.late = LateChanges(self.extras, self.device)
+        self.attributes = Attributes(found, self.device)
+        self.extras.include_attributes(Access(self.attributes.read, self.attributes.write))
+        listed = self.extras.objects.values()
+        self.unlisted = UnlistedSchedulers(self.optimizers, listed, policy.changed)
+        self.way_back = WayBack(self.optimizers, self.attributes, self.unlisted, policy.changed)
         self._patterns = allow_non_finite
         self._hooks: list[StepHooks] = []
         self._strangers: Strangers | None = None
@@ -122,7 +130,9 @@ class Job:
             flags = abi.STATE_ON_HOST * (on_gpu and leaf.tensor.is_cpu)
             if entry.role != abi.STATE_OPTIMIZER and leaf.owner not in trained:
                 flags |= abi.STATE_FROZEN
-            if leaf.owner in exempt or entry.name in exempt:
+            # An attribute may be a loss that has overflowed, or a minimum that is still infinite.
+            is_attribute = entry.name.startswith(f"buffers/extra/{ATTRIBUTES}/")
+            if is_attribute or leaf.owner in exempt or entry.name in exempt:
                 flags |= abi.STATE_ALLOW_NON_FINITE
             if flags:
                 leaf.entry = entry._replace(flags=entry.flags | flags)
@@ -176,9 +186,10 @@ class Job:
                 "a DistributedFusedAdam must be on the job's device, with all its ranks in `group`"
             )
         if group is None and ranks.size == 1 and os.environ.get("WORLD_SIZE", "1") != "1":
-            _log.warning(
-                "the launcher started several ranks, and this one resumes by itself; pass `group` "
-                "for all to come back at the same step"
+            raise InvalidArgumentError(
+                "the launcher started several ranks, which would come back at different steps; "
+                "call init_process_group first, or pass their `group`. For a job of its own on "
+                "each rank, pass group=gpumemd.create_communicator(size=1)"
             )
 
     def connect(self, run: Handle) -> None:
@@ -219,6 +230,8 @@ class Job:
         self._growth = Growth(inventory)
         self.edits.start_watching()
         self._strangers = Strangers(self.optimizers)
+        self.unlisted.start((each.item for each in self.edits.schedulers), self._given)
+        self.way_back.note_commit()
         if not self.optimizers:
             self._by_hand = gradients.without_optimizer(self.model, self.device)
         self._choose_probes(inventory)
@@ -236,6 +249,7 @@ class Job:
     def _before_step(self, scaled: bool) -> None:
         if scaled and not self.extras.scalers:
             raise Error("a successor would lose the loss scale; put the scaler in `extra`")
+        self.unlisted.check_successor()
         self.late.note_step()
         library.gpumemd_run_before_update(self._run, _torch.current_stream(self.device))
 
@@ -298,6 +312,11 @@ class Job:
         self.first_training = description.first_training
         self.first_groups = description.first_groups
         self.placement.resized = set(description.resized)
+
+    def check_commit(self) -> None:
+        self.extras.check_commit()
+        self.unlisted.check_commit()
+        self.attributes.hooks.check_commit()
 
     def record(self, more: Mapping[str, Any]) -> bytes:
         """Brings the run's table up to date, and returns the record of a commit, with `more`."""
@@ -373,6 +392,8 @@ class Job:
             "replaced_containers": self.extras.containers.replaced(),
             "bucket_orders": ddp_buckets.capture(self.bucket_orders),
             "varying": self.edits.varying(),
+            "schedulers": self.unlisted.capture(),
+            "rates_at_loop": self.way_back.rates_at_loop,
             **more,
         }
         pickled, self._pickled_tensors = stored_state.dumps(record, tensor_limit, self.extras.names)
@@ -380,6 +401,8 @@ class Job:
 
     def note_commit(self) -> None:
         self._early_scans = 0
+        self.attributes.note_commit()
+        self.way_back.note_commit()
         for hooks in self._hooks:
             hooks.gradients.note_commit()
         if self._by_hand is not None:
@@ -394,10 +417,13 @@ class Job:
 
     def largest_extra(self) -> str | None:
         states = self.extras.trees | self.extras.states
+        if not states.get(ATTRIBUTES, {}).get("entries"):
+            states.pop(ATTRIBUTES, None)
         pickle = functools.partial(stored_state.dumps, names=self.extras.names)
         return max(states, key=lambda name: len(pickle(states[name])[0]), default=None)
 
     def unhook(self) -> None:
+        self.unlisted.stop()
         while self._hooks:
             self._hooks.pop().remove()
         if self._by_hand is not None:
@@ -424,6 +450,7 @@ class Job:
         reporter.note_close(self._name)
         self._inventory, self._held_gradients = None, []
         self.extras.states = {}
+        self.attributes.release()
         self.placement.release()
         self._run.release()
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -66,6 +66,17 @@ def walk(
     for key, child in module._modules.items():
         if child is not None:
             yield from walk(child, prefix if key == wrapped else f"{prefix}{key}.", seen)
+
+
+def of_job(
+    model: torch.nn.Module, extra: Mapping[str, torch.nn.Module]
+) -> list[tuple[str | None, torch.nn.Module]]:
+    """As `walk` gives them, for the model and then for the modules of `extra`."""
+    seen: set[int] = set()
+    found = list(walk(model, "", seen))
+    for name, module in extra.items():
+        found += walk(module, f"extra/{name}/", seen)
+    return found
 
 
 def persistent_tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

@@ -96,7 +96,7 @@ def state_attributes(optimizer: Any) -> list[str]:
     return [
         name
         for name, value in vars(optimizer).items()
-        if name not in _NOT_STATE and not name.startswith(_PYTORCHS_PREFIXES) and _is_data(value)
+        if name not in _NOT_STATE and not name.startswith(_PYTORCHS_PREFIXES) and is_data(value)
     ]
 
 
@@ -105,11 +105,11 @@ def tells_place(attribute: str) -> bool:
     return "rank" in attribute or "world" in attribute
 
 
-def _is_data(value: object) -> bool:
+def is_data(value: object) -> bool:
     if type(value) in (list, tuple, deque, set, frozenset):
-        return all(map(_is_data, value))  # type: ignore[call-overload]
+        return all(map(is_data, value))  # type: ignore[call-overload]
     if isinstance(value, dict):
-        return all(map(_is_data, value.items()))
+        return all(map(is_data, value.items()))
     if type(value) in (type(None), bool, int, float, complex, str, bytes):
         return True
     numpy = sys.modules.get("numpy")

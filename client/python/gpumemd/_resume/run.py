@@ -23,7 +23,6 @@ from gpumemd._resume.opener import Opener
 from gpumemd._resume.snapshotter import Snapshotter
 from gpumemd._resume.table import Table
 from gpumemd._resume.takeover import take_over
-from gpumemd._resume.unlisted_schedulers import UnlistedSchedulers
 from gpumemd.errors import Error, InvalidArgumentError
 from gpumemd.pool import Pool
 from gpumemd.snapshots import Snapshot, StrPath
@@ -58,7 +57,6 @@ class Run:
         self._snapshotter = snapshotter
         self._thread = threading.current_thread()
         self._troubles = reports.Troubles(self.name)
-        self._unlisted = UnlistedSchedulers(job.optimizers.values(), job.extras.objects.values())
         self._is_saved = self._is_finished = False
         self._why_closed = "; call gpumemd.resume again"
         job.connect(handle)
@@ -198,8 +196,7 @@ class Run:
         """
         self._feed.step = self._describe().step
         self._feed.check_commit()
-        self._job.extras.check_commit()
-        self._unlisted.check_commit()
+        self._job.check_commit()
         try:
             self._send(library.gpumemd_run_commit, *self._record())
         finally:

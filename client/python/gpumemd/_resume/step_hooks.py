@@ -3,6 +3,8 @@
 The hooks are plain functions, so that a copy or a pickle of an optimizer takes nothing of the job.
 """
 
+import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,9 @@ from gpumemd import _torch
 from gpumemd._resume import optimizers
 from gpumemd._resume.gradients import Gradients
 
+# Enough for the hooks, and the wrappers that schedulers and other optimizers put around a step.
+_MOST_FRAMES = 16
+
 # By the id of an optimizer.
 _hooked: dict[int, "StepHooks"] = {}
 
@@ -20,8 +25,20 @@ def is_hooked(optimizer: object) -> bool:
     return id(optimizer) in _hooked
 
 
+def _is_called_by_scaler() -> bool:
+    """GradScaler leaves no mark on an optimizer whose gradients it has unscaled itself."""
+    frame: types.FrameType | None = sys._getframe()
+    for _ in range(_MOST_FRAMES):
+        if frame is None:
+            break
+        if frame.f_code.co_name == "_maybe_opt_step":
+            return True
+        frame = frame.f_back
+    return False
+
+
 class StepHooks:
-    """`before` is told whether a loss scaler lends the step its scale."""
+    """`before` is told whether the step is a loss scaler's."""
 
     def __init__(
         self,
@@ -66,7 +83,8 @@ class StepHooks:
             self.gradients.check_step()
         self._size = self._state_size()
         attributes = vars(self._optimizer)
-        self._before(any(name in attributes for name in optimizers.SCALER_ATTRIBUTES))
+        is_lent = any(name in attributes for name in optimizers.SCALER_ATTRIBUTES)
+        self._before(is_lent or _is_called_by_scaler())
 
     def after_step(self) -> None:
         if _torch.is_capturing(self._device):

@@ -24,7 +24,7 @@ from gpumemd._resume import (
 )
 from gpumemd._resume.agreement import gather, on_all_or_none
 from gpumemd._resume.batches import Batches
-from gpumemd._resume.extras import MODULE_STATE
+from gpumemd._resume.extras import ATTRIBUTES, MODULE_STATE
 from gpumemd._resume.inventory import OPTIMIZER, STATES, Inventory
 from gpumemd._resume.job import Job
 from gpumemd._resume.restore import Restorer
@@ -85,6 +85,8 @@ def take_over(
             raise
         generators.restore(stored.record["generators"], job.device)
     job.start(name, inventory, stored.record["dropped"])
+    job.unlisted.restore(stored.record.get("schedulers", ()), not stored.record["is_first"])
+    job.way_back.restore(stored.record.get("rates_at_loop"))
     # New settings are committed at once, so that no copy which a successor may take lacks them.
     is_edited = _on_any_rank(job, is_edited)
     return is_foreign or is_edited, is_edited
@@ -197,7 +199,7 @@ def _try_states(stored: StoredJob, job: Job, untouched: dict[str, Any]) -> None:
     Notes in `untouched` what each had before.
     """
     for name, skeleton in stored.description.skeletons[STATES, ""].items():
-        if skeleton[0] != trees.VALUE or name.endswith(MODULE_STATE):
+        if skeleton[0] != trees.VALUE or name.endswith((MODULE_STATE, ATTRIBUTES)):
             continue
         untouched[name] = job.extras.copied(job.extras.states[name])
         try:
@@ -220,6 +222,7 @@ def _fit_ranks(stored: StoredJob, job: Job, ranks_then: int) -> None:
         record["generators"] = generators.capture(device)
     if ranks == ranks_then:
         return
+    job.attributes.takes_constants = False
     for (kind, _), members in stored.description.skeletons.items():
         for key in list(members) if kind == OPTIMIZER else ():
             if optimizers.tells_place(key):
