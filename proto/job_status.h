@@ -26,9 +26,12 @@ inline constexpr char kJobStatusTensor[] = "run/status";
 struct JobStatus {
   // One more than the newest step that survives any death of the job's
   // processes and a fault of its GPUs; 0 while there is none. For a job without
-  // host copies, that of the newest usable commit.
+  // host copies, that of its snapshot.
   uint64_t safe_step_plus_one;
   int64_t safe_unix_nanos;  // When that step was committed.
+  // Not 0 if the job keeps host copies, and one has that step. Only then can it
+  // do without its live pool: the daemon cannot tell whether a file exists.
+  uint64_t has_host_copy;
 };
 
 }  // namespace gpumemd

@@ -39,19 +39,25 @@ StatusPlace FindStatus(Node& node, const PoolEntry& copies) {
   return {};
 }
 
+std::optional<JobStatus> ReadStatus(const StatusPlace& place) {
+  JobStatus status = {};
+  if (place.memory == nullptr ||
+      pread(place.memory->descriptor.get(), &status, sizeof(status),
+            static_cast<off_t>(place.offset)) != sizeof(status) ||
+      status.safe_step_plus_one == 0) {
+    return std::nullopt;
+  }
+  return status;
+}
+
 std::optional<v1::SafeStep> ReadSafeStep(const RankPlaces& ranks) {
   // The step plus one, and its time in nanoseconds.
   std::pair<uint64_t, int64_t> least = {UINT64_MAX, INT64_MAX};
   for (const auto& [rank, place] : ranks) {
-    JobStatus status = {};
-    if (place.memory == nullptr ||
-        pread(place.memory->descriptor.get(), &status, sizeof(status),
-              static_cast<off_t>(place.offset)) != sizeof(status) ||
-        status.safe_step_plus_one == 0) {
-      return std::nullopt;
-    }
+    const std::optional<JobStatus> status = ReadStatus(place);
+    if (!status) return std::nullopt;
     least =
-        std::min(least, {status.safe_step_plus_one, status.safe_unix_nanos});
+        std::min(least, {status->safe_step_plus_one, status->safe_unix_nanos});
   }
   v1::SafeStep safe;
   safe.set_step(least.first - 1);
@@ -83,17 +89,16 @@ std::map<std::string, JobProgress> ReadJobProgress(Node& node,
   });
 }
 
-std::optional<v1::SafeStep> ReadSafeStepOfRank(Node& node, Node::Lock& lock,
-                                               const PoolEntry& live) {
+std::optional<JobStatus> ReadStatusOfRank(Node& node, Node::Lock& lock,
+                                          const PoolEntry& live) {
   const PoolEntry* copies =
       node.ledger().FindPoolByName(live.name() + "." + kCopiesPart);
   if (copies == nullptr) return std::nullopt;
   const std::optional<JobMember> own = JobMemberOf(live.resource());
   const std::optional<JobMember> other = JobMemberOf(copies->resource());
   if (!own || !other || own->job != other->job) return std::nullopt;
-  RankPlaces places = {{live.name(), FindStatus(node, *copies)}};
-  return Unlocked(lock,
-                  [&] { return ReadSafeStep(std::exchange(places, {})); });
+  StatusPlace place = FindStatus(node, *copies);
+  return Unlocked(lock, [&] { return ReadStatus(std::exchange(place, {})); });
 }
 
 }  // namespace gpumemd

@@ -7,6 +7,7 @@
 
 #include "daemon/node/node.h"
 #include "gpumemd/v1/resources.pb.h"
+#include "proto/job_status.h"
 
 namespace gpumemd {
 
@@ -24,9 +25,10 @@ struct JobProgress {
 std::map<std::string, JobProgress> ReadJobProgress(Node& node,
                                                    Node::Lock& lock);
 
-// What the rank with this live pool reports, likewise. May drop the lock.
-std::optional<v1::SafeStep> ReadSafeStepOfRank(Node& node, Node::Lock& lock,
-                                               const PoolEntry& live);
+// What the rank with this live pool reports. Null if it has no safe step. May
+// drop the lock.
+std::optional<JobStatus> ReadStatusOfRank(Node& node, Node::Lock& lock,
+                                          const PoolEntry& live);
 
 }  // namespace gpumemd
 

@@ -1,6 +1,7 @@
 #include "daemon/node/stranded.h"
 
 #include <optional>
+#include <string_view>
 
 #include "absl/strings/str_format.h"
 #include "daemon/ledger/names.h"
@@ -14,6 +15,23 @@
 namespace gpumemd {
 namespace {
 
+absl::Status Refusal(Node& node, const PoolEntry& pool, std::string_view why,
+                     std::string_view other_way) {
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "%s, and %s. Mend that GPU and restart the daemon, or %s", why,
+      MessageOf(CheckDeviceExists(node.policy(), pool.device())), other_way));
+}
+
+absl::Status NoHostCopy(Node& node, const PoolEntry& pool, uint64_t step) {
+  return Refusal(
+      node, pool,
+      "the job keeps no host copies, so only this pool has its last steps",
+      absl::StrFormat("go back to the job's snapshot: check that the file, of "
+                      "step %d, still exists, and give the later steps up with "
+                      "`gpumemctl delete %s`",
+                      step, PoolId(pool.name())));
+}
+
 absl::Status NoSafeStep(Node& node, const PoolEntry& pool) {
   const PoolEntry* copies =
       node.ledger().FindPoolByName(pool.name() + "." + kCopiesPart);
@@ -23,10 +41,8 @@ absl::Status NoSafeStep(Node& node, const PoolEntry& pool) {
                             PoolId(copies->name()))
           : absl::StrFormat("give its state up with `gpumemctl delete %s`",
                             PoolId(pool.name()));
-  return absl::FailedPreconditionError(absl::StrFormat(
-      "the job has no known safe step to go on from, and %s. Mend that GPU and "
-      "restart the daemon, or %s",
-      MessageOf(CheckDeviceExists(node.policy(), pool.device())), other_way));
+  return Refusal(node, pool, "the job has no known safe step to go on from",
+                 other_way);
 }
 
 }  // namespace
@@ -39,14 +55,18 @@ bool IsStranded(const Node& node, const PoolEntry& pool) {
 absl::Status ReplaceStranded(Node& node, Node::Lock& lock, Id id,
                              const std::string& device) {
   const Ledger& ledger = node.ledger();
-  const std::optional<v1::SafeStep> safe =
-      ReadSafeStepOfRank(node, lock, *ledger.FindPool(id));
+  const std::optional<JobStatus> safe =
+      ReadStatusOfRank(node, lock, *ledger.FindPool(id));
   const PoolEntry* pool = ledger.FindPool(id);
   if (pool == nullptr || !IsStranded(node, *pool)) return absl::OkStatus();
-  if (!safe && !pool->segments.empty()) return NoSafeStep(node, *pool);
+  const uint64_t step = safe ? safe->safe_step_plus_one - 1 : 0;
+  if (!pool->segments.empty()) {
+    if (!safe) return NoSafeStep(node, *pool);
+    if (safe->has_host_copy == 0) return NoHostCopy(node, *pool, step);
+  }
   const std::string message = absl::StrFormat(
       "%s is not served, so it starts empty on %s; %s", pool->device(), device,
-      safe ? absl::StrFormat("its job's safe step is %d", safe->step())
+      safe ? absl::StrFormat("its job's safe step is %d", step)
            : "it held nothing");
   RETURN_IF_ERROR(node.Commit(PlanStartOver(ledger, *pool, device)));
   node.events().Add(LogLevel::kWarning, "POOL_REPLACED",

@@ -14,7 +14,7 @@ namespace gpumemd {
 bool IsStranded(const Node& node, const PoolEntry& pool);
 
 // Gives the stranded pool's rank an empty one on `device`, if the rank has a
-// safe step to go on from or the pool holds nothing. May drop the lock, and
+// host copy to go on from or the pool holds nothing. May drop the lock, and
 // does nothing if the pool ceases to be stranded meanwhile.
 absl::Status ReplaceStranded(Node& node, Node::Lock& lock, Id id,
                              const std::string& device);

@@ -11,7 +11,8 @@ add_dependencies(node_actor gpumemd_test_support)
 if(TARGET gpumemd_fake_runtime)
   add_executable(sixth_gpu_test sixth_gpu_test.cc)
   target_link_libraries(sixth_gpu_test PRIVATE gpumemd_fake_runtime
-    gpumemd_worker gpumemd_test_support GTest::gmock GTest::gtest_main)
+    gpumemd_worker gpumemd_admin_proto gpumemd_test_support GTest::gmock
+    GTest::gtest_main)
 endif()
 
 gpumemd_test(config_test SOURCES config_test.cc LIBRARIES gpumemd_config)

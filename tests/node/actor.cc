@@ -218,7 +218,8 @@ class Actor {
     if (command[0] == "fill")
       return Done(Fill(tensor, command.Number(2), from));
     if (command[0] == "store") {
-      const std::array words = {command.Number(2), command.Number(3)};
+      const std::array words = {command.Number(2), command.Number(3),
+                                command.Number(4)};
       std::memcpy(tensor.data(), words.data(), sizeof(words));
       return "";
     }

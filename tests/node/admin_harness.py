@@ -49,8 +49,8 @@ def job_pool(job, rank=0, part="", ranks=2, device="host"):
 
 def report_safe_step(actor, step, unix_nanos=None):
     """Writes the JobStatus of the copies pool that the actor has open."""
-    actor("create run/status 16")
-    actor(f"store run/status {step + 1} {unix_nanos or time.time_ns()}")
+    actor("create run/status 24")
+    actor(f"store run/status {step + 1} {unix_nanos or time.time_ns()} 1")
 
 
 def checks(node):

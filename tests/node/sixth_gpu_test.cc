@@ -11,6 +11,7 @@
 #include "client/memory/local_devices.h"
 #include "gpumemd/run.h"
 #include "gpumemd/snapshot.h"
+#include "gpumemd/v1/admin_service.pb.h"
 #include "tests/support/checks.h"
 #include "tests/support/test_daemon.h"
 
@@ -44,14 +45,16 @@ class SixthGpuTest : public testing::Test {
     EXPECT_EQ(std::ranges::count(bytes, static_cast<char>(value)), kBytes);
   }
 
+  static void Step(gpumemd::Run& run, uint64_t step) {
+    ASSERT_OK(run.BeforeUpdate());
+    Fill(run.tensor(0), step);
+    ASSERT_OK(run.Commit(absl::StrCat("after ", step)));
+  }
+
   // Every byte says how many steps are done. The last has a host copy.
   static void TrainThreeSteps(gpumemd::Run& run) {
     ASSERT_OK(run.Begin("after 0"));
-    for (uint64_t step = 1; step <= 3; ++step) {
-      ASSERT_OK(run.BeforeUpdate());
-      Fill(run.tensor(0), step);
-      ASSERT_OK(run.Commit(absl::StrCat("after ", step)));
-    }
+    for (uint64_t step = 1; step <= 3; ++step) Step(run, step);
     ASSERT_OK(run.Protect());
   }
 
@@ -119,28 +122,46 @@ TEST_F(SixthGpuTest, JobMovesToTheThirdGpu) {
   ExpectResumesFrom(RunSource::kLive);
 }
 
-// Ends a job after step 3 with its snapshot at step 1, and restarts the daemon
-// without the job's GPU.
 class LostGpuTest : public SixthGpuTest {
  protected:
-  void LoseGpu() {
+  // Ends a job after step 3 with its snapshot at step 1, and breaks its GPU.
+  // The first step is done with the options `first`.
+  void LoseGpu(const RunOptions& first) {
+    {
+      ASSERT_OK_AND_ASSIGN(gpumemd::Run run, Resume(first));
+      ASSERT_OK(run.Begin("after 0"));
+      Step(run, 1);
+      snapshot::Writer writer;
+      ASSERT_OK(writer.Start(run, file_));
+      ASSERT_OK(writer.Wait());
+    }
     {
       ASSERT_OK_AND_ASSIGN(gpumemd::Run run, Resume(options_));
-      ASSERT_OK(run.Begin("after 0"));
-      for (uint64_t step = 1; step <= 3; ++step) {
-        ASSERT_OK(run.BeforeUpdate());
-        Fill(run.tensor(0), step);
-        ASSERT_OK(run.Commit(absl::StrCat("after ", step)));
-        if (step > 1) continue;
-        snapshot::Writer writer;
-        ASSERT_OK(writer.Start(run, file_));
-        ASSERT_OK(writer.Wait());
-      }
+      Step(run, 2);
+      Step(run, 3);
     }
+    BreakGpu();
+  }
+
+  void BreakGpu() {
     daemon_.Kill();
     std::ofstream(fault_).close();
     ASSERT_OK(daemon_.Start());
     device_ = Device::Gpu(2);
+  }
+
+  void MendGpu() {
+    daemon_.Kill();
+    std::filesystem::remove(fault_);
+    ASSERT_OK(daemon_.Start());
+  }
+
+  void ExpectRefusal() {
+    const absl::Status status = Resume(options_).status();
+    EXPECT_EQ(status.code(), absl::StatusCode::kFailedPrecondition);
+    EXPECT_THAT(status.message(), HasSubstr("the job keeps no host copies"));
+    EXPECT_THAT(status.message(), HasSubstr("`gpumemctl delete job`"));
+    EXPECT_THAT(daemon_.log(), testing::Not(HasSubstr("POOL_REPLACED")));
   }
 
   void TearDown() override { std::filesystem::remove(fault_); }
@@ -154,23 +175,44 @@ class LostGpuTest : public SixthGpuTest {
                                .host_copies = false};
 };
 
-TEST_F(LostGpuTest, JobWithoutHostCopiesSaysWhatItsSnapshotLacks) {
-  ASSERT_NO_FATAL_FAILURE(LoseGpu());
+TEST_F(LostGpuTest, JobWithoutHostCopiesKeepsItsLivePoolUntilTheGpuIsBack) {
+  ASSERT_NO_FATAL_FAILURE(LoseGpu(options_));
+  ExpectRefusal();
+  std::filesystem::remove(file_);
+  ExpectRefusal();
+  ASSERT_NO_FATAL_FAILURE(MendGpu());
+  ExpectResumesFrom(RunSource::kLive, options_);
+}
+
+TEST_F(LostGpuTest, HostCopiesOfAnEarlierProcessDoNotFreeTheLivePool) {
+  ASSERT_NO_FATAL_FAILURE(LoseGpu({}));
+  ExpectRefusal();
+  ASSERT_NO_FATAL_FAILURE(MendGpu());
+  ExpectResumesFrom(RunSource::kLive, options_);
+}
+
+TEST_F(LostGpuTest, JobWithoutHostCopiesTakesItsSnapshotOnceItIsDeleted) {
+  ASSERT_NO_FATAL_FAILURE(LoseGpu(options_));
+  v1::ListPoolsResponse listed;
+  ASSERT_OK(daemon_.Admin(v1::ListPoolsRequest(), listed));
+  v1::DeletePoolRequest request;
+  request.set_name(listed.pools(0).name());
+  google::protobuf::Empty response;
+  ASSERT_OK(daemon_.Admin(request, response));
   ASSERT_OK_AND_ASSIGN(const gpumemd::Run run, Resume(options_));
-  EXPECT_THAT(daemon_.log(), HasSubstr("POOL_REPLACED"));
   EXPECT_EQ(run.recovery().source, RunSource::kSnapshot);
   EXPECT_EQ(run.recovery().state, "after 1");
-  EXPECT_EQ(run.recovery().steps_lost, 2);
-  EXPECT_THAT(run.recovery().lost, HasSubstr("its live pool is gone"));
   ExpectHolds(run.tensor(0), 1);
 }
 
-TEST_F(LostGpuTest, JobWithoutHostCopiesOrItsSnapshotDoesNotStartAnew) {
-  ASSERT_NO_FATAL_FAILURE(LoseGpu());
-  std::filesystem::remove(file_);
-  const absl::Status status = Resume(options_).status();
-  EXPECT_EQ(status.code(), absl::StatusCode::kDataLoss);
-  EXPECT_THAT(status.message(), HasSubstr("there is no snapshot at"));
+TEST_F(LostGpuTest, JobWithHostCopiesGoesOnFromThem) {
+  {
+    ASSERT_OK_AND_ASSIGN(gpumemd::Run run, Resume());
+    TrainThreeSteps(run);
+  }
+  ASSERT_NO_FATAL_FAILURE(BreakGpu());
+  ExpectResumesFrom(RunSource::kHostCopy);
+  EXPECT_THAT(daemon_.log(), HasSubstr("POOL_REPLACED"));
 }
 
 }  // namespace

@@ -203,14 +203,14 @@ def test_the_safe_step_is_unknown_while_a_rank_cannot_say(host_node):
     leave(host_node, "j", 1)
     assert safe_steps(host_node)["j.copies"] is None
     short = host_node.actor(job_pool("j", 1, "copies"))
-    short.write("run/status", 1, size=15)
+    short.write("run/status", 1, size=23)
     assert safe_steps(host_node)["j.copies"] is None
 
 
 @pytest.mark.parametrize("nanos", [-(2**63), 2**63 - 1])
 def test_any_words_give_a_valid_report(host_node, nanos):
-    copies = host_node.actor(job_pool("j", 0, "copies"), "create run/status 16")
-    copies(f"store run/status -1 {nanos}")
+    copies = host_node.actor(job_pool("j", 0, "copies"), "create run/status 24")
+    copies(f"store run/status -1 {nanos} -1")
     safe = host_node.pools()["j.copies"]["safeStep"]
     assert int(safe["step"]) == 2**64 - 2
     assert 0 <= dt.datetime.fromisoformat(safe["commitTime"]).timestamp() <= time.time()

@@ -185,6 +185,10 @@ void Journal::SetStatus(uint64_t safe_step, absl::Time committed) {
   Store(status_->safe_step_plus_one, safe_step + 1);
 }
 
+void Journal::SetHasHostCopy(bool has) {
+  Store(status_->has_host_copy, has ? 1 : 0);
+}
+
 std::shared_ptr<const StoredTable> Journal::FindTable(uint64_t checksum,
                                                       Tables& known) {
   const auto [entry, is_new] = known.try_emplace(checksum);

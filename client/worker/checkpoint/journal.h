@@ -148,6 +148,7 @@ class Journal {
   Header* header() const { return header_; }
   absl::Status Create();
   void SetStatus(uint64_t safe_step, absl::Time committed);
+  void SetHasHostCopy(bool has);
 
   Contents Read();
 

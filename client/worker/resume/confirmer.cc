@@ -379,6 +379,7 @@ void Confirmer::NoteCommon(state::CommitId common) {
     if (slot->commit.id != common) continue;
     progress_.copied_step = slot->commit.step;
     journal_.SetStatus(slot->commit.step, slot->commit.time);
+    journal_.SetHasHostCopy(options_.host_copies);
   }
 }
 

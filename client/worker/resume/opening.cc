@@ -559,6 +559,7 @@ absl::StatusOr<Opening::Found> Opening::Settle() {
   header.SetHistory(start_.history);
   NoteStarted(job_.name);
   Store(header.host_copies, job_.options.host_copies ? 1 : 0);
+  if (!job_.options.host_copies) job_.journal->SetHasHostCopy(false);
   Store(header.branch, branch);
   Store(header.diverged_at, diverged_at_ ? *diverged_at_ + 1 : 0);
   Store(header.deaths, recovery_.deaths);
