@@ -48,7 +48,10 @@ def is_tensor(value: object, device: torch.device) -> bool:
     if type(value) is not torch.Tensor and type(value) is not torch.nn.Parameter:
         return False
     is_near = value.is_cpu or value.device == device
-    return is_near and trees.fits_table(value) and torch._C._has_storage(value)
+    if not (is_near and trees.fits_table(value) and torch._C._has_storage(value)):
+        return False
+    # FSDP2 frees the memory of a gathered weight, under any view of it.
+    return bool(value.untyped_storage().nbytes()) or not value.numel()
 
 
 class Encoder:

@@ -50,6 +50,8 @@ class _Holder:
     items: Any
     first: Any
     skipped: Collection[Any] = ()
+    # The keys that have been given a value which is no data.
+    lost: set[Any] = dataclasses.field(default_factory=set)
 
 
 class AttributeWatch:
@@ -78,11 +80,13 @@ class AttributeWatch:
         self._is_small: dict[int, bool] = {}
         self._modules = modules.values()
         self._registered: set[int] | None = None
-        is_lightning = any(map(_is_lightning_module, modules.values()))
+        one_of_each = {type(module): module for module in modules.values()}
+        lightnings = {kind for kind, each in one_of_each.items() if _is_lightning_module(each)}
         for name, module in modules.items():
             # The Lightning plug-in keeps the states of metrics itself.
-            if not (is_lightning and parts.is_a(module, "torchmetrics", "Metric")):
-                self._add_holder((name,), vars(module), _skipped_names(module))
+            if not (lightnings and parts.is_a(module, "torchmetrics", "Metric")):
+                skipped = _skipped_names(module, type(module) in lightnings)
+                self._add_holder((name,), vars(module), skipped)
         self._set_quiet(self._quiet)
 
     def _add_holder(self, path: Path, items: Any, skipped: Collection[Any] = ()) -> None:
@@ -91,7 +95,7 @@ class AttributeWatch:
         if not isinstance(items, tuple):
             self._quiet.append(_Holder(path, items, first, skipped))
         for key, value in first.items() if isinstance(first, dict) else enumerate(first):
-            if type(value) not in ATOMS and key not in skipped and attribute_values.is_key(key):
+            if key not in skipped and type(value) not in ATOMS and attribute_values.is_key(key):
                 self._add((*path, key), value)
 
     def _add(self, path: Path, value: Any) -> None:
@@ -156,7 +160,8 @@ class AttributeWatch:
             self._note_changes(holder)
         marks = self._marks.items()
         for path in [path for path, mark in marks if _mark_of(self.objects[path]) != mark]:
-            self.note_filled(path)
+            if path in self.objects:
+                self.note_filled(path)
 
     def _wake(self, holders: list[_Holder]) -> None:
         self._busy += holders
@@ -164,26 +169,28 @@ class AttributeWatch:
         self._set_quiet([holder for holder in self._quiet if holder not in woken])
 
     def _note_changes(self, holder: _Holder) -> None:
-        if holder.path not in self.objects or not _has_changed(holder):
+        if not self._is_open(holder) or not _has_changed(holder):
             return
         if not holder.first or not isinstance(holder.first, dict):
             self.note_filled(holder.path)
             return
-        changed = (key for key in _changed_keys(holder) if attribute_values.is_key(key))
-        new = {
-            key: holder.items.get(key, ABSENT)
-            for key in changed
-            if (*holder.path, key) not in self.assigned
-        }
-        lost = [key for key, value in new.items() if not self._can_store(value)]
-        for key, value in new.items():
-            if not (key in lost or _is_same_atom(value, holder.first.get(key, ABSENT))):
-                # Such a flag says that this process has made a thing, which a successor lacks.
-                if value is True and (lost or "hook" in str(key)):
-                    holder.skipped = {*holder.skipped, key}
-                else:
-                    self.note_assigned((*holder.path, key))
-                    holder.first[key] = _CHANGED
+        new = {}
+        for key in list(filter(attribute_values.is_key, _changed_keys(holder))):
+            value = holder.items.get(key, ABSENT)
+            if (*holder.path, key) in self.assigned:
+                holder.first[key] = _CHANGED
+            elif not _is_same_atom(value, holder.first.get(key, ABSENT)):
+                new[key] = value
+        lost = {key for key, value in new.items() if not self._can_store(value)}
+        has_made_object = not lost <= holder.lost
+        holder.lost |= lost
+        for key in (key for key in new if key not in lost):
+            # Such a flag says that this process has made a thing, which a successor lacks.
+            if type(new[key]) is bool and (has_made_object or "hook" in str(key)):
+                holder.skipped = {*holder.skipped, key}
+            else:
+                self.note_assigned((*holder.path, key))
+                holder.first[key] = _CHANGED
 
     def _can_store(self, value: Any) -> bool:
         try:
@@ -209,6 +216,10 @@ class AttributeWatch:
 
     def _forget(self, root: Path, keeps_root: bool) -> None:
         """Stops following what lay under a path, unless another path leads there too."""
+        if not isinstance(self.objects[root], dict | list | tuple):
+            for held in (self.objects, self.filled, self.constants, self._marks):
+                held.pop(root, None)
+            return
         size = len(root)
         shared = [path for path in self._shared if path[:size] == root]
 
@@ -222,7 +233,8 @@ class AttributeWatch:
         for path in [path for path in self.assigned if path[:-1] not in self.objects]:
             del self.assigned[path]
         self._busy = [holder for holder in self._busy if self._is_open(holder)]
-        self._set_quiet([holder for holder in self._quiet if self._is_open(holder)])
+        self._quiet = [holder for holder in self._quiet if self._is_open(holder)]
+        self._digest = 0  # The next look checks each of them.
 
     def _is_open(self, holder: _Holder) -> bool:
         """Whether its items are still followed one by one."""
@@ -238,14 +250,14 @@ def _is_lightning_module(module: torch.nn.Module) -> bool:
     return any(parts.is_a(module, package, "LightningModule") for package in packages)
 
 
-def _skipped_names(module: torch.nn.Module) -> Collection[str]:
+def _skipped_names(module: torch.nn.Module, is_lightnings: bool) -> Collection[str]:
     """The attributes in which a library keeps its own books."""
     own = vars(module).keys() - _PYTORCHS
     if type(module).__module__.startswith(("torch.", "gpumemd.")):
         skipped = {name for name in own if name.startswith("_")}
     else:
         skipped = {name for name in own if name.startswith(("_gpumemd", "_flat_weight"))}
-        skipped |= _LIGHTNINGS if _is_lightning_module(module) else set()
+        skipped |= _LIGHTNINGS if is_lightnings else set()
     for name, _ in module._parameters.items():
         if name.endswith(_SOURCES):
             skipped.add(name.rpartition("_")[0])

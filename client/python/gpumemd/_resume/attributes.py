@@ -101,7 +101,11 @@ class Attributes:
             self._load(_Entry(*stored), state["tensors"])
         self.hooks.write()
         watch.mark_again()
-        self._restored = []
+        self.hold()
+
+    def hold(self) -> None:
+        """Copies the stored attributes as they are now, for `rewind`. A commit drops the copies."""
+        watch, self._restored = self._watch, []
         paths = dict.fromkeys(watch.assigned, _ASSIGNED) | dict.fromkeys(watch.filled, _FILLED)
         for path, how in paths.items():
             with contextlib.suppress(NotDataError):
@@ -151,7 +155,7 @@ class Attributes:
         return changed
 
     def possible_edits(self) -> list[tuple[str, Any, Any]]:
-        """The steady attributes that the script has set anew since `write`, with both values."""
+        """The steady attributes that the script has set anew since `hold`, with both values."""
         return [
             (_name_of(path), value, self._value(path, how))
             for (path, how, value), _, _ in self._changed_since_restore()
@@ -159,7 +163,7 @@ class Attributes:
         ]
 
     def rewind(self, keeps_edits: bool = False) -> None:
-        """Undoes what has been done since `write` by code that the job had run already."""
+        """Undoes what has been done since `hold` by code that the job had run already."""
         for entry, tensors, _ in self._changed_since_restore():
             if not (keeps_edits and entry.how == _STEADY):
                 self._load(entry, tensors)
@@ -175,6 +179,5 @@ class Attributes:
 
 
 def _stamp(entry: _Entry, tensors: Mapping[str, torch.Tensor]) -> object:
-    is_deleted = entry.how == _DELETED
     versions = [(each.data_ptr(), version_of(each)) for each in tensors.values()]
-    return is_deleted, pickle.dumps(entry.value), versions
+    return entry.how == _DELETED, pickle.dumps(entry.value), versions

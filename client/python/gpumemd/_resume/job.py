@@ -69,7 +69,7 @@ class Job:
         reporter.note_resume()
         cuda_graphs.forget()
         self._name = ""
-        self.model, self.policy, self._given = model, policy, list(given)
+        self.model, self.policy = model, policy
         self.extras = Extras(extra)
         labelled = [(str(number), optimizer) for number, optimizer in enumerate(given)]
         labelled += [(f"extra.{name}", each) for name, each in self.extras.optimizers.items()]
@@ -93,10 +93,11 @@ class Job:
         self.relocates = device is not None or any(each.is_meta for each in model.parameters())
         self.extras.place_scalers(self.device)
         self.late = LateChanges(self.extras, self.device)
-        self.attributes = Attributes(found, self.device)
+        with collector.paused():
+            self.attributes = Attributes(found, self.device)
         self.extras.include_attributes(Access(self.attributes.read, self.attributes.write))
         listed = self.extras.objects.values()
-        self.unlisted = UnlistedSchedulers(self.optimizers, listed, policy.changed)
+        self.unlisted = UnlistedSchedulers(self.optimizers, given, listed, policy.changed)
         self.way_back = WayBack(self.optimizers, self.attributes, self.unlisted, policy.changed)
         self._patterns = allow_non_finite
         self._hooks: list[StepHooks] = []
@@ -230,7 +231,7 @@ class Job:
         self._growth = Growth(inventory)
         self.edits.start_watching()
         self._strangers = Strangers(self.optimizers)
-        self.unlisted.start((each.item for each in self.edits.schedulers), self._given)
+        self.unlisted.start(each.item for each in self.edits.schedulers)
         self.way_back.note_commit()
         if not self.optimizers:
             self._by_hand = gradients.without_optimizer(self.model, self.device)

@@ -84,8 +84,8 @@ def take_over(
             error.args = (f"{error}. {left}",)
             raise
         generators.restore(stored.record["generators"], job.device)
-    job.start(name, inventory, stored.record["dropped"])
     job.unlisted.restore(stored.record.get("schedulers", ()), not stored.record["is_first"])
+    job.start(name, inventory, stored.record["dropped"])
     job.way_back.restore(stored.record.get("rates_at_loop"))
     # New settings are committed at once, so that no copy which a successor may take lacks them.
     is_edited = _on_any_rank(job, is_edited)

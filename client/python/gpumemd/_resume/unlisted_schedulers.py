@@ -38,7 +38,7 @@ class _OptimizerAttribute:
 
     def __set__(self, scheduler: Any, optimizer: Any) -> None:
         vars(scheduler)["optimizer"] = optimizer
-        for each in _open:
+        for each in list(_open):
             each.note_built(scheduler)
 
 
@@ -81,15 +81,21 @@ def _plain(value: Any) -> Any:
 
 
 class UnlistedSchedulers:
-    """`changed` is the option of `resume`, and `listed` has the objects of `extra`."""
+    """`given` has the optimizers as the script gave them, and `listed` the objects of `extra`."""
 
     def __init__(
-        self, all_optimizers: Mapping[str, Any], listed: Iterable[Any], changed: str | None
+        self,
+        all_optimizers: Mapping[str, Any],
+        given: Iterable[Any],
+        listed: Iterable[Any],
+        changed: str | None,
     ) -> None:
         self._optimizers, self._changed = all_optimizers, changed
+        self._driven = [*all_optimizers.values(), *given]
         self._roots = [*all_optimizers.values(), *listed]
-        # The numbers that those which exist already have now.
-        self._early: list[tuple[weakref.ref[Any], dict[str, Any]]] = []
+        self._listed: list[Any] = []
+        # Those that the script had built before `resume`, with the numbers that they had.
+        self._early: list[tuple[weakref.ref[Any], dict[str, Any]]] | None = None
         self._is_new_job = True
         # Those built since, in that order: not yet looked for in `extra`, and not found there.
         self._unsorted: list[weakref.ref[Any]] = []
@@ -98,16 +104,20 @@ class UnlistedSchedulers:
         self._stored: Sequence[Progress] = ()
         self._options: list[tuple[dict[str, Any], dict[str, Any]]] = []
 
-    def start(self, listed_schedulers: Iterable[Any], wrappers: Iterable[Any]) -> None:
-        """`wrappers` has the optimizers as the script gave them, which may be Accelerate's."""
-        known = [x for each in listed_schedulers for _, x in schedules.with_inner_ones(each)]
-        driven = [*self._optimizers.values(), *wrappers]
-        found = list(filter(self._drives_job, _search(driven, known)))
-        held = _held_by(self._roots) if found else set()
-        self._early = [(weakref.ref(x), _numbers_of(x)) for x in found if id(x) not in held]
+    def start(self, listed_schedulers: Iterable[Any]) -> None:
+        self._listed = [x for s in listed_schedulers for _, x in schedules.with_inner_ones(s)]
         if not isinstance(vars(LRScheduler).get("optimizer"), _OptimizerAttribute):
             LRScheduler.optimizer = _OptimizerAttribute()  # type: ignore[assignment]
         _open.add(self)
+        # A successor's script has passed this check before, so its start does not wait for it.
+        if self._is_new_job:
+            self._early = self._find_early()
+
+    def _find_early(self) -> list[tuple[weakref.ref[Any], dict[str, Any]]]:
+        known = [*self._listed, *(scheduler for _, scheduler in self._built_since())]
+        found = list(filter(self._drives_job, _search(self._driven, known)))
+        held = _held_by(self._roots) if found else set()
+        return [(weakref.ref(x), _numbers_of(x)) for x in found if id(x) not in held]
 
     def stop(self) -> None:
         _open.discard(self)
@@ -136,6 +146,8 @@ class UnlistedSchedulers:
 
     def check_commit(self) -> None:
         self.check_successor()
+        if self._early is None:
+            self._early = self._find_early()
         is_first, self._is_new_job = self._is_new_job, False
         if is_first and self._early:
             gc.collect()  # One that a notebook has replaced may be left in a cycle.
