@@ -91,11 +91,12 @@ class AttributeWatch:
 
     def _add_holder(self, path: Path, items: Any, skipped: Collection[Any] = ()) -> None:
         self.objects[path] = items
-        first = dict(items) if isinstance(items, dict) else list(items)
+        is_dict = isinstance(items, dict)
+        first = {k: v for k, v in items.items() if k not in skipped} if is_dict else list(items)
         if not isinstance(items, tuple):
             self._quiet.append(_Holder(path, items, first, skipped))
         for key, value in first.items() if isinstance(first, dict) else enumerate(first):
-            if key not in skipped and type(value) not in ATOMS and attribute_values.is_key(key):
+            if type(value) not in ATOMS and attribute_values.is_key(key):
                 self._add((*path, key), value)
 
     def _add(self, path: Path, value: Any) -> None:

@@ -70,5 +70,5 @@ class Joiner:
 def split(joined: torch.Tensor, shapes: Shapes) -> list[torch.Tensor]:
     """Copies of the items that `Joiner.join` was given."""
     sizes = [math.prod(shape) for shape in shapes]
-    pieces = joined[: sum(sizes)].split(sizes)
+    pieces = torch.split(joined[: sum(sizes)], sizes)
     return [piece.reshape(shape).clone() for piece, shape in zip(pieces, shapes, strict=True)]
