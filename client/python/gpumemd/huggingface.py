@@ -342,7 +342,9 @@ class Attachment(TrainerCallback):
                 "epochs_trained": epoch,
                 "steps_trained_in_current_epoch": steps * accumulation,
             }
-            if not steps:
+            if steps:
+                self._repeat_epoch_begin()
+            else:
                 self._restore_generators()
         elif trainer.state.global_step >= trainer.state.max_steps:  # From the last checkpoint.
             trainer.control.should_training_stop = True
@@ -360,6 +362,21 @@ class Attachment(TrainerCallback):
                 stock(**given)
         if given["epoch"] + 1 >= trainer.state.num_train_epochs:
             trainer.control.should_training_stop = True
+
+    def _repeat_epoch_begin(self) -> None:
+        """The next on_epoch_begin is of an epoch that has begun before, so it must not count."""
+        assert self.run is not None
+        job = self.run._job
+
+        def call(stock: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+            override.remove()
+            job.attributes.hold()
+            control = stock(*arguments, **named)
+            job.attributes.rewind()
+            return control
+
+        override = Override(self._trainer.callback_handler, "on_epoch_begin", call)
+        job.overrides.append(override)
 
     def _get_resumed_dataloader(self, stock: Callable[..., Any], loader: Any, *rest: Any) -> Any:
         return loader if loader is self._progress.data else stock(loader, *rest)
