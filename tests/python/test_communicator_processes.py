@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -124,7 +125,8 @@ def save_after_a_step(state, device, path):
 
 def save_on_purpose(state, path):
     state["comm"].abort()
-    torch.save(state["model"].state_dict(), path / "on purpose")
+    save = pickle.loads(pickle.dumps(torch.save))  # As a pool of processes would.
+    save(state["model"].state_dict(), path / "on purpose")
 
 
 def test_an_aborted_collective_never_reaches_a_checkpoint(device, tmp_path):

@@ -408,6 +408,7 @@ def test_the_sparse_product_is_right_at_any_batch(dtype):
             assert_product(layer, x[..., 1:])
         layer.weight.neg_()
         assert_product(layer, x[..., 1:])
+    del model[0]._buffers["__weight_mma_mask"]  # Which would prune the new values.
     model[0].weight.fill_(1)
     with pytest.raises(Error, match="not 2:4"):
         model[0](torch.ones(8, 256, device="cuda", dtype=dtype))

@@ -7,8 +7,10 @@ import pytest
 import torch
 from test_sparse_asp import example, mask_of, mlp, train
 from torch import nn
+from torch.export import export
 from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import gpumemd
 from gpumemd.optimizers import FusedAdam
@@ -83,6 +85,10 @@ def exported(model, x, _folder):
     return torch.export.export(model.eval(), (x,)).module()(x)
 
 
+def exported_by_an_early_import(model, x, _folder):
+    return export(model.eval(), (x,)).module()(x)
+
+
 def saved(model, x, _folder):
     plain = mlp(x.device)
     plain.load_state_dict(model.state_dict(), strict=False)
@@ -111,7 +117,7 @@ def test_whatever_reads_the_weights_finds_them_pruned(device, tmp_path, update, 
     assert_close(read(model, x, tmp_path), plain(x))
 
 
-@pytest.mark.parametrize("read", [transformed, exported])
+@pytest.mark.parametrize("read", [transformed, exported, exported_by_an_early_import])
 def test_so_do_pytorchs_transforms(device, tmp_path, read):
     model, plain = written(lambda: mlp(device), moving_average)
     assert_close(read(model, example(model), tmp_path), plain(example(model)))
@@ -155,7 +161,7 @@ def test_training_with_an_optimizer_makes_no_pass_over_the_weights():
     def passes():
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             model(example(model))
-        return sum(event.name == "aten::masked_fill_" for event in profile.events())
+        return sum(event.name == "aten::mul_" for event in profile.events())
 
     assert passes() == 2
     train(model, optimizer, 1)
@@ -202,3 +208,83 @@ def test_a_checkpoint_may_bring_its_masks_after_its_weights():
     for key, value in other.state_dict().items():
         model.load_state_dict({key: value}, strict=False)
     assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+def test_a_checkpointed_model_compiles_for_evaluation():
+    model, plain = written(lambda: Checkpointed(*mlp()), moving_average)
+    x = example(model)
+    assert_close(compiled(model, x, None), plain(x))
+    torch.compile(model.eval(), backend="aot_eager", fullgraph=True)(x).sum().backward()
+    plain(x).sum().backward()
+    assert_close(model[0].weight.grad, plain[0].weight.grad * mask_of(model[0]))
+
+
+def test_functional_call_leaves_the_callers_parameters_alone():
+    model, dense = mlp(), mlp()
+    ASP.prune_trained_model(model)
+    expected = dense(x := example(model))
+    assert_close(torch.func.functional_call(model, dict(dense.named_parameters()), x), expected)
+    assert torch.equal(dense(x), expected)
+
+
+def test_the_masks_are_applied_after_a_hook_that_brings_the_weight():
+    model, dense = mlp(), mlp()
+    ASP.prune_trained_model(model)
+    model[0].register_forward_pre_hook(lambda layer, _: moving_average(layer, dense[0]))
+    for _ in range(2):
+        model(example(model))
+    assert not model[0].weight[~mask_of(model[0])].any()
+
+
+def quantized_by_torchao(model):
+    ao = pytest.importorskip("torchao.quantization")
+    ao.quantize_(model, ao.Int8WeightOnlyConfig())
+
+
+def quantized_by_pytorch(model):
+    torch.ao.quantization.quantize_dynamic(model, inplace=True)
+
+
+def fused(model):
+    model[1] = nn.ReLU().eval()
+    torch.ao.quantization.fuse_modules(model, ["0", "1"], inplace=True)
+
+
+def in_csr(model):
+    model[0].weight = nn.Parameter(model[0].weight.detach().to_sparse_csr(), requires_grad=False)
+
+
+def in_float8(model):
+    model.to(torch.float8_e4m3fn).state_dict()
+    model.float()
+
+
+def with_float_masks(model):
+    model.type(torch.float32)
+
+
+@pytest.mark.filterwarnings("ignore")  # PyTorch calls most of these deprecated or unfinished.
+@pytest.mark.parametrize(
+    ("convert", "read"),
+    [
+        (quantized_by_torchao, compiled),
+        (quantized_by_pytorch, scripted),
+        (fused, exported),
+        (fused, compiled),
+        (in_csr, in_training),
+        (in_float8, in_inference),
+        (with_float_masks, in_inference),
+        (with_float_masks, compiled),
+    ],
+)
+def test_a_pruned_model_can_be_converted_like_a_plain_one(convert, read):
+    model, plain = written(mlp, lambda *_: None)
+    x = example(model)
+    for each in (model, plain):
+        convert(each.eval())
+    assert_close(read(model, x, None), plain(x))

@@ -81,5 +81,6 @@ def _wrap_pytorch() -> None:
             _require_sound_results()
         return state_dict(self, *args, **kwargs)
 
-    torch.save = checked_save
+    # Pickle looks the function up under its second name, as when a process pool is given it.
+    torch.save = torch.serialization.save = checked_save
     torch.nn.Module.state_dict = checked_state_dict  # type: ignore[method-assign]

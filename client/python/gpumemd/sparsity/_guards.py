@@ -119,6 +119,8 @@ def _guard_fsdp2() -> None:
             present = _hook(weight, module, key)
             if present is not None and present.shard is None and before is not None:
                 present.shard = weakref.ref(before)
+        if (enrolment := vars(module).get(_layers.ENROLMENT)) is not None:
+            enrolment.weight_ids.add(id(weight))
         _hooks.zero_unless_stepped(module, module.training)
 
     fsdp.unsafe_setattr_param = guarded

@@ -10,7 +10,7 @@ which guards the model in that process too. Do not rename or move them.
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, cast
 
 import torch
@@ -23,13 +23,12 @@ from gpumemd.sparsity import _layers
 # Of each hook in a module's tables. PyTorch numbers hooks from 0 in every process, so a number from
 # it could be given out again, and our hook replaced, where the model is unpickled.
 _KEY = -1
+# By the size of an element.
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _masked_weights(module: nn.Module) -> list[tuple[str, nn.Parameter, torch.Tensor]]:
-    """Returns the key, weight and mask of each of the module's own parameters that has a mask.
-
-    A tensor that stands in for a parameter, as under `functional_call`, belongs to the caller.
-    """
+    """Returns the key, weight and mask of each of the module's own parameters that has a mask."""
     found = []
     for key, weight in module._parameters.items():
         mask = module._buffers.get(_layers.mask_key(key))
@@ -38,31 +37,42 @@ def _masked_weights(module: nn.Module) -> list[tuple[str, nn.Parameter, torch.Te
     return found
 
 
-def zero_pruned(module: nn.Module) -> None:
+def zero_pruned(module: nn.Module, only: Collection[int] = ()) -> None:
     """Applies the module's own masks in place, without waiting for the GPU.
 
-    The weights keep their versions, so a backward pass that has saved them still runs.
+    The weights keep their versions, so a backward pass that has saved them still runs. If `only`
+    has ids, other weights are left alone.
     """
     if torch._C._is_tracing():  # TorchScript's trace would record the write.
         return
     for _, weight, mask in _masked_weights(module):
+        if only and id(weight) not in only:
+            continue
         # The transforms of torch.func forbid a write to a tensor from outside their function.
         with torch._C._DisableFuncTorch(), torch.inference_mode(weight.is_inference()):
-            values = _shards.local(weight).data
-            if _is_writable(values) and not mask.is_meta:
-                values.masked_fill_(~_layers.own_part(mask, weight).to(values.device), 0)
+            values = _shards.local(weight)
+            if _is_plain(values) and not (
+                values.is_meta or mask.is_meta or _shared.source_of(values)
+            ):
+                kept = _layers.own_part(mask, weight).to(values.device, torch.bool)
+                # Unlike masked_fill_, a product of the bits takes one launch, and any dtype.
+                values.data.view(_INTEGERS[values.element_size()]).mul_(kept.view(torch.int8))
 
 
 def zero_unless_stepped(module: nn.Module, trains: bool) -> None:
-    """A training pass can rely on masks that an optimizer has just applied."""
+    """A training pass can rely on masks that an optimizer has just applied.
+
+    A parameter that stands in for the module's, as under `functional_call`, belongs to the caller.
+    """
     enrolment = vars(module).get(_layers.ENROLMENT)
     if enrolment is not None and not (trains and enrolment.is_as_stepped()):
-        zero_pruned(module)
+        zero_pruned(module, enrolment.weight_ids)
 
 
-def _is_writable(values: torch.Tensor) -> bool:
+def _is_plain(values: torch.Tensor) -> bool:
+    """False for a weight in a quantized or sparse format, which was made from the pruned one."""
     is_real = type(values).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    return is_real and not values.is_meta and _shared.source_of(values) is None
+    return is_real and values.layout == torch.strided and not values.is_quantized
 
 
 def _layers_read_by(module: nn.Module) -> list[nn.Module]:
@@ -83,9 +93,12 @@ def _layers_read_by(module: nn.Module) -> list[nn.Module]:
 def before_forward(module: nn.Module, _args: object) -> None:
     trains = module.training and torch.is_grad_enabled()
     if torch.compiler.is_compiling():
-        if not trains:
-            _substitute_masked_copies(module)
+        if not trains and _KEY in module._forward_hooks:  # Fusing layers moves single hooks.
+            _change_temporarily(_substitute_masked_copies, module)
         return
+    # Another hook may wait for the weight to be gathered, and a write must not overtake that.
+    if _KEY in (hooks := module._forward_pre_hooks):
+        cast(OrderedDict[int, Any], hooks).move_to_end(_KEY)
     for layer in _layers_read_by(module):
         zero_unless_stepped(layer, trains)
     if (enrolment := vars(module).get(_layers.ENROLMENT)) is not None:
@@ -111,20 +124,39 @@ def _require_maskable(module: nn.Module, mask_names: Collection[str]) -> None:
             )
 
 
+def _change_temporarily(change: Callable[[nn.Module], None], module: nn.Module) -> None:
+    """The compiler forbids changes inside `checkpoint` or `cond`, even if they are undone there."""
+    allow = None
+    if torch.compiler.is_dynamo_compiling():  # PyTorch 2.5 lacks the function.
+        name = "_disable_side_effect_safety_checks_for_current_subtracer"
+        allow = getattr(torch._dynamo.utils, name, None)
+    if allow is None:
+        change(module)
+    else:
+        allow(change, module)
+
+
 def _substitute_masked_copies(module: nn.Module) -> None:
     """Compiled code cannot write to a weight without changing its version, so it reads a copy."""
     originals = []
     for layer in _layers_read_by(module):
         for key, weight, mask in _masked_weights(layer):
-            if not _shards.is_sharded(weight):
+            # `where` lacks sharded, quantized, sparse and 8-bit weights, but takes export's fakes.
+            is_wrapper = hasattr(type(weight), "__tensor_flatten__")
+            if not is_wrapper and weight.layout == torch.strided and weight.element_size() > 1:
                 originals.append((layer, key, weight))
-                layer._parameters[key] = weight.where(mask, 0)  # type: ignore[assignment, unused-ignore]
+                layer._parameters[key] = weight.where(mask.bool(), 0)  # type: ignore[assignment, unused-ignore]
     if originals:
         getattr(module, _layers.ORIGINALS).extend(originals)
 
 
 def after_forward(module: nn.Module, _args: object, _output: object) -> None:
-    originals = getattr(module, _layers.ORIGINALS, None)  # Quantization copies only the hooks.
+    if getattr(module, _layers.ORIGINALS, None):  # Quantization copies only the hooks.
+        _change_temporarily(_restore_originals, module)
+
+
+def _restore_originals(module: nn.Module) -> None:
+    originals = getattr(module, _layers.ORIGINALS)
     while originals:
         layer, key, weight = originals.pop()
         layer._parameters[key] = weight
@@ -142,9 +174,9 @@ def after_load(module: nn.Module, _incompatible_keys: object) -> None:
     """
     for key, weight, mask in _masked_weights(module):
         stash = module._buffers.get(_layers.stash_key(key))
-        if stash is not None and not (_shards.is_sharded(weight) or weight.is_meta or mask.is_meta):
+        if stash is not None and _is_plain(weight) and not (weight.is_meta or mask.is_meta):
             loaded = weight.to(stash)
-            stash.copy_(stash.where(mask.to(stash.device) | (loaded == 0), loaded))
+            stash.copy_(stash.where(mask.to(stash.device, torch.bool) | (loaded == 0), loaded))
 
 
 PICKLED = (before_forward, after_forward, before_state_dict, after_load)
@@ -176,13 +208,21 @@ def add_to_layer(module: nn.Module) -> None:
 @contextlib.contextmanager
 def removed_from(model: nn.Module) -> Iterator[None]:
     """Applies the masks, and takes the forward hooks off the model for the length of the block."""
-    hooked = [each for each in model.modules() if _KEY in vars(each).get("_forward_hooks", ())]
-    for module in hooked:
-        zero_pruned(module)
+    tables = []
+    for module in model.modules():
+        if _layers.ENROLMENT in vars(module):
+            zero_pruned(module)
+        # Quantizing or fusing a layer gives its hooks to another module, under other keys.
+        for name in ("_forward_pre_hooks", "_forward_hooks"):
+            if any(map(is_ours, (hooks := vars(module).get(name, {})).values())):
+                tables.append((hooks, dict(hooks)))
     try:
-        for module in hooked:
-            del module._forward_pre_hooks[_KEY], module._forward_hooks[_KEY]
+        for hooks, before in tables:
+            for key in [key for key, hook in before.items() if is_ours(hook)]:
+                del hooks[key]
         yield
     finally:
-        for module in hooked:
-            add_to_reader(module)
+        for hooks, before in tables:
+            others = {key: hooks.pop(key) for key in list(hooks)}
+            hooks.update({k: hook for k, hook in before.items() if is_ours(hook) or k in others})
+            hooks.update(others)

@@ -106,6 +106,9 @@ class _Enrolment:
         self._module = weakref.ref(module)
         # Whether the module's own forward pass applies its masks, so that its parent need not.
         self.was_called = is_stand_in(module)
+        # Ids, since swap_tensors refuses a tensor with a weak reference. Empty for a copy that is
+        # still being made.
+        self.weight_ids = set(map(id, vars(module).get("_parameters", {}).values()))
         # For each mask's name, the Masking of an optimizer that steps its weight, if there is one.
         # A weight cannot be the key, since FSDP2 has another tensor there during a forward pass.
         self.maskings: dict[str, Callable[[], Any]] = {
