@@ -288,3 +288,16 @@ def test_a_pruned_model_can_be_converted_like_a_plain_one(convert, read):
     for each in (model, plain):
         convert(each.eval())
     assert_close(read(model, x, None), plain(x))
+
+
+@pytest.mark.filterwarnings("ignore")  # PyTorch calls its quantization deprecated.
+def test_quantization_aware_training_never_goes_dense():
+    model = mlp()
+    ASP.prune_trained_model(model)
+    model.qconfig = torch.ao.quantization.get_default_qat_qconfig()
+    model = torch.ao.quantization.prepare_qat(model)
+    with pytest.raises(gpumemd.Error, match="prune the model after that conversion"):
+        model(example(model))
+    ASP.prune_trained_model(model)
+    train(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    assert (model[0].weight == 0).float().mean() == 0.5

@@ -18,7 +18,7 @@ from torch import nn
 
 from gpumemd import _shards, _shared
 from gpumemd.errors import Error
-from gpumemd.sparsity import _layers
+from gpumemd.sparsity import _layers, _optimizers
 
 # Of each hook in a module's tables. PyTorch numbers hooks from 0 in every process, so a number from
 # it could be given out again, and our hook replaced, where the model is unpickled.
@@ -105,6 +105,18 @@ def before_forward(module: nn.Module, _args: object) -> None:
         enrolment.was_called = True
         if trains:
             _require_maskable(module, enrolment.maskings)
+    elif trains and _KEY not in hooks:
+        _require_mask_inherited(module)
+
+
+def _require_mask_inherited(module: nn.Module) -> None:
+    """For a module that has taken a pruned layer's place and its hooks, but not its buffers."""
+    weight = module._parameters.get("weight")
+    if weight is not None and weight.requires_grad and not _optimizers.keeps_mask_of(weight):
+        raise Error(
+            f"a {type(module).__name__} has replaced a pruned layer, as in prepare_qat, and would "
+            "train dense without its mask; prune the model after that conversion"
+        )
 
 
 def _require_maskable(module: nn.Module, mask_names: Collection[str]) -> None:

@@ -63,8 +63,16 @@ def _given_weights(_backward: int) -> set[int]:
 
 def steps_on(weight: torch.Tensor) -> int:
     """How many steps the living optimizers that keep its mask have taken."""
-    maskings = filter(None, (reference() for reference in _maskings.values()))
-    return sum(masking.steps for masking in maskings if masking.covers(weight))
+    return sum(masking.steps for masking in _living_maskings() if masking.covers(weight))
+
+
+def keeps_mask_of(weight: torch.Tensor) -> bool:
+    """Whether a living optimizer does."""
+    return any(masking.covers(weight) for masking in _living_maskings())
+
+
+def _living_maskings() -> Iterator["Masking"]:
+    return filter(None, (reference() for reference in _maskings.values()))
 
 
 def masked_optimizers(model: nn.Module) -> list[Any]:
