@@ -78,7 +78,7 @@ macro(gpumemd_find_cutlass)
   find_path(GPUMEMD_CUTLASS_INCLUDE_DIR
     cutlass/gemm/collective/collective_mma_decl.hpp
     HINTS ENV GPUMEMD_CUTLASS_INCLUDE_DIR)
-  if(NOT "${CMAKE_CUDA_ARCHITECTURES}" MATCHES "(^|;)(90|all)")
+  if(NOT "${CMAKE_CUDA_ARCHITECTURES}" MATCHES "(^|;)(90|all|native)")
     gpumemd_report("CUTLASS" OFF "only architecture 90 uses it")
   elseif(NOT GPUMEMD_CUTLASS_INCLUDE_DIR)
     gpumemd_report("CUTLASS" OFF

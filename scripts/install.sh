@@ -102,8 +102,10 @@ install_test_tools() {
     etcd grpcurl kubernetes-client kubernetes-helm kubernetes-server >&2
 }
 
-# Adds CUTLASS to cuda_options. Only its headers are used, so its Python needs are left out.
+# Adds CUTLASS to cuda_options, if one of the given architectures can use it. Only its headers are
+# needed, so the Python packages that it depends on are left out.
 add_cutlass() {
+  [[ ${1:-90} =~ 90|portable|all|native ]] || return 0
   install_python cutlass "$cache/cutlass" --no-deps
   local headers=("$cache"/cutlass/lib/python3*/site-packages/cutlass_library/source/include)
   cuda_options+=("-DGPUMEMD_CUTLASS_INCLUDE_DIR=${headers[0]}")
@@ -128,7 +130,7 @@ find_cuda() {
     toolkit=$(dirname "$(dirname "$(readlink -f "$nvcc")")")
     if [[ -f $toolkit/include/nccl.h || -f /usr/include/nccl.h ]]; then
       cuda_options=(-DGPUMEMD_CUDA=ON "${cuda_options[@]:1}" "-DCUDAToolkit_ROOT=$toolkit")
-      add_cutlass
+      add_cutlass "$architectures"
       return
     fi
   fi
@@ -148,5 +150,5 @@ find_cuda() {
   export GPUMEMD_NCCL_LIBRARY=${GPUMEMD_NCCL_LIBRARY:-${wheels[0]}/nccl/lib/libnccl.so.2}
   cuda_options=(-DGPUMEMD_CUDA=ON "${cuda_options[@]:1}" "-DCUDAToolkit_ROOT=$toolkit"
     "-DGPUMEMD_NCCL_INCLUDE_DIR=${wheels[0]}/nccl/include")
-  add_cutlass
+  add_cutlass "$architectures"
 }

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import io
 import logging
 import os
@@ -431,13 +432,30 @@ def adapt(model, **options):
     return peft.get_peft_model(model, config)
 
 
+MERGE_REFUSAL = r"q_proj.weight.*; call gpumemd\.unshare"
+
+
 def merge_at_the_second_try(model):
     adapted = adapt(model)
     if _shared.source_of(model.lm_head.weight):
-        for safe_merge in False, True:
-            with pytest.raises(gpumemd.Error, match=r"q_proj.weight.*; call gpumemd\.unshare"):
-                adapted.merge_and_unload(safe_merge=safe_merge)
+        with pytest.raises(gpumemd.Error, match=MERGE_REFUSAL):
+            adapted.merge_and_unload()
     return gpumemd.unshare(adapted).merge_and_unload()
+
+
+def merge_safely(model):
+    adapted = adapt(model)
+    if _shared.source_of(model.lm_head.weight):
+        # Older versions of peft give each weight new memory, which writes to nothing shared.
+        if "weight.data.copy_(" not in inspect.getsource(type(first_adapter(adapted)).merge):
+            return gpumemd.unshare(adapted.merge_and_unload(safe_merge=True))
+        with pytest.raises(gpumemd.Error, match=MERGE_REFUSAL):
+            adapted.merge_and_unload(safe_merge=True)
+    return gpumemd.unshare(adapted).merge_and_unload(safe_merge=True)
+
+
+def first_adapter(model):
+    return next(module for module in model.modules() if hasattr(module, "lora_A"))
 
 
 def train_new_tokens(model):
@@ -455,6 +473,7 @@ def train_a_copy(model):
 # Each with whether the last weight is still shared afterwards.
 USES = {
     "merge": (merge_at_the_second_try, False),
+    "safe merge": (merge_safely, False),
     "new tokens": (train_new_tokens, True),
     "half": (lambda model: model.half(), False),
     "to": (lambda model: model.to(model.device, torch.float32), True),

@@ -31,6 +31,9 @@ _HARMLESS = frozenset(
         *("t_", "transpose_", "unsqueeze_"),
     )
 ) | {"prims::as_strided", "prims::resize"}
+# These write to none of their arguments. But they call an operator that does with a number wrapped
+# in a GPU's tensor, which PyTorch cannot pass to Python. Our kernel keeps that call from us.
+_WRAPPING = frozenset(("aten::pow.Scalar", "aten::isin.Scalar_Tensor"))
 
 # It takes the operator's name, the operator, its arguments and keywords, and the guarded tensors
 # that it would write. It raises, or returns the operator's result.
@@ -67,7 +70,7 @@ def install(on_write: OnWrite) -> None:
     _library("_").fallback(_KEY, torch.library.fallthrough_kernel)
     for qualified in _C._dispatch_get_all_op_names():
         name, _, overload = qualified.partition(".")
-        if _may_write(name, overload):
+        if _may_write(name, overload) or qualified in _WRAPPING:
             kernel = functools.partial(_kernel, on_write, name, overload)
             _library(name.partition(":")[0]).impl(qualified, _KEY, kernel, False)
 

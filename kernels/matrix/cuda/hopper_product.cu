@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "kernels/cuda/quad.cuh"
 #include "kernels/cuda/runtime.h"
 #include "kernels/float_type.h"
 #include "kernels/matrix/cuda/triangle.cuh"
@@ -149,7 +150,8 @@ __device__ __forceinline__ Fragment Finish(const Sums& sums,
 }
 
 // Stores a tile, or its mirror image. It goes through shared memory, so that
-// each thread writes whole octets of a row.
+// each thread writes whole octets of a row. The result is symmetric to the bit,
+// which makes the iteration several times as exact.
 template <bool kImage>
 __device__ __forceinline__ void Store(const Fragment& fragment,
                                       const Batch& result, Place place,
@@ -180,9 +182,19 @@ __device__ __forceinline__ void Store(const Fragment& fragment,
   for (uint32_t first = 0; first < kSide; first += kGroupThreads / kOctets) {
     const uint32_t row = first + threadIdx.x % kGroupThreads / kOctets;
     if (top + row >= result.rows || left + column >= result.rows) continue;
+    // On the diagonal, the image gives the octets that lie wholly above it.
+    if (top == left && (column > row) != kImage) continue;
+    auto octet = BitCast<cuda::Pack<uint16_t, 8>>(
+        reinterpret_cast<const uint4&>(square[row][column]));
+    if (top == left && row / 8 == column / 8) {
+#pragma unroll
+      for (uint32_t i = 1; i < 8; ++i) {
+        if (column + i > row) octet.values[i] = square[column + i][row];
+      }
+    }
     __stcg(reinterpret_cast<uint4*>(
                values + uint64_t{top + row} * result.leading + left + column),
-           reinterpret_cast<const uint4&>(square[row][column]));
+           BitCast<uint4>(octet));
   }
   meet();
 }
@@ -255,9 +267,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       const Fragment fragment = Finish(sums, job, place);
       turns.wait();
       Store<false>(fragment, result, place, shared.square);
-      if (place.row != place.column) {
-        Store<true>(fragment, result, place, shared.square);
-      }
+      Store<true>(fragment, result, place, shared.square);
       turns.arrive();
     }
   }

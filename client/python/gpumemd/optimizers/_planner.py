@@ -71,9 +71,9 @@ class Planner:
         self._layouts = _torch_reader.zeros(0)
         self._addresses = _torch_reader.zeros(0)  # Of their gradients. Each step fills it anew.
         self._warned = False
-        # For each device, the ranks that share its matrices, after the matrices that they are for.
+        # For each device, the ranks that share its matrices, after what they were found for.
         self._ranks: dict[torch.device, tuple[object, Ranks]] = {}
-        self._ranks_key: object = None  # As it was when those and the plans were made.
+        self._ranks_key: object = None  # As it was when the plans were made.
 
     def forget(self) -> None:
         self._plans, self._digest, self._watched = {}, None, []
@@ -87,9 +87,10 @@ class Planner:
                 return [(before[0], Gradients(self._addresses, []))]
         self._digest = None
         if self._ranks_key != optimizer._ranks_key():
-            self._plans, self._ranks, self._ranks_key = {}, {}, optimizer._ranks_key()
+            self._plans = {}
         plans = [self._plan_for(optimizer, members) for members in _members(optimizer)]
         self._plans = {plan.device: plan for plan in plans}
+        self._ranks_key = optimizer._ranks_key()  # Finding the ranks may have changed it.
         work = [(plan, plan.gradients()) for plan in plans]
         if plans != before:
             self._watched = []
@@ -116,10 +117,10 @@ class Planner:
         matrices = [(member.number, member.matrix) for member in members if member.matrix.rows]
         device = _shards.local(members[0].parameter).device
         known, ranks = self._ranks.get(device, (None, Ranks()))
-        if known != matrices:
+        if known != (matrices, optimizer._ranks_key()):
             ranks = optimizer._ranks_for(members)
         plan = Plan(members, optimizer._rule, ranks)
-        self._ranks[device] = matrices, ranks._replace(agree=True)
+        self._ranks[device] = (matrices, optimizer._ranks_key()), ranks._replace(agree=True)
         return plan
 
     def warn_of_missing_masters(self, members: list[Member]) -> None:
