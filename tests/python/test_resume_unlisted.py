@@ -227,3 +227,75 @@ def test_a_list_that_gains_a_tensor_with_each_step_seldom_slows_a_commit(daemon,
             run.commit()
         assert run.diverged_at is None
     assert scans == [0, 1, 2, 3, 4, 256]
+
+
+def test_an_output_that_a_compiled_graph_has_overwritten_is_left_out(daemon):
+    model = nn.Linear(2, 2)
+    with gpumemd.resume("job", model) as run:
+        model.last, model.count = torch.ones(2), 1
+        run.commit()
+        torch._C._set_storage_access_error_msg(model.last, "overwritten by a subsequent run")
+        run.commit()
+    with gpumemd.resume("job", successor := nn.Linear(2, 2)):
+        assert successor.count == 1 and not hasattr(successor, "last")
+
+
+def test_a_scheduler_may_still_lack_its_optimizer(daemon):
+    class Wrapper(torch.optim.lr_scheduler.LRScheduler):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    gpumemd.resume("job", nn.Linear(2, 2)).finish()
+    optimizer = torch.optim.SGD([torch.zeros(1)])
+    scheduler = StepLR(optimizer, 2)
+    assert Wrapper(scheduler).optimizer is optimizer
+    del scheduler.optimizer
+    assert not hasattr(scheduler, "optimizer")
+
+
+def test_no_commit_pickles_the_tensor_rate_of_a_later_scheduler(daemon, device):
+    seen = []
+    for steps in 2, 4:
+        model = nn.Linear(2, 2, device=device)
+        optimizer = torch.optim.SGD(model.parameters(), torch.tensor(1.0, device=device))
+        with gpumemd.resume("job", model, optimizer) as run:
+            scheduler = StepLR(optimizer, 1, 0.5)
+            for _ in run.batches(range(9), steps):
+                seen.append(float(scheduler.get_last_lr()[0]))
+                optimizer.step()
+                scheduler.step()
+                run.commit()
+                assert run._job._pickled_tensors == 0
+    assert seen == [1, 0.5, 0.25, 0.125]
+
+
+def test_a_list_of_each_steps_outputs_takes_a_few_tensors_and_comes_back(daemon, device):
+    def row(step):
+        labels = torch.arange(step % 3, device=device)
+        return {"loss": torch.tensor(step / 2, device=device), "more": (labels, [step, labels])}
+
+    for steps in 20, 40:
+        model = nn.Linear(2, 2, device=device)
+        model.outputs = outputs = []
+        with gpumemd.resume("job", model) as run:
+            for step in range(run.step, steps):
+                outputs.append(row(step))
+                run.commit()
+            assert len(run._job.placement.table.entries) == 5
+    torch.testing.assert_close(outputs, list(map(row, range(40))), rtol=0, atol=0)
+    assert type(outputs[0]["more"]) is tuple
+
+
+def test_a_write_without_a_sign_reaches_a_list_of_tensors(daemon, device):
+    for _ in range(2):
+        model = nn.Linear(2, 2, device=device)
+        with gpumemd.resume("job", model) as run:
+            if not run.resumed:
+                model.means = [torch.zeros((), device=device) for _ in range(8)]
+            for _ in range(3):
+                model.means[7].data.add_(1)
+                run.commit()
+    assert model.means[7] == 6

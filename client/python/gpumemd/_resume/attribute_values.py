@@ -50,8 +50,11 @@ def is_tensor(value: object, device: torch.device) -> bool:
     is_near = value.is_cpu or value.device == device
     if not (is_near and trees.fits_table(value) and torch._C._has_storage(value)):
         return False
-    # FSDP2 frees the memory of a gathered weight, under any view of it.
-    return bool(value.untyped_storage().nbytes()) or not value.numel()
+    try:
+        # FSDP2 frees the memory of a gathered weight, under any view of it.
+        return bool(value.data_ptr() and value.untyped_storage().nbytes()) or not value.numel()
+    except RuntimeError:  # It is an output of torch.compile's CUDA graph, which has run again.
+        return False
 
 
 class Encoder:
@@ -88,6 +91,10 @@ class Encoder:
             return "tensor", self._add(value if value.is_leaf else value.detach(), name)
         if kind is list and self._joins and (joined := self._join(value, name)) is not None:
             return "joined", joined
+        if kind is list and self._joins and (keys := _shared_keys(value)):
+            columns = [(f"{name}.{key}", [row[key] for row in value]) for key in keys]
+            encoded = tuple(self._encode(column, label) for label, column in columns)
+            return "rows", (type(value[0]).__name__, keys, encoded)
         if _SEQUENCES.get(kind.__name__) is kind:
             return kind.__name__, self._items(value, name)
         if kind is collections.deque:
@@ -124,6 +131,20 @@ class Encoder:
         return joined and (self._add(joined[0], name), joined[1])
 
 
+def _shared_keys(rows: list[Any]) -> tuple[Any, ...]:
+    """Those of a long list of dicts or tuples that are alike and hold tensors.
+
+    Such a list is stored by columns, since each of those can be joined.
+    """
+    kind = type(rows[0]) if len(rows) > _FEW_TENSORS else None
+    if kind not in (dict, list, tuple) or set(map(type, rows)) != {kind}:
+        return ()
+    if len(set(map(tuple if kind is dict else len, rows))) > 1 or not trees.holds_tensor(rows[0]):
+        return ()
+    keys = tuple(rows[0] if kind is dict else range(len(rows[0])))
+    return keys if all(map(is_key, keys)) else ()
+
+
 def decode(stored: Any, tensors: Mapping[str, torch.Tensor], own: object = None) -> Any:
     """`own` is the value that it replaces, which alone can tell the class of an enum's member."""
     if type(stored) is not tuple:
@@ -133,6 +154,12 @@ def decode(stored: Any, tensors: Mapping[str, torch.Tensor], own: object = None)
         return tensors[contents]
     if kind == "joined":
         return joiner.split(tensors[contents[0]], contents[1])
+    if kind == "rows":
+        name, keys, columns = contents
+        rows = zip(*(decode(column, tensors) for column in columns), strict=True)
+        if name == "dict":
+            return [dict(zip(keys, row, strict=True)) for row in rows]
+        return list(map(_SEQUENCES[name], rows))
     if kind in _SEQUENCES:
         return _SEQUENCES[kind](decode(item, tensors) for item in contents)
     if kind == "deque":

@@ -288,7 +288,9 @@ def _mark_of(value: Any) -> object:
     """A value that changes with its contents."""
     if isinstance(value, torch.Tensor):
         # A small one may move into the pool, and is stored whether or not it shows a change.
-        return version_of(value), value.nbytes > _MOST_TENSOR_BYTES and value.data_ptr()
+        is_large = value.nbytes > _MOST_TENSOR_BYTES
+        is_usable = is_large and attribute_values.is_tensor(value, value.device)
+        return version_of(value), is_usable and value.data_ptr()
     if attribute_values.is_array(value):
         is_small = value.size <= _MOST_ARRAY_ITEMS
         return (value if is_small else value.flat[:: value.size // _MOST_ITEMS]).tobytes()

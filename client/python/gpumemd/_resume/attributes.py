@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpumemd._resume import attribute_values
+from gpumemd._resume import attribute_values, cuda_graphs, storages
 from gpumemd._resume.attribute_values import ATOMS, Encoder, NotDataError
 from gpumemd._resume.attribute_watch import ABSENT, AttributeWatch, Path
 from gpumemd._resume.ddp_hooks import HookStates
@@ -165,9 +165,26 @@ class Attributes:
     def rewind(self, keeps_edits: bool = False) -> None:
         """Undoes what has been done since `hold` by code that the job had run already."""
         for entry, tensors, _ in self._changed_since_restore():
-            if not (keeps_edits and entry.how == _STEADY):
+            if keeps_edits and entry.how == _STEADY:
+                continue
+            if not (cuda_graphs.exist(self._device) and self._load_in_place(entry, tensors)):
                 self._load(entry, tensors)
         self._restored = []
+
+    def _load_in_place(self, entry: _Entry, tensors: Mapping[str, torch.Tensor]) -> bool:
+        """A CUDA graph that the script has just captured will go on using the present tensors."""
+        try:
+            _, own = self._take(entry.path, entry.how)
+        except (NotDataError, KeyError):
+            return False
+        if own.keys() != tensors.keys() or not all(
+            attribute_values.have_one_layout(own[name], tensors[name]) for name in own
+        ):
+            return False
+        for name, tensor in own.items():
+            storages.copy_values(tensor, tensors[name])
+        self._load(entry, own)
+        return True
 
     def note_commit(self) -> None:
         self._restored = []

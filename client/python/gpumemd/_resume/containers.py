@@ -80,6 +80,11 @@ class Containers:
         ]
         self._is_closed = is_closed
 
+    def present(self) -> Iterator[Any]:
+        """What the roots hold now, at any depth."""
+        found = (item for _, _, item in walk(self._roots, self._is_closed))
+        return (item for item in found if not self._is_closed(item))
+
     def replaced(self) -> list[Path]:
         """The paths that now lead to something else."""
         return [path for keys, path, first in self._first if id(_at(self._roots, keys)) != first]

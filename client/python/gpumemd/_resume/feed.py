@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gpumemd._resume import generators, look_ahead
+from gpumemd._resume import cuda_graphs, generators, look_ahead
 from gpumemd._resume.batches import Batches
 from gpumemd._resume.job import Job
 from gpumemd._resume.loader import Source
@@ -47,6 +47,15 @@ class Feed:
         for optimizer in self._job.optimizers.values():
             optimizer._opt_called = True
 
+    def hold(self) -> None:
+        """Call it last in `resume`, when no tensor will move any more."""
+        if self._is_amid_epoch:
+            self._job.way_back.hold(self._job.scan(), self._job.device)
+
+    @property
+    def _is_amid_epoch(self) -> bool:
+        return self.batches.is_unclaimed and self.batches.consumed > 0
+
     def check_commit(self) -> None:
         if self._has_idle_epoch:
             raise Error(
@@ -72,7 +81,7 @@ class Feed:
                 "the last loop was left in the middle of a step; call run.abort() and "
                 "gpumemd.resume to go back to the last commit"
             )
-        if self.batches.is_unclaimed and self.batches.consumed:
+        if self._is_amid_epoch:
             self._rejoin_loop()
         else:
             self._job.way_back.note_loop()
@@ -89,9 +98,11 @@ class Feed:
         That is whatever lies between `resume` and the loop, such as the top of an epoch's body.
         """
         if self._restored_generators is not None:
-            self._job.late.check_way_back(self.batches.epoch)
-            self._job.way_back.rejoin(self.batches.epoch)
-            generators.restore(self._restored_generators, self._job.device)
+            job, epoch = self._job, self.batches.epoch
+            job.late.check_way_back(epoch)
+            has_warmed_up = job.late.stepped and cuda_graphs.exist(job.device)
+            job.way_back.rejoin(epoch, job.scan, has_warmed_up)
+            generators.restore(self._restored_generators, job.device)
             self._restored_generators = None
 
     def _is_batch_used(self) -> bool:

@@ -98,7 +98,11 @@ class Job:
         self.extras.include_attributes(Access(self.attributes.read, self.attributes.write))
         listed = self.extras.objects.values()
         self.unlisted = UnlistedSchedulers(self.optimizers, given, listed, policy.changed)
-        self.way_back = WayBack(self.optimizers, self.attributes, self.unlisted, policy.changed)
+        self.way_back = WayBack(
+            *(self.optimizers, self.attributes, self.unlisted, policy.changed),
+            extras=self.extras,
+            scheduling={*self.extras.schedulers, *(each.root for each in self.edits.schedulers)},
+        )
         self._patterns = allow_non_finite
         self._hooks: list[StepHooks] = []
         self._strangers: Strangers | None = None
@@ -395,6 +399,7 @@ class Job:
             "varying": self.edits.varying(),
             "schedulers": self.unlisted.capture(),
             "rates_at_loop": self.way_back.rates_at_loop,
+            "untouched": self.way_back.untouched,
             **more,
         }
         pickled, self._pickled_tensors = stored_state.dumps(record, tensor_limit, self.extras.names)
@@ -452,6 +457,7 @@ class Job:
         self._inventory, self._held_gradients = None, []
         self.extras.states = {}
         self.attributes.release()
+        self.way_back.release()
         self.placement.release()
         self._run.release()
 

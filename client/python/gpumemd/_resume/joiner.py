@@ -16,6 +16,9 @@ from gpumemd._resume import trees
 Shapes = Sequence[tuple[int, ...]]
 
 _LEAST_ROOM = 256
+# A list that has stopped growing may be state that is written through `.data` or by a CUDA graph,
+# which leaves no sign. So it is copied anew each time, if it has no more items than this.
+_MOST_RECOPIED = 256
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -36,7 +39,7 @@ class Joiner:
     def join(self, items: list[Any]) -> tuple[torch.Tensor, Shapes] | None:
         """None unless it has tensors, and all are dense and of one dtype and device."""
         is_continued = (
-            len(items) >= len(self._items)
+            (len(items) > len(self._items) or len(items) == len(self._items) > _MOST_RECOPIED)
             and all(map(operator.is_, items, self._items))
             and list(map(version_of, self._items)) == self._versions
         )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gpumemd import _log, _shards
-from gpumemd._resume import generators, trees
+from gpumemd._resume import generators, held_tensors, trees
 from gpumemd._resume.extras import Extras
 from gpumemd.errors import Error
 
@@ -146,8 +146,7 @@ def _checksum(parameter: torch.Tensor) -> torch.Tensor:
     local = _shards.local(parameter.detach())
     if trees.is_wrapper(local):
         return torch.zeros(())
-    words = local.reshape(-1).view(torch.int32 if local.element_size() >= 4 else torch.uint8)
-    return words.sum(dtype=torch.int32)
+    return held_tensors.checksum(local)
 
 
 def _same(a: object, b: object) -> bool:

@@ -93,6 +93,7 @@ class Run:
                 job.prepare_new(self.name, inventory[0], initialize)
             job.placement.attach(Table([], job.settings(), b""))
             job.start(self.name, inventory[0])
+            job.way_back.start_new_job()
             must_begin, is_edited = True, False
         inventory.clear()
         cuda_graphs.retire_stale(job.device)
@@ -112,6 +113,7 @@ class Run:
         self.source, self.steps_lost = abi.SOURCES[progress.source], progress.steps_lost
         gave_up = progress.request == abi.REQUEST_APPLIED and bool(progress.request_note)
         self._snapshotter.begin(job.group, self.step, not self.resumed, gave_up or is_edited)
+        self._feed.hold()
         _open_runs.add(self)
 
     def __enter__(self) -> "Run":

@@ -86,7 +86,7 @@ def take_over(
         generators.restore(stored.record["generators"], job.device)
     job.unlisted.restore(stored.record.get("schedulers", ()), not stored.record["is_first"])
     job.start(name, inventory, stored.record["dropped"])
-    job.way_back.restore(stored.record.get("rates_at_loop"))
+    job.way_back.restore(stored.record)
     # New settings are committed at once, so that no copy which a successor may take lacks them.
     is_edited = _on_any_rank(job, is_edited)
     return is_foreign or is_edited, is_edited

@@ -5,6 +5,7 @@ builds later cannot be listed, so each commit records how far it has come. A suc
 come as far before it is used.
 """
 
+import copy
 import gc
 import pickle
 import types
@@ -23,6 +24,7 @@ _DEPTH = 6
 _OPAQUE = (type, types.ModuleType, types.FunctionType, torch.Tensor)
 # These differ between a scheduler that has stepped to a position and one that was built there.
 _BOOKKEEPING = ("_step_count", "_is_initial", "_get_lr_called_within_step")
+_RATES = ("_last_lr", "base_lrs")
 
 # A scheduler's optimizer and class, and its attributes that are no settings.
 Progress = tuple[str, dict[str, Any]]
@@ -33,8 +35,17 @@ _open: weakref.WeakSet["UnlistedSchedulers"] = weakref.WeakSet()
 class _OptimizerAttribute:
     """Sees each constructor of a PyTorch scheduler set `self.optimizer`.
 
-    It has no __get__, so the attribute is read from the scheduler's own dict as before.
+    The attribute stays in the scheduler's own dict, and is missing wherever it was before.
     """
+
+    def __get__(self, scheduler: Any, _kind: object = None) -> Any:
+        if scheduler is None or "optimizer" not in scheduler.__dict__:
+            raise AttributeError("the scheduler has no attribute 'optimizer'")
+        return scheduler.__dict__["optimizer"]
+
+    def __delete__(self, scheduler: Any) -> None:
+        self.__get__(scheduler)
+        del vars(scheduler)["optimizer"]
 
     def __set__(self, scheduler: Any, optimizer: Any) -> None:
         vars(scheduler)["optimizer"] = optimizer
@@ -60,6 +71,8 @@ def _is_a(item: object, kinds: type | tuple[type, ...]) -> bool:
 
 def _progress_of(scheduler: Any) -> dict[str, Any]:
     skipped = {*schedules.setting_names(scheduler, is_loaded=True), *_BOOKKEEPING}
+    # To pickle rates that are on a GPU, each commit would wait for it. The groups have them too.
+    skipped.update(name for name in _RATES if trees.holds_tensor(vars(scheduler).get(name)))
     return {
         name: value
         for name, value in vars(scheduler).items()
@@ -194,14 +207,17 @@ class UnlistedSchedulers:
             self._load(pairs)
 
     def _load(self, pairs: Iterable[tuple[str, dict[str, Any], Any]]) -> None:
-        for _, progress, scheduler in pairs:
-            vars(scheduler).update(progress)
         for group, options in self._options:  # A constructor sets these.
             for name, value in options.items():
                 if trees.fits_table(group.get(name)):
                     schedules.assign(group, name, value)
                 else:
                     group[name] = value
+        for _, progress, scheduler in pairs:
+            vars(scheduler).update(progress)
+            if "_last_lr" in vars(scheduler) and "_last_lr" not in progress:
+                groups = scheduler.optimizer.param_groups
+                scheduler._last_lr = [copy.deepcopy(group["lr"]) for group in groups]
         self._stored, self._options = (), []
 
     def check_successor(self) -> None:
