@@ -1,6 +1,7 @@
 """State that the script has not put in `extra` comes back, or the job is refused."""
 
 import copy
+import itertools
 import shutil
 
 import loops
@@ -258,12 +259,12 @@ def test_a_scheduler_may_still_lack_its_optimizer(daemon):
 
 def test_no_commit_pickles_the_tensor_rate_of_a_later_scheduler(daemon, device):
     seen = []
-    for steps in 2, 4:
+    for _ in range(2):
         model = nn.Linear(2, 2, device=device)
         optimizer = torch.optim.SGD(model.parameters(), torch.tensor(1.0, device=device))
         with gpumemd.resume("job", model, optimizer) as run:
             scheduler = StepLR(optimizer, 1, 0.5)
-            for _ in run.batches(range(9), steps):
+            for _ in itertools.islice(run.batches(range(9)), 2):
                 seen.append(float(scheduler.get_last_lr()[0]))
                 optimizer.step()
                 scheduler.step()

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import os
 import types
 
@@ -77,9 +78,9 @@ def train(job, dies_at=None, write=None, is_guarded=False, device="cpu", **optio
             optimizer.step()
             optimizer.zero_grad()
             for each in log["sum"], total, model.peak.data:
-                each += loss.detach()
+                each.add_(loss.detach())
             for each in log["array"], model.seen, meter.total:
-                each += 1
+                each[...] += 1
             log["loss"] += loss.item()
             log["all"].append(loss.detach())
             log["counts"]["steps"] += 1
@@ -157,7 +158,7 @@ def test_totals_keep_their_sums_on_each_device(daemon, device, monkeypatch):
 
 
 def test_what_only_successors_assign_stays(daemon):
-    for start in range(4):
+    for _ in range(4):
         state, meter = {"restarts": 0, "starts": [], "loss": 0}, Meter()
         with gpumemd.resume("job", nn.Linear(2, 2), None, {"state": state, "meter": meter}) as run:
             if run.resumed:
@@ -166,7 +167,7 @@ def test_what_only_successors_assign_stays(daemon):
                 state.setdefault("added", run.step)
                 meter.patience += 1
             state["loss"] = meter.count = 0
-            for _ in run.batches(range(9), steps=start + 1):
+            for _ in itertools.islice(run.batches(range(9)), 1):
                 state["loss"] += 1
                 meter.count += 1
                 run.commit()
@@ -191,12 +192,12 @@ def test_a_graph_that_is_captured_before_the_loop_keeps_its_tensors(daemon, devi
             count()
         return graph.replay
 
-    for steps in 2, 4:
+    for _ in range(2):
         model, log = nn.Linear(2, 2, device=device), {}
         with gpumemd.resume("job", model, None, {"log": log}) as run:
             model.count, log["count"] = (torch.zeros(2, device=device) for _ in range(2))
             replay = capture([model.count, log["count"]])
-            for _ in run.batches(range(9), steps):
+            for _ in itertools.islice(run.batches(range(9)), 2):
                 replay()
                 run.commit()
         del replay
@@ -209,3 +210,17 @@ def test_weights_that_are_halved_after_each_commit_are_refused(daemon):
         for _ in run.batches(range(3)):
             run.commit()
             model.weight.detach().mul_(0.5)
+
+
+def test_what_lies_before_the_next_of_several_loops_counts(daemon):
+    for stop in 1, 2, 3:
+        model, log = nn.Linear(2, 2), {"sum": 0}
+        model.scale, model.bias.data = 1.0, torch.ones(2)
+        with gpumemd.resume("job", model, None, {"log": log}) as run:
+            for index in range(run.step // 2, stop):
+                log["sum"], model.scale = 0, model.scale / 2
+                model.bias.data /= 2
+                for _ in run.batches(range(9), 2 * index + 2):
+                    log["sum"] += 1
+                    run.commit()
+    assert (log["sum"], model.scale, model.bias.tolist()) == (2, 1 / 8, [1 / 8] * 2)

@@ -103,6 +103,10 @@ class Batches:
         """Whether such a position belongs to the call with these `steps`."""
         return self.is_unclaimed and self._position.steps == steps
 
+    def has_reached_steps(self, step: int) -> bool:
+        """Whether the call to which the position belongs has no batch left to give."""
+        return self._position.steps is not None and step >= self._position.steps
+
     def select(self, loader: Iterable[Any], steps: int | None) -> Source:
         """The same loader goes on where it was; another starts an epoch of its own."""
         if self._source is not None and not self._position.consumed:

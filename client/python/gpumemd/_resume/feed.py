@@ -82,7 +82,7 @@ class Feed:
                 "gpumemd.resume to go back to the last commit"
             )
         if self._is_amid_epoch:
-            self._rejoin_loop()
+            self._rejoin_loop(not done and self.batches.has_reached_steps(self.step))
         else:
             self._job.way_back.note_loop()
         self._job.late.guess = False
@@ -92,16 +92,20 @@ class Feed:
         self._look_ahead = LookAhead(self._is_batch_used, self.batches.plain_taker)
         return self._iterate(source, steps, self._look_ahead, is_another)
 
-    def _rejoin_loop(self) -> None:
+    def _rejoin_loop(self, is_next_loop: bool) -> None:
         """A successor gets back into the loop through code that the job had run already.
 
         That is whatever lies between `resume` and the loop, such as the top of an epoch's body.
+        `is_next_loop` says that the job's last loop was complete, so that this code may be new.
         """
         if self._restored_generators is not None:
             job, epoch = self._job, self.batches.epoch
             job.late.check_way_back(epoch)
-            has_warmed_up = job.late.stepped and cuda_graphs.exist(job.device)
-            job.way_back.rejoin(epoch, job.scan, has_warmed_up)
+            if is_next_loop:
+                job.way_back.note_loop()
+            else:
+                has_warmed_up = job.late.stepped and cuda_graphs.exist(job.device)
+                job.way_back.rejoin(epoch, job.scan, has_warmed_up)
             generators.restore(self._restored_generators, job.device)
             self._restored_generators = None
 

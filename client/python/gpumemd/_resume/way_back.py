@@ -28,8 +28,8 @@ _REMEDY = (
 
 
 class WayBack:
-    """`changed` is the option of `resume`. `scheduling` has the names of the objects of `extra` that
-    hold schedulers, which late_changes.py looks after.
+    """`changed` is the option of `resume`. `scheduling` has the names of the objects of `extra`
+    that hold schedulers, which late_changes.py looks after.
 
     Attributes:
         rates_at_loop: Each group's rate at the commit before the present loop began, and as it
@@ -93,6 +93,7 @@ class WayBack:
 
     def note_loop(self) -> None:
         """Call it as a loop over batches begins, other than in `rejoin`."""
+        self.release()
         self._attributes.note_loop()
         self._note_touched()
         rates = self._rates()
