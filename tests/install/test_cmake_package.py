@@ -103,7 +103,11 @@ def test_the_components_split_the_install(prefix, tmp_path):
         run("cmake", "--install", BUILD, "--prefix", tmp_path / name, "--component", name)
         parts[name] = files(tmp_path / name)
     assert {f"bin/{name}" for name in PROGRAMS[:2]} <= parts["daemon"]
-    assert parts["runtime"] == {"lib/libgpumemd.so.0", *(f"bin/{name}" for name in PROGRAMS[2:])}
+    runtime = {"lib/libgpumemd.so.0", *(f"bin/{name}" for name in PROGRAMS[2:])}
+    if b"SymmetricProductKernel" in (BUILD / "lib/libgpumemd.so.0").read_bytes():
+        runtime.add(notice := "share/doc/gpumemd/cutlass.txt")
+        assert "Redistribution and use" in (prefix / notice).read_text()
+    assert parts["runtime"] == runtime
     assert sorted(name for part in parts.values() for name in part) == sorted(files(prefix))
 
 
