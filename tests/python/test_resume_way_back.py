@@ -3,13 +3,13 @@
 import collections
 import contextlib
 import itertools
-import os
 import types
 
 import lives
 import numpy as np
 import pytest
 import torch
+import unlisted_scripts
 from loops import bits_of
 from ranks import Crew
 from small_jobs import ctl
@@ -96,12 +96,9 @@ def train(job, dies_at=None, write=None, is_guarded=False, device="cpu", **optio
     return bits_of([model.state_dict(), optimizer.state_dict(), results])
 
 
-def _launch(_state, directory, arguments, named):
-    os.environ["GPUMEMD_DIR"] = directory
-    torch.optim.SGD([torch.zeros(1)])  # Its first use imports much, which each fork would repeat.
+def train_with_namespaces(*arguments, **named):
     torch.serialization.add_safe_globals([types.SimpleNamespace])
-    results = lives.launch(lambda: train(*arguments, **named))
-    return results and results[0]
+    return train(*arguments, **named)
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +109,7 @@ def server():
 
 @pytest.fixture
 def launch(server, daemon):
-    return lambda *arguments, **named: server.run(_launch, str(daemon), arguments, named)[0]
+    return unlisted_scripts.launcher(server, daemon, train_with_namespaces)
 
 
 def test_totals_that_are_reset_there_keep_their_sums(launch, tmp_path):

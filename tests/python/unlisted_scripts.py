@@ -136,13 +136,13 @@ def train(job, dies_at=None, scheduler=None, loop="epochs", at_top=None, **optio
     return bits_of([model.state_dict(), optimizer.state_dict(), model.history, model.outputs])
 
 
-def _launch(_state, directory, arguments, named):
+def _launch(_state, directory, script, arguments, named):
     os.environ["GPUMEMD_DIR"] = directory
     torch.optim.SGD([torch.zeros(1)])  # Its first use imports much, which each fork would repeat.
-    results = lives.launch(lambda: train(*arguments, **named))
+    results = lives.launch(lambda: script(*arguments, **named))
     return results and results[0]
 
 
-def launcher(crew, daemon):
-    """Gives a function that runs `train` in a new process, and returns None if that was killed."""
-    return lambda *arguments, **named: crew.run(_launch, str(daemon), arguments, named)[0]
+def launcher(crew, daemon, script=train):
+    """Gives a function that runs `script` in a new process, and returns None if that was killed."""
+    return lambda *arguments, **named: crew.run(_launch, str(daemon), script, arguments, named)[0]

@@ -11,7 +11,8 @@ def separate_gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]
     """Gives a copy to each parameter whose gradient overlaps another's, and returns those.
 
     Autograd leaves them so where two parameters get views of one result. A native step finds that
-    far sooner than this does, and refuses without changing anything, so call this after it has.
+    far sooner than this does, and refuses without changing anything, so a step calls this only
+    after a refusal. `LossScaler.unscale_` has no such check, and always calls it.
     """
     spans = [
         (own.data_ptr(), own.nbytes, parameter)

@@ -71,8 +71,7 @@ def zero_unless_stepped(module: nn.Module, trains: bool) -> None:
 
 def _is_plain(values: torch.Tensor) -> bool:
     """False for a weight in a quantized or sparse format, which was made from the pruned one."""
-    is_real = type(values).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    return is_real and values.layout == torch.strided and not values.is_quantized
+    return _layers.is_real(values) and values.layout == torch.strided and not values.is_quantized
 
 
 def _layers_read_by(module: nn.Module) -> list[nn.Module]:

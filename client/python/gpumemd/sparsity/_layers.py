@@ -43,6 +43,11 @@ def is_stand_in(module: nn.Module) -> bool:
     return "_stands_for" in vars(module)
 
 
+def is_real(tensor: torch.Tensor) -> bool:
+    """False for a subclass that handles its own operators, whose memory may not be its values."""
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
 def own_part(mask: torch.Tensor, weight: Any) -> torch.Tensor:
     """Returns the part of a mask that covers this rank's shard of the weight."""
     if not _shards.is_sharded(weight):

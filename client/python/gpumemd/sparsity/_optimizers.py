@@ -123,10 +123,6 @@ def _masked_weights(optimizer: Any) -> dict[torch.Tensor, tuple[nn.Module, str]]
     return found
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-
-
 def _same(old: torch.Tensor | None, new: torch.Tensor) -> bool:
     return old is not None and old.device == new.device and torch.equal(old, new)
 
@@ -153,7 +149,7 @@ def can_edit_state(optimizer: Any, weight: torch.Tensor) -> bool:
         return not any(optimizer.state.values())
     return all(
         value.numel() == 1
-        or (_follows(value, weight) and value.is_floating_point() and _is_plain(value))
+        or (_follows(value, weight) and value.is_floating_point() and _layers.is_real(value))
         or key == "remainder"
         if isinstance(value, torch.Tensor)
         else not isinstance(value, (list, tuple, dict))
@@ -252,7 +248,7 @@ class Masking:
                 continue
             tensor, shard = _shards.local(whole), _shards.local(weight)
             # Quantized state has no floats to zero; masking the weights makes up for that.
-            if not tensor.is_floating_point() or not _is_plain(tensor):
+            if not tensor.is_floating_point() or not _layers.is_real(tensor):
                 continue
             if tensor.stride() == shard.stride() and tensor.device == shard.device:
                 alike.append((tensor, self._packed[weight]))
